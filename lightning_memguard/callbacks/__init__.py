@@ -1,0 +1,1 @@
+"""The callbacks. Their hooks forward to the packages that decide."""

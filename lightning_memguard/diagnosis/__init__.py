@@ -1,0 +1,1 @@
+"""Finds causes from plain values. Nothing here knows a Trainer."""

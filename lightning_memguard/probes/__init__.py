@@ -1,0 +1,1 @@
+"""Reads the outside systems, one a module."""

@@ -1,0 +1,1 @@
+"""Carries a step through an out-of-memory error."""

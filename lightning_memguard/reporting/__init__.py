@@ -1,0 +1,1 @@
+"""What the user sees: console, run files and the HTML report."""

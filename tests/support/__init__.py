@@ -1,0 +1,1 @@
+"""Models and tools that the tests share."""

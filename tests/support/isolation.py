@@ -1,0 +1,58 @@
+"""Runs a function in a process of its own, for tests that cap memory, fork, hang or die."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import traceback
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+# Importing these takes seconds. The fork server pays once for all tests.
+_CONTEXT.set_forkserver_preload(["lightning.pytorch", "pytorch_lightning", "torch._dynamo"])
+
+
+def _child(connection, function, args, kwargs):
+    os.setsid()
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        connection.send((True, function(*args, **kwargs)))
+    except BaseException:
+        connection.send((False, traceback.format_exc()))
+
+
+class Isolated:
+    """A module-level function, started in a fresh process. Its result must pickle.
+
+    Return NumPy arrays rather than tensors, which travel as descriptors of a live process.
+    """
+
+    def __init__(self, function, *args, **kwargs):
+        self._results, sender = _CONTEXT.Pipe(duplex=False)
+        self.process = _CONTEXT.Process(target=_child, args=(sender, function, args, kwargs))
+        self.process.start()
+        sender.close()
+
+    def result(self, timeout=120):
+        """What the function returned. Raises `ChildProcessError` if the process died first."""
+        try:
+            if not self._results.poll(timeout):
+                raise TimeoutError(f"no result in {timeout} s")
+            returned, value = self._results.recv()
+        except EOFError:
+            self.process.join()
+            raise ChildProcessError(f"exit code {self.process.exitcode}") from None
+        finally:
+            self.kill()
+        assert returned, value
+        return value
+
+    def kill(self):
+        """End the process and all that it started."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+
+def run_isolated(function, *args, timeout=120, **kwargs):
+    return Isolated(function, *args, **kwargs).result(timeout)

@@ -1,0 +1,16 @@
+"""A real Trainer that writes and prints nothing unless a test asks for it."""
+
+import lightning.pytorch as pl
+
+
+def quiet_trainer(*callbacks, namespace=pl, **options):
+    defaults = {
+        "accelerator": "cpu",
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return namespace.Trainer(callbacks=list(callbacks), **{**defaults, **options})
