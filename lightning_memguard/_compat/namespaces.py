@@ -1,4 +1,4 @@
-"""Lightning ships twice, as ``lightning.pytorch`` and ``pytorch_lightning``, with separate classes."""
+"""Lightning ships as ``lightning.pytorch`` and as ``pytorch_lightning``, with separate classes."""
 
 from importlib import import_module
 from types import ModuleType
