@@ -1,0 +1,70 @@
+"""Reads torch's device allocators. Nothing here synchronises a device or resets a peak."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """What this process's allocator holds on one device.
+
+    Attributes:
+        allocated_bytes: Held by live tensors.
+        reserved_bytes: Taken from the driver: the tensors and the allocator's cache.
+        peak_bytes: The most that was allocated since anyone last reset the peak.
+        inactive_split_bytes: Free, but inside blocks that are partly in use.
+        retries: How often the cache was flushed because an allocation failed.
+        limit_bytes: The device's memory, times the per-process fraction if one is set.
+    """
+
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int | None = None
+    inactive_split_bytes: int | None = None
+    retries: int | None = None
+    limit_bytes: int | None = None
+
+
+def device_memory(device: torch.device) -> DeviceMemory | None:
+    """The allocator's figures, or ``None`` on a CPU and on a device that is not started yet."""
+    if device.type in ("cuda", "xpu"):
+        return _caching_allocator(getattr(torch, device.type), device)
+    if device.type == "mps":
+        recommended = getattr(torch.mps, "recommended_max_memory", None)  # torch 2.5
+        return DeviceMemory(
+            torch.mps.current_allocated_memory(),
+            torch.mps.driver_allocated_memory(),
+            limit_bytes=recommended() if recommended else None,
+        )
+    return None
+
+
+def device_uuid(device: torch.device) -> str | None:
+    """The name by which NVML finds a started CUDA device, whatever ``CUDA_VISIBLE_DEVICES`` is."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return None
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)  # torch 2.5
+    return None if uuid is None else str(uuid)
+
+
+def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemory | None:
+    # `memory_allocated` and its siblings would each build, flatten and sort all of this.
+    read_stats = getattr(backend, "memory_stats_as_nested_dict", None)  # XPU: torch 2.5
+    try:
+        stats = read_stats(device) if read_stats else None
+    except RuntimeError:  # A pluggable allocator keeps no statistics.
+        return None
+    if not stats:
+        return None
+    read_fraction = getattr(backend, "get_per_process_memory_fraction", None)  # CUDA: torch 2.6
+    fraction = read_fraction(device) if read_fraction else 1.0
+    return DeviceMemory(
+        allocated_bytes=stats["allocated_bytes"]["all"]["current"],
+        reserved_bytes=stats["reserved_bytes"]["all"]["current"],
+        peak_bytes=stats["allocated_bytes"]["all"]["peak"],
+        inactive_split_bytes=stats.get("inactive_split_bytes", {}).get("all", {}).get("current"),
+        retries=stats.get("num_alloc_retries"),
+        limit_bytes=int(backend.get_device_properties(device).total_memory * fraction),
+    )

@@ -1,0 +1,88 @@
+"""Reads the memory of the DataLoader workers.
+
+A forked worker's RSS counts every page that it shares with its parent, so RSS does not add up.
+The share (PSS) divides each page among the processes that map it, and private memory (USS) leaves
+shared pages out. For both the kernel walks the page tables, which is slow.
+"""
+
+import multiprocessing
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+from lightning_memguard.probes.budget import Budgeted
+
+# A DataLoader leaves its workers the default name; pools and managers name theirs.
+_DEFAULT_NAME = re.compile(r"\w*Process-[\d:]+")
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    """One reading of all workers.
+
+    Attributes:
+        pids: The workers that were read. They may have ended since.
+        share_bytes: The sum of their PSS. Only Linux has it.
+        private_bytes: The sum of their USS.
+        time: When they were read, by ``time.monotonic``. It tells a new reading from a repeat.
+    """
+
+    pids: tuple[int, ...]
+    share_bytes: int | None
+    private_bytes: int | None
+    time: float
+
+
+def worker_pids() -> list[int]:
+    """The live DataLoader workers of this process, under any start method.
+
+    A daemon ``multiprocessing.Process`` with no name of its own looks the same, and is included.
+    """
+    return sorted(
+        child.pid
+        for child in multiprocessing.active_children()
+        if child.pid is not None and child.daemon and _DEFAULT_NAME.fullmatch(child.name)
+    )
+
+
+def share_bytes(pids: Iterable[int]) -> int | None:
+    """The sum of the processes' PSS. Slow: prefer ``worker_memory``."""
+    return _read(pids).share_bytes
+
+
+def private_bytes(pids: Iterable[int]) -> int | None:
+    """The sum of the processes' USS. Slow: prefer ``worker_memory``."""
+    return _read(pids).private_bytes
+
+
+def worker_memory(*, fresh: bool = False) -> WorkerMemory | None:
+    """The latest reading of the workers, or ``None`` while there are none.
+
+    All callers share one reading, which is renewed as often as 0.2% of the run's time allows.
+
+    Args:
+        fresh: Read now, whatever it costs.
+    """
+    if not worker_pids():
+        return None
+    return _shared_reading(fresh=fresh)
+
+
+def _read(pids: Iterable[int]) -> WorkerMemory:
+    pids = tuple(pids)
+    readings = []
+    for pid in pids:
+        try:
+            readings.append(psutil.Process(pid).memory_full_info())
+        except psutil.NoSuchProcess:
+            continue
+        except psutil.AccessDenied:
+            return WorkerMemory(pids, None, None, time.monotonic())
+    share = sum(reading.pss for reading in readings) if psutil.LINUX else None
+    return WorkerMemory(pids, share, sum(reading.uss for reading in readings), time.monotonic())
+
+
+_shared_reading = Budgeted(lambda: _read(worker_pids()), share=0.002, burst_s=0.02, min_age_s=0.05)
