@@ -1,0 +1,247 @@
+"""Run files: each rank's samples and events as JSON Lines, written as they happen."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_memguard.events import Event
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = "lightning-memguard"
+VERSION = 1
+FINISHED = "finished"
+EVENT_COLUMNS = [field.name for field in dataclasses.fields(Event)]
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=float).encode
+
+
+class RunWriter:
+    """Appends to one rank's files. Thread-safe; a pickled copy starts closed.
+
+    Each line reaches the operating system in one unbuffered write, so it outlives a SIGKILL.
+    The files open on first use. If they cannot be written, one warning says so and writing stops.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], rank: int) -> None:
+        self._folder, self._rank = Path(folder), rank
+        self._files: dict[str, io.FileIO] = {}
+        self._lock = threading.RLock()
+        self._ended = self._failed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunWriter, (self._folder, self._rank)
+
+    def sample(self, row: Mapping[str, Any]) -> None:
+        """Write a row of ``history()``, without its unknown values (``None`` and NaN)."""
+        known = {name: value for name, value in row.items() if value is not None and value == value}
+        self._write("samples", known)
+
+    def event(self, event: Event) -> None:
+        """Write an event. One that comes after ``close`` is kept, and leaves no file open."""
+        self._write("events", dataclasses.asdict(event))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Record how the run ended, and close the files. A later sample opens them again.
+
+        Args:
+            error: What ended the run. Pass it from ``on_exception``, or the report says "finished".
+        """
+        with self._lock:
+            if self._files and not self._ended:
+                self._write("events", {"ended": describe_ending(error), "time": time.time()})
+                self._ended = True
+            self._close_files()
+
+    def _write(self, name: str, record: Mapping[str, Any]) -> None:
+        with self._lock:
+            if self._failed:
+                return
+            try:
+                if self._ended and name == "events":
+                    with self._open(name) as file:
+                        _append(file, record)
+                    return
+                if not self._files:
+                    self._start()
+                _append(self._files[name], record)
+            except OSError as error:
+                self._failed = True
+                self._close_files()
+                warnings.warn(
+                    f"lightning-memguard cannot write its run files in {self._folder} ({error}). "
+                    "The run goes on without them.",
+                    stacklevel=1,
+                )
+
+    def _open(self, name: str) -> io.FileIO:
+        return io.FileIO(self._folder / f"{name}-rank{self._rank}.jsonl", "a")
+
+    def _start(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._ended = False
+        for name in ("samples", "events"):
+            file = self._files[name] = self._open(name)
+            if file.tell():
+                file.write(b"\n")  # An earlier process may have died in mid-line.
+            _append(file, {"format": FORMAT, "version": VERSION, "rank": self._rank})
+
+    def _close_files(self) -> None:
+        while self._files:
+            with contextlib.suppress(OSError):
+                self._files.popitem()[1].close()
+
+
+def _append(file: io.FileIO, record: Mapping[str, Any]) -> None:
+    line = f"{_encode(record)}\n".encode()
+    while line:
+        line = line[file.write(line) :]
+
+
+def describe_ending(error: BaseException | None) -> str:
+    """``"finished"``, or the type and the first line of the error that ended a run."""
+    if error is None:
+        return FINISHED
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """What the files of a run hold.
+
+    Attributes:
+        samples: A row per sample, with the columns of ``history()``, rank after rank.
+        events: A row per event, with the fields of ``Event``, oldest first.
+        endings: By rank, ``"finished"``, the error that ended it, or ``None`` where no end was
+            recorded: the process was killed or is still running.
+        folder: Where the files are.
+    """
+
+    samples: "pd.DataFrame"
+    events: "pd.DataFrame"
+    endings: dict[int, str | None]
+    folder: Path | None = None
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Read the run files of every rank into pandas.
+
+    Args:
+        folder: The folder of the files, or one up to four levels above that holds a single run.
+
+    Raises:
+        FileNotFoundError: If there are no run files.
+        ValueError: If there are several runs, or a file is of another format or a later version.
+    """
+    import pandas as pd
+
+    home = _find_run(Path(folder))
+    frames, events = [], []
+    endings: dict[int, str | None] = {}
+    for path in home.glob("samples-rank*.jsonl"):
+        rows = _samples(path, endings)
+        # In chunks, because a million dicts take ten times the memory of their frame.
+        while chunk := list(islice(rows, 20_000)):
+            frames.append(pd.DataFrame(chunk))
+    for path in home.glob("events-rank*.jsonl"):
+        for rank, record in _records(path):
+            if "kind" in record:
+                events.append(record)
+            else:
+                endings[rank] = record.get("ended")
+    frames.sort(key=lambda frame: int(frame["rank"].iloc[0]))
+    return Run(
+        pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=["step", "rank"]),
+        pd.DataFrame(events, columns=EVENT_COLUMNS).sort_values(
+            "time", kind="stable", ignore_index=True
+        ),
+        dict(sorted(endings.items())),
+        home,
+    )
+
+
+def _find_run(folder: Path) -> Path:
+    for depth in range(5):
+        homes = sorted(
+            {
+                path.parent
+                for path in folder.glob("*/" * depth + "*-rank*.jsonl")
+                if path.name.startswith(("samples-", "events-"))
+            }
+        )
+        if len(homes) > 1:
+            names = "".join(f"\n  {home}" for home in homes)
+            raise ValueError(f"{folder} holds {len(homes)} runs. Name one of them:{names}")
+        if homes:
+            return homes[0]
+    raise FileNotFoundError(
+        f"No run files (samples-rank0.jsonl) in {folder}. Name the run's log folder, "
+        "such as lightning_logs/version_0."
+    )
+
+
+def _samples(path: Path, endings: dict[int, str | None]) -> Iterator[dict[str, Any]]:
+    for rank, record in _records(path):
+        if "format" in record:
+            endings.setdefault(rank, None)
+        else:
+            record["rank"] = rank
+            yield record
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line of a file, headers included, with the rank that wrote it."""
+    rank = None
+    damaged: list[int] = []
+    torn = None
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.isspace():
+                continue
+            record = _parse(line)
+            is_header = record is not None and "format" in record
+            # A kill tears the last line. After a restart, that is the line before a header.
+            if torn is not None and not is_header:
+                damaged.append(torn)
+            torn = number if record is None else None
+            if record is not None and is_header:
+                rank = _check_header(path, record)
+            if rank is None and (record is not None or damaged):
+                raise ValueError(f"{path} is not a run file: its first line is not a header.")
+            if record is not None and rank is not None:
+                yield rank, record
+    if damaged:
+        warnings.warn(
+            f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}.",
+            stacklevel=1,
+        )
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _check_header(path: Path, header: Mapping[str, Any]) -> int:
+    if header["format"] != FORMAT or not isinstance(header.get("rank"), int):
+        raise ValueError(f"{path} is not a run file: its header is {header}.")
+    if header.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {header.get('version')!r}, and this release reads "
+            f"version {VERSION}. Upgrade lightning-memguard."
+        )
+    return int(header["rank"])
