@@ -1,36 +1,72 @@
 """What all the callbacks share: their events, and how they find each other."""
 
+import copy
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
 
 from lightning_memguard._compat.namespaces import Callback
+from lightning_memguard._compat.spawn import ReturnAddress, send_to_parent
 from lightning_memguard._compat.steps import logged_step
-from lightning_memguard.events import Event, EventKind
-from lightning_memguard.reporting.console import print_event
+from lightning_memguard._compat.store import gather_on_rank_zero
+from lightning_memguard.events import Event, EventKind, EventLog
+from lightning_memguard.reporting.console import is_news, print_event
+
+BUNDLE_KEY = "MemGuard"
+BUNDLE_VERSION = 1
 
 
 class GuardCallback(Callback):
     """A callback that reports events, and hears those of the others on its Trainer."""
 
+    # Whether `events` also holds those of the other callbacks.
+    _keeps_all_events = False
+
     def __init__(self) -> None:
-        self._events: list[Event] = []
+        self._events = EventLog()
+        self._address = ReturnAddress(self._receive)
 
     @property
     def events(self) -> list[Event]:
-        """What happened, oldest first."""
-        return list(self._events)
+        """What happened, oldest first. After a fit, rank 0 holds the events of every rank.
+
+        Of each kind on each rank, the first 250 and the latest 250 are kept.
+        """
+        return self._events.kept()
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._gather(trainer)
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Take up the state that this callback had as a member of a ``MemGuard``."""
+        states = checkpoint.get("callbacks", {})
+        bundle = states.get(BUNDLE_KEY, {})
+        if self.state_key not in states and bundle.get("version") == BUNDLE_VERSION:
+            self._load_from(bundle["members"])
+
+    def _load_from(self, states: Mapping[str, dict[str, Any]]) -> None:
+        if state := states.get(self.state_key):
+            self.load_state_dict(copy.deepcopy(state))
 
     def _emit(self, trainer: Trainer, kind: EventKind, message: str) -> None:
         """Record an event and tell the user. The message gets its ``step N:`` here."""
         step = logged_step(trainer)
         event = Event(kind, step, f"step {step}: {message}", trainer.global_rank)
-        is_new = all(earlier.kind != kind for earlier in self._events)
-        self._events.append(event)
-        if is_new:
-            print_event(trainer, event)
+        tell = is_news(event, self._events.like(event))
+        self._events.add(event)
+        # Recorded before it is printed, since a terminal can block.
         for guard in guards_of(trainer):
+            if guard._keeps_all_events and guard is not self:
+                guard._events.add(event)
             guard._on_event(trainer, event)
+        if tell:
+            print_event(event, name_rank=trainer.world_size > 1, has_bar=has_bar(trainer))
 
     def _on_event(self, trainer: Trainer, event: Event) -> None:
         """Hear an event of any callback on the Trainer. It may come from another thread."""
@@ -43,9 +79,50 @@ class GuardCallback(Callback):
         """This callback and those that it bundles."""
         yield self
 
+    def _gather(self, trainer: Trainer, facts: Any = None) -> dict[int, Any]:
+        """After a successful run, bring every rank's events to rank 0 and on to its parent.
+
+        Returns:
+            Each rank's ``facts``. Ranks other than 0 get only their own.
+        """
+        members, rank = list(self._members()), trainer.global_rank
+        for member in members:
+            send_to_parent(trainer, member._address, member._results)
+        logs = {type(member).__name__: member._events for member in members}
+        try:
+            ranks = gather_on_rank_zero(
+                type(self).__name__, (logs, facts), rank, trainer.world_size
+            )
+        except Exception as error:  # The run itself has succeeded.
+            self._emit(trainer, "notice", f"the ranks could not share their events: {error!r}")
+            return {rank: facts}
+        for other, (their_logs, _) in ranks.items():
+            for name in logs.keys() & their_logs.keys():
+                logs[name].adopt(their_logs[name], other)
+        if rank == 0 and (silent := sorted(set(range(trainer.world_size)) - ranks.keys())):
+            self._emit(
+                trainer,
+                "notice",
+                f"no word came from rank {', '.join(map(str, silent))}, so `events` is incomplete. "
+                f"Give {type(self).__name__} to the Trainer on every rank.",
+            )
+        return {other: their_facts for other, (_, their_facts) in ranks.items()}
+
+    def _results(self) -> dict[str, Any]:
+        """The attributes that the parent process gets back under ``ddp_spawn``."""
+        return {"_events": self._events}
+
+    def _receive(self, results: dict[str, Any]) -> None:
+        vars(self).update(results)
+
 
 def guards_of(trainer: Trainer) -> Iterator[GuardCallback]:
     """Every callback of this package on the Trainer, bundled or alone."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, GuardCallback):
             yield from callback._members()
+
+
+def has_bar(trainer: Trainer) -> bool:
+    """Whether the Trainer draws a progress bar."""
+    return trainer.progress_bar_callback is not None

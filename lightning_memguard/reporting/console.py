@@ -1,12 +1,66 @@
-"""Prints events to the terminal."""
+"""Prints to the terminal, clear of the progress bar."""
 
+import contextlib
+import re
 import sys
+from collections.abc import Sequence
 
-from lightning.pytorch import Trainer
+from rich.console import Console, RenderableType
+from rich.text import Text
+from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from lightning_memguard.events import Event
 
+# These can happen on every step, and a repeat tells nothing new.
+_TOLD_ONCE = {"oom_recovered", "allocator_pressure"}
+# A repeat of these is a new incident, even in the same words.
+_ALWAYS_TOLD = {"oom_fatal", "leak", "stall"}
+_COLOURS = {
+    "oom_recovered": "green",
+    "recompute_enabled": "green",
+    "notice": "cyan",
+    "oom_fatal": "red",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ERASE_LINE = "\r\x1b[2K"
 
-def print_event(trainer: Trainer, event: Event) -> None:
-    """Show one event."""
-    print(f"[memguard] {event.message}", file=sys.stderr)
+
+def is_news(event: Event, earlier: Sequence[Event]) -> bool:
+    """Whether to print an event, given the earlier ones of its kind."""
+    if event.kind in _ALWAYS_TOLD or not earlier:
+        return True
+    return event.kind not in _TOLD_ONCE and all(_words(event) != _words(old) for old in earlier)
+
+
+def _words(event: Event) -> str:
+    return event.message.removeprefix(f"step {event.step}: ")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, since messages quote the user's names and errors."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def print_event(event: Event, *, name_rank: bool, has_bar: bool) -> None:
+    """Show one event, unwrapped so that its paths and commands can be copied."""
+    label = f"[memguard, rank {event.rank}]" if name_rank else "[memguard]"
+    style = f"bold {_COLOURS.get(event.kind, 'yellow')}"
+    text = Text.assemble((label, style), " ", printable(event.message))
+    show(text, rank=event.rank, has_bar=has_bar)
+
+
+def show(content: RenderableType, *, rank: int, has_bar: bool) -> None:
+    """Write to standard error, from any thread. A closed terminal never ends a run."""
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
+        console = Console(stderr=True, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(content, soft_wrap=isinstance(content, Text))
+        text = capture.get()
+        if has_bar and rank == 0:
+            stack.enter_context(tqdm.external_write_mode(file=sys.stderr))
+        elif has_bar and console.is_terminal:
+            # Rank 0 draws the bar, in another process. Clear its line, and leave blank ones for
+            # Rich's bar to erase when it next moves up to redraw itself.
+            text = f"{_ERASE_LINE}{text}\n\n"
+        # Not through the console: Rich's bar replaces sys.stderr with a file that prints above it.
+        print(text, end="", file=sys.stderr, flush=True)
