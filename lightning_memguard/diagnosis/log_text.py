@@ -1,0 +1,167 @@
+"""Turns a log, as people save or paste it, into text that patterns can be run on.
+
+Every phrase of interest is ASCII, so a log is never decoded: bytes that cannot be part of a phrase
+are dropped, which covers UTF-8, UTF-16 and the legacy code pages alike. What remains is *squeezed*:
+lower case, with no line prefixes, blanks or line breaks.
+"""
+
+import re
+import string
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from lightning_memguard.units import KIB
+
+LINE_LIMIT_BYTES = 512 * KIB
+_CONTEXT_BYTES = 32 * KIB
+
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+# '%' is what UTF-16 leaves of a box's border; '*' and '`' are Markdown.
+_NOISE = bytes(set(range(256)) - set(range(32, 127)) - set(b"\t\n\r\x1b")) + b"%*`"
+_BLANKS = b" \t\n\r\x1b|\\"
+
+_COLOUR = re.compile(rb"\x1b\[[\d;?]{0,32}[a-z]")
+# An escape character as JSON, repr(), `cat -v` and syslog spell it, or lost in a paste.
+_SPELLED_COLOUR = re.compile(rb"(?:\\u001b|\\x1b|\\033|\^\[|#033|esc)?\[[\d;]{1,32}m")
+_COLOUR_CUE = re.compile(rb"\[[\d;]{1,32}m")
+_SPELLED_BREAK = re.compile(rb"\\[nr]")
+_SPELLED_CHARACTER = re.compile(rb"\\(?:u[\da-f]{4}|t)")
+_PREFIX = re.compile(
+    rb"""[\r\n](?:[ \t|>]{0,64}(?:
+        \[(?:rank|default)\ ?(?P<rank>\d{1,5})\]:?      # torch.distributed, torchrun --tee
+      | (?P<task>\d{1,5}):(?=\ |[\r\n])                 # srun --label
+      | \[\d,(?P<mpi>\d{1,5})\]<std(?:err|out)>:        # mpirun --tag-output
+      | \([\w.\ ]{0,40}pid=(?P<pid>\d{1,8})[^)\n]{0,40}\)  # Ray
+      | \[?(?:\d{4}[-/]\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
+      | [a-z]{3}\ [\ \d]\d\ \d\d:\d\d:\d\d\ [\w.-]{1,64}\ [\w.-]{1,64}(?:\[\d{1,8}\])?:  # syslog
+      | \d{1,7}\.\ds[\t\ ]\d{1,7}[\t\ ]                 # Kaggle
+      | (?:-\ )?\[?(?:error|warning|info|critical)\]?(?:\ -)?(?=\ (?!code|:))
+      | std(?:err|out)(?::|\ [fp]\ )                    # accelerate, containerd
+      | [\w.-]{1,40}[-_]\d{1,3}\ {1,32}\|               # docker compose
+      | e\ {3}                                          # pytest
+      | [">]
+    )){1,6}""",
+    re.VERBOSE,
+)
+_BREAK = re.compile(rb"[\r\n]")
+
+
+def _clean(raw: bytes) -> bytes:
+    """Drop colour codes and foreign bytes. A break that starts no line of the file becomes CR."""
+    text = _COLOUR.sub(b"", raw.translate(_LOWER, _NOISE))
+    if _COLOUR_CUE.search(text):
+        text = _SPELLED_COLOUR.sub(b"", text)
+    return _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
+
+
+def _squeeze(text: bytes) -> str:
+    return text.translate(None, _BLANKS).decode("ascii")
+
+
+@dataclass(frozen=True)
+class Line:
+    """Where a piece of squeezed text came from.
+
+    Attributes:
+        number: Its line in the file, from 1.
+        offset: Its position in the block, which orders the pieces of one line.
+        rank: The rank that its prefix names.
+    """
+
+    number: int
+    offset: int
+    rank: int | None
+
+
+@dataclass
+class Voice:
+    """The squeezed lines of one process, without what the others wrote in between."""
+
+    text: str = ""
+    starts: list[int] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+
+    def line_at(self, position: int) -> Line:
+        return self.lines[bisect_right(self.starts, position) - 1]
+
+    def breaks_at(self, position: int) -> bool:
+        """Whether a line starts or ends here."""
+        index = bisect_right(self.starts, position) - 1
+        return position == len(self.text) or self.starts[index] == position
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a log, with enough of its neighbours to finish a message that crosses its edge.
+
+    Attributes:
+        text: Cleaned text, which starts with a line break.
+        own: The offsets in `text` that are not context.
+        first_number: The file's line number at the start of `text`.
+    """
+
+    text: bytes
+    own: range
+    first_number: int
+
+    def squeezed(self) -> str:
+        """All of it at once: quick, but without positions."""
+        return _squeeze(_PREFIX.sub(b"", self.text))
+
+    def voices(self) -> list[Voice]:
+        """Its lines by the process that wrote them. One without a prefix continues the last."""
+        voices: dict[bytes | None, tuple[Voice, list[str]]] = {}
+        breaks = [match.start() for match in _BREAK.finditer(self.text)]
+        number, writer = self.first_number, None
+        for start, end in zip(breaks, [*breaks[1:], len(self.text)], strict=True):
+            number += self.text[start] == ord("\n")
+            prefix = _PREFIX.match(self.text, start)
+            rank = prefix and (prefix["rank"] or prefix["mpi"] or prefix["task"])
+            writer = rank or (prefix and prefix["pid"]) or writer
+            if piece := _squeeze(self.text[prefix.end() if prefix else start : end]):
+                if writer not in voices:
+                    voices[writer] = Voice(), []
+                voice, pieces = voices[writer]
+                voice.starts.append(voice.starts[-1] + len(pieces[-1]) if pieces else 0)
+                voice.lines.append(Line(number, start, int(rank) if rank else None))
+                pieces.append(piece)
+        for voice, pieces in voices.values():
+            voice.text = "".join(pieces)
+        return [voice for voice, _ in voices.values()]
+
+
+def _parts(stream: BinaryIO) -> Iterator[bytes]:
+    """Cleaned parts of at most the line limit. Each starts with a line break, real or added."""
+    rest = b"\r"
+    while fresh := stream.read(LINE_LIMIT_BYTES - len(rest)):
+        raw = rest + fresh
+        if len(raw) < LINE_LIMIT_BYTES:
+            rest = raw
+            continue
+        # Only a break in the last part will do: an earlier one could leave too little context.
+        tail = len(raw) // 2
+        cut = max(raw.rfind(b"\n", tail), raw.rfind(b"\r", tail))
+        if cut > 0:
+            rest = raw[cut:]
+        else:
+            blank = raw.rfind(b" ", tail)
+            cut = blank if blank > 0 else len(raw)
+            rest = b"\r" + raw[cut:]
+        yield _clean(raw[:cut])
+    yield _clean(rest)
+
+
+def blocks(stream: BinaryIO) -> Iterator[Block]:
+    """Read a log of any size in bounded memory."""
+    parts = _parts(stream)
+    before, current, number = b"", next(parts), 1
+    while current:
+        following = next(parts, b"")
+        own = range(len(before), len(before) + len(current))
+        yield Block(
+            before + current + following[:_CONTEXT_BYTES], own, number - before.count(b"\n")
+        )
+        number += current.count(b"\n")
+        before, current = b"\r" + current[-_CONTEXT_BYTES:], following
