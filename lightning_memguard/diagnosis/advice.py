@@ -146,7 +146,7 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
     if device == "mps":
         yield "export PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0  # lifts the cap, but can freeze the Mac"
     else:
-        yield 'Trainer(strategy="fsdp", devices=2)  # if the weights and optimizer are what is large'
+        yield 'Trainer(strategy="fsdp", devices=2)  # if the weights and optimizer fill the GPU'
     if not facts.leak:
         yield "outputs.append(loss.detach())  # if it fails only after many steps, look for a leak"
 
@@ -207,15 +207,15 @@ def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
         if kind == "worker_killed":
             yield "DataLoader(..., num_workers=0)  # for one run, to see the worker's own error"
     if not facts.guarded and kind in ("worker_killed", "job_killed"):
-        yield "Trainer(callbacks=[MemGuard()])  # names a leak, and acts before the limit is reached"
-    yield "lightning-memguard doctor  # shows the host's limits; raise them, or close other programs"
+        yield "Trainer(callbacks=[MemGuard()])  # names a leak, and acts ahead of the limit"
+    yield "lightning-memguard doctor  # shows the host's limits, which you may have to raise"
 
 
 def _shared_memory(message: Message, facts: RunFacts) -> Iterator[str]:
     if message.format.kind == "shm_mapping":
         yield "kept.append(batch.clone())  # a tensor kept from a worker keeps its mapping open"
         yield "sysctl -w vm.max_map_count=1048576  # as root: the limit on mappings"
-    yield "docker run --shm-size=8g ...  # on Kubernetes, an emptyDir with medium: Memory on /dev/shm"
+    yield "docker run --shm-size=8g ...  # on Kubernetes, mount a Memory emptyDir on /dev/shm"
     yield from _fewer_workers(facts, "each worker keeps prefetch_factor batches there")
     yield "DataLoader(..., prefetch_factor=1)  # halves the batches in flight"
     yield "df -h /dev/shm  # shows its size, and whether dead runs left files in it"

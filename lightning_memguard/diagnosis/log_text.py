@@ -135,12 +135,8 @@ class Block:
 def _parts(stream: BinaryIO) -> Iterator[bytes]:
     """Cleaned parts of at most the line limit. Each starts with a line break, real or added."""
     rest = b"\r"
-    while fresh := stream.read(LINE_LIMIT_BYTES - len(rest)):
-        raw = rest + fresh
-        if len(raw) < LINE_LIMIT_BYTES:
-            rest = raw
-            continue
-        # Only a break in the last part will do: an earlier one could leave too little context.
+    while len(raw := rest + stream.read(LINE_LIMIT_BYTES - len(rest))) == LINE_LIMIT_BYTES:
+        # Only a break in the second half will do: an earlier one could leave too little context.
         tail = len(raw) // 2
         cut = max(raw.rfind(b"\n", tail), raw.rfind(b"\r", tail))
         if cut > 0:
@@ -150,11 +146,11 @@ def _parts(stream: BinaryIO) -> Iterator[bytes]:
             cut = blank if blank > 0 else len(raw)
             rest = b"\r" + raw[cut:]
         yield _clean(raw[:cut])
-    yield _clean(rest)
+    yield _clean(raw)
 
 
 def blocks(stream: BinaryIO) -> Iterator[Block]:
-    """Read a log of any size in bounded memory."""
+    """Read a log of any size, from a buffered stream, in bounded memory."""
     parts = _parts(stream)
     before, current, number = b"", next(parts), 1
     while current:
