@@ -1,0 +1,38 @@
+"""Modes that watch or change every operation of a pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operation = Callable[..., Any]
+
+
+class OperationFilter(TorchDispatchMode):
+    """Sends each operation through ``handle``, by its namespace and name."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def handle(
+        self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run the operation called ``name``, such as ``aten::randn``."""
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self.handle(func._schema.name, func, args, kwargs or {})
+
+
+def is_random(operation: Any) -> bool:
+    """Whether an operation can draw from a random generator."""
+    return torch.Tag.nondeterministic_seeded in operation.tags
+
+
+def named_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operation's arguments under the names of its schema."""
+    names = (argument.name for argument in operation._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}

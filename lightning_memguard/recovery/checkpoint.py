@@ -1,0 +1,78 @@
+"""Saves a checkpoint from one rank alone, and resumes from it at the right batch."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+from fsspec.core import url_to_fs
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat.checkpoints import dump_checkpoint, rewind_to_last_step
+from lightning_memguard.recovery.collectives import no_collectives
+
+_SHARDED_STRATEGIES = {
+    "FSDPStrategy",
+    "ModelParallelStrategy",
+    "DeepSpeedStrategy",
+    "XLAFSDPStrategy",
+}
+_KEY = "lightning_memguard"
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Whether each rank holds only a part of the model."""
+    return any(
+        cls.__name__ in _SHARDED_STRATEGIES for cls in type(trainer.strategy).__mro__
+    ) or any(
+        type(parameter).__name__ == "DTensor" for parameter in trainer.lightning_module.parameters()
+    )
+
+
+def can_save_alone(trainer: Trainer) -> bool:
+    """Whether this rank holds all that a checkpoint needs."""
+    return not is_sharded(trainer) and not any(
+        hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers
+    )
+
+
+def save_checkpoint(trainer: Trainer, name: str) -> str:
+    """Save the last completed step under the Trainer's root folder, atomically.
+
+    Args:
+        trainer: A Trainer in the middle of ``fit``.
+        name: The start of the file's name. The step, and the rank if there are several, follow.
+
+    Returns:
+        The checkpoint's path.
+    """
+    with no_collectives(trainer.world_size):
+        checkpoint = dump_checkpoint(trainer)
+    done = rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches)
+    checkpoint[_KEY] = {"version": 1, "batches_done": done}
+
+    rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""
+    stem = os.path.join(trainer.default_root_dir, name.removesuffix(".ckpt"))
+    stem = f"{stem}-step={trainer.global_step}{rank}"
+    files = url_to_fs(stem)[0]
+    path, version = f"{stem}.ckpt", 0
+    while files.exists(path):
+        version += 1
+        path = f"{stem}-v{version}.ckpt"
+    partial = f"{path}.partial"
+    try:
+        files.makedirs(trainer.default_root_dir, exist_ok=True)
+        # Lightning's own writer first builds the whole file in memory, which is what is short.
+        with files.open(partial, "wb") as file:
+            torch.save(checkpoint, file)
+        files.mv(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            files.rm(partial)
+        raise
+    return path
+
+
+def batches_done(checkpoint: dict[str, Any]) -> int:
+    """How many batches of the epoch came before a checkpoint of ``save_checkpoint``."""
+    return int(checkpoint.get(_KEY, {}).get("batches_done", 0))
