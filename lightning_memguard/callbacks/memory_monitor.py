@@ -1,0 +1,194 @@
+"""Samples memory for the loggers, the run files and ``history()``."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_memguard._compat.steps import is_accumulating, logged_step
+from lightning_memguard.callbacks.base import GuardCallback, guards_of
+from lightning_memguard.events import Event
+from lightning_memguard.options import check_choice
+from lightning_memguard.probes.footprint import Footprint
+from lightning_memguard.reporting.history import History
+from lightning_memguard.reporting.recorder import Recorder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MEASURE = "measure the footprint"
+
+
+class MemoryMonitor(GuardCallback):
+    """Logs host and device memory every ``log_every_n_steps`` steps and at the end of each epoch.
+
+    Keys read ``memory/<name>_<unit>``, such as ``memory/host_rss_mib``, and lie on the step axis
+    of ``self.log``; ``docs/metrics.md`` lists them. It needs no logger, never synchronises the
+    device, and reports a failing probe once without raising.
+
+    Args:
+        run_files: Write samples and events, as they happen, to a ``memguard`` folder in the run's
+            log folder. ``lightning-memguard report`` reads them, even after the job was killed.
+
+    Example::
+
+        monitor = MemoryMonitor()
+        Trainer(callbacks=[monitor]).fit(model)
+        monitor.history().plot(x="step", y="host_rss_mib")
+    """
+
+    def __init__(self, *, run_files: bool = True) -> None:
+        check_choice("run_files", run_files, True, False)
+        super().__init__()
+        self._run_files = run_files
+        self._history = History()
+        self._folder: Path | None = None
+        self._trainer: weakref.ref[Trainer] | None = None
+        self._recorder = Recorder(self._emit)
+        self._footprint = Footprint(torch.device("cpu"), complete=True)
+        self._has_fitted = False
+        self._interval = 0
+
+    def history(self) -> "pd.DataFrame":
+        """This rank's samples, a row each, oldest first.
+
+        The columns are ``step``, ``time``, ``epoch``, ``stage``, ``rank`` and the logged keys
+        without their prefix. A long run is thinned to 4,096 rows or fewer that keep its peaks.
+        """
+        return self._history.frame()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_trainer": None}
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._follow(trainer)
+        self._history.keep_rank(trainer.global_rank)
+        run_files = self._run_files and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        self._recorder.start(trainer, run_files=run_files)
+        self._folder = self._recorder.folder
+        self._interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        # A test after a fit would put its own smaller figures in the same columns.
+        self._footprint = Footprint(
+            trainer.strategy.root_device, complete=stage != "fit" and self._has_fitted
+        )
+        self._has_fitted |= stage == "fit"
+        self._measure(trainer, self._footprint.before_setup)
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._measure(trainer, self._footprint.model_on_device, pl_module)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not self._footprint.complete:
+            self._measure(trainer, self._footprint.after_forward)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._footprint.complete:
+            self._measure(trainer, self._footprint.after_backward, pl_module)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step = logged_step(trainer)
+        due = self._is_due(step)
+        if (not due and self._footprint.complete) or is_accumulating(trainer):
+            return
+        self._measure(trainer, self._measure_step, trainer)
+        if due or self._footprint.complete:
+            # The footprint goes on record at once, for a run that is killed before it logs.
+            self._sample(trainer, step, log=due)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning has counted the last batch, and steps back to log the epoch's values.
+        self._sample(trainer, max(logged_step(trainer) - 1, 0), in_full=True)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._measure(trainer, self._footprint.model_on_device, pl_module)
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if not self._footprint.complete and trainer.state.fn != "fit":
+            self._measure(trainer, self._footprint.after_evaluation_batch, pl_module)
+        if self._is_due(batch_idx) and not trainer.sanity_checking:
+            self._sample(trainer, logged_step(trainer))
+
+    @override
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._sample(trainer, logged_step(trainer), in_full=True)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            if self._recorder.running:
+                self._sample(trainer, logged_step(trainer), in_full=True)
+        finally:
+            self._recorder.finish(trainer, exception)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._recorder.finish(trainer, None)
+
+    @override
+    def _on_event(self, trainer: Trainer, event: Event) -> None:
+        self._follow(trainer)
+        self._recorder.event(trainer, event)
+
+    @override
+    def _results(self) -> dict[str, Any]:
+        return {**super()._results(), "_history": self._history, "_folder": self._folder}
+
+    def _peaks(self) -> dict[str, float]:
+        """The maximum of each column."""
+        return self._history.peaks()
+
+    def _follow(self, trainer: Trainer) -> None:
+        """Each Trainer is a run of its own, with its own files."""
+        if self._trainer is None or self._trainer() is not trainer:
+            self._trainer = weakref.ref(trainer)
+            self._recorder = Recorder(self._emit)
+            self._has_fitted = False
+
+    def _is_due(self, index: int) -> bool:
+        return self._interval > 0 and (index + 1) % self._interval == 0
+
+    def _measure(self, trainer: Trainer, stage: Callable[..., None], *args: Any) -> None:
+        if not self._footprint.complete:
+            self._recorder.attempt(trainer, _MEASURE, stage, *args)
+            self._footprint.complete |= _MEASURE in self._recorder.failures
+
+    def _measure_step(self, trainer: Trainer) -> None:
+        may_skip = getattr(trainer.precision_plugin, "scaler", None) is not None
+        self._footprint.after_step(trainer.lightning_module, trainer.optimizers, may_skip=may_skip)
+
+    def _sample(
+        self, trainer: Trainer, step: int, *, log: bool = True, in_full: bool = False
+    ) -> None:
+        gauges = [guard._gauges for guard in guards_of(trainer)]
+        footprint = self._footprint.take()
+        self._history.add(
+            self._recorder.sample(trainer, step, gauges, footprint, log=log, in_full=in_full)
+        )

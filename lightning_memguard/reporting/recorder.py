@@ -1,0 +1,164 @@
+"""Takes a run's samples, and hands them and its events to the run files and the loggers."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat.announce import from_rank_zero
+from lightning_memguard.events import Event, EventKind
+from lightning_memguard.probes.sampler import Columns, column_readers
+from lightning_memguard.reporting.dashboards import Outbox, log_events
+from lightning_memguard.reporting.run_files import RunWriter
+from lightning_memguard.reporting.run_folder import claim_run_folder
+
+T = TypeVar("T")
+
+_WRITE = "write its run files"
+
+
+class Recorder:
+    """Records all the calls of one Trainer, since they share a step axis and its loggers.
+
+    Args:
+        emit: Reports a failure. Each is reported once, and none is raised.
+
+    Attributes:
+        folder: Where the run files are, if there are any.
+        running: Whether the Trainer is between set-up and its end.
+        failures: The tasks that have failed.
+    """
+
+    def __init__(self, emit: Callable[[Trainer, EventKind, str], None]) -> None:
+        self.folder: Path | None = None
+        self.running = False
+        self.failures: set[str] = set()
+        self._emit = emit
+        self._readers: Mapping[str, Callable[[], Columns]] = {}
+        self._outbox = Outbox()
+        self._writer: RunWriter | None = None
+        self._early_events: deque[Event] = deque(maxlen=100)
+        self._thread: int | None = None
+
+    def start(self, trainer: Trainer, *, run_files: bool) -> None:
+        """Begin a ``fit``, ``validate``, ``test`` or ``predict``."""
+        self._readers = column_readers(trainer.strategy.root_device)
+        self._thread = threading.get_ident()
+        self.running = True
+        if run_files and self._writer is None:
+            self.attempt(trainer, _WRITE, self._open_files, trainer)
+
+    def finish(self, trainer: Trainer, error: BaseException | None) -> None:
+        """Send the events that still wait, and close the files."""
+        self.running = False
+        self._log_events(trainer)
+        if self._writer is not None:
+            self.attempt(trainer, _WRITE, self._writer.close, error)
+
+    def sample(
+        self,
+        trainer: Trainer,
+        step: int,
+        gauges: Iterable[Callable[[], Columns]],
+        footprint: Mapping[str, float],
+        *,
+        log: bool,
+        in_full: bool,
+    ) -> dict[str, Any]:
+        """Read, write and log a row, and return it.
+
+        Args:
+            trainer: The running Trainer.
+            step: The row's place on the step axis.
+            gauges: Give further columns, which win over the probes'.
+            footprint: Values that are measured once. The loggers get them with their next row.
+            log: Whether the loggers get this row.
+            in_full: Whether they also get the values that have not changed.
+        """
+        read: dict[str, float | None] = {}
+        for source, reader in self._readers.items():
+            read.update(self.attempt(trainer, f"read {source}", reader) or {})
+        for reader in gauges:
+            read.update(self.attempt(trainer, "read a callback's gauges", reader) or {})
+        values = {name: value for name, value in read.items() if value is not None}
+        row = {
+            "step": step,
+            "time": time.time(),
+            "epoch": trainer.current_epoch,
+            "stage": _stage(trainer),
+            "rank": trainer.global_rank,
+            **values,
+            **footprint,
+        }
+        if self._writer is not None:
+            self.attempt(trainer, _WRITE, self._writer.sample, row)
+        self._outbox.hold(footprint)
+        if log and trainer.loggers:
+            self._log_metrics(trainer, self._outbox.metrics(values, in_full=in_full), step)
+            self._log_events(trainer)
+        return row
+
+    def event(self, trainer: Trainer, event: Event) -> None:
+        """Record an event, from any thread, also before the start and after the end."""
+        if self._writer is None:
+            self._early_events.append(event)
+        else:
+            self.attempt(trainer, _WRITE, self._writer.event, event)
+        self._outbox.add_event(event)
+        # Otherwise it waits for a sample: loggers are slow, and not made for other threads.
+        if not self.running and threading.get_ident() == self._thread:
+            self._log_events(trainer)
+
+    def attempt(
+        self, trainer: Trainer, task: str, action: Callable[..., T], *args: Any
+    ) -> T | None:
+        """The action's result, or ``None`` if it fails."""
+        try:
+            return action(*args)
+        except Exception as error:
+            # torch raises this from a signal handler, wherever the main thread happens to be.
+            if self.running and str(error).startswith("DataLoader worker (pid"):
+                raise
+            if task not in self.failures:
+                self.failures.add(task)
+                self._emit(
+                    trainer,
+                    "notice",
+                    f"MemoryMonitor could not {task} ({type(error).__name__}: {error}). "
+                    "Training is not affected; some values will be missing.",
+                )
+            return None
+
+    def _open_files(self, trainer: Trainer) -> None:
+        claimed = None
+        if trainer.is_global_zero:
+            claimed = self.attempt(trainer, _WRITE, claim_run_folder, trainer)
+        if folder := from_rank_zero(trainer, "folder", str(claimed or "")):
+            self.folder = Path(folder)
+            self._writer = RunWriter(folder, trainer.global_rank)
+            while self._early_events:
+                self._writer.event(self._early_events.popleft())
+
+    def _log_metrics(self, trainer: Trainer, metrics: dict[str, float], step: int) -> None:
+        for logger in trainer.loggers:
+            task = f"log to {type(logger).__name__}"
+            self.attempt(trainer, task, logger.log_metrics, metrics, step)
+            if not trainer.training:  # CSVLogger flushes by the step, which now stands still.
+                self.attempt(trainer, task, logger.save)
+
+    def _log_events(self, trainer: Trainer) -> None:
+        earlier, new = self._outbox.take_events()
+        if new and trainer.is_global_zero:
+            for logger in trainer.loggers:
+                task = f"log to {type(logger).__name__}"
+                self.attempt(trainer, task, log_events, logger, earlier, new)
+
+
+def _stage(trainer: Trainer) -> str:
+    if trainer.testing or trainer.predicting:
+        return "test" if trainer.testing else "predict"
+    return "validate" if trainer.validating or trainer.sanity_checking else "train"
