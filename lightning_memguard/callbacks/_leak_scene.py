@@ -1,0 +1,162 @@
+"""Answers the leak hunt's questions about a running Trainer."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat.running_loop import logged_metrics, running_loaders
+from lightning_memguard.callbacks.base import guards_of
+from lightning_memguard.diagnosis import bytecode, holders, objects
+from lightning_memguard.diagnosis.holders import Holder, Look
+from lightning_memguard.diagnosis.leak_text import Resource, Room
+from lightning_memguard.probes import process
+from lightning_memguard.probes.allocator import device_memory
+from lightning_memguard.probes.cgroup import job_memory
+from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes
+from lightning_memguard.units import MIB
+
+
+@dataclass
+class TrainerScene:
+    """The run at the end of one batch.
+
+    Attributes:
+        trainer: The running Trainer.
+        stage: ``train``, ``validate``, ``test`` or ``predict``.
+        batch: The batches so far, of all stages.
+        stage_batch: The batches so far, of this stage.
+        step: The step on the axis of ``self.log``.
+        epoch_start: The value of ``batch`` when the epoch began; in a fit, the training epoch.
+        done: The batches so far in this stage's epoch.
+        ending: Whether training is over.
+        worker_bytes: What the workers add to this process's memory, as far as is known.
+    """
+
+    trainer: Trainer
+    stage: str
+    batch: int
+    stage_batch: int
+    step: int
+    epoch_start: int
+    done: int
+    ending: bool
+    worker_bytes: int
+
+    def __post_init__(self) -> None:
+        self._free_heap: int | None = None
+
+    def read(self, resource: Resource) -> float | None:
+        """How much is in use."""
+        if resource == "host":
+            allocated, self._free_heap = anonymous_bytes(), free_heap_bytes()
+            return None if allocated is None else allocated - (self._free_heap or 0)
+        if resource == "free_heap":  # Read with the host's figure, which comes first.
+            return self._free_heap
+        if resource == "descriptors":
+            return process.open_descriptors()
+        if resource == "shared":
+            shared = process.shared_memory()
+            return None if shared is None else shared.used_bytes
+        device = device_memory(self.trainer.strategy.root_device)
+        return None if device is None else device.allocated_bytes
+
+    def room(self, resource: Resource) -> Room | None:
+        """How much more could be."""
+        if resource == "descriptors":
+            return _room(process.descriptor_limit(), process.open_descriptors())
+        if resource == "shared":
+            shared = process.shared_memory()
+            return None if shared is None else _room(shared.total_bytes, shared.used_bytes)
+        if resource == "device":
+            device = device_memory(self.trainer.strategy.root_device)
+            return None if device is None else _room(device.limit_bytes, device.allocated_bytes)
+        return self._host_room
+
+    def look(self, earlier: Look | None) -> Look:
+        """What the run's objects hold."""
+        predictions = self.trainer.predict_loop.predictions if self.stage == "predict" else None
+        owners = [*self._hooked, *self._datasets]
+        return holders.look(owners, last=self.trainer, predictions=predictions, earlier=earlier)
+
+    def batches_to_epoch_end(self) -> float | None:
+        """In the current stage, or until ``max_steps`` if that comes first."""
+        left = min(self._epoch_length() - self.done, self._batches_to_max_steps())
+        return None if left == math.inf else max(0, left)
+
+    def has_more_epochs(self) -> bool:
+        """Whether the stage's loaders are gone through more than once."""
+        trainer = self.trainer
+        if trainer.state.fn != "fit":
+            return False
+        if self.stage != "train" or (self.epoch_start > 0 and self.stage_batch > self.done):
+            return True
+        is_last = trainer.max_epochs == trainer.current_epoch + 1
+        return not is_last and self._epoch_length() - self.done < self._batches_to_max_steps()
+
+    def is_released(self, holder: Holder) -> bool:
+        """Whether a holder should stop growing when the epoch ends."""
+        if holder.held.kind == "predictions":
+            return False
+        if holder.held.kind == "figures":
+            return not self._emptied.isdisjoint({"plt", "pyplot", "close"})
+        # A dataset's cache is full after one pass.
+        if holder.path[0] in {objects.class_name(type(each)) for each in self._datasets}:
+            return self.has_more_epochs()
+        names = {bytecode.ANYTHING, *(part.strip(".[]'") for part in holder.path[1:])}
+        return not self._emptied.isdisjoint(names)
+
+    @cached_property
+    def _hooked(self) -> list[object]:
+        trainer = self.trainer
+        found = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
+        return [owner for owner in found if owner is not None]
+
+    @cached_property
+    def _datasets(self) -> list[object]:
+        read = objects.AttributeReader()
+        found = [read(loader).get("dataset") for loader in running_loaders(self.trainer)]
+        # A plain list has no attributes, and is better known by the name that its owner gives it.
+        return list({id(each): each for each in found if read(each)}.values())
+
+    @cached_property
+    def _emptied(self) -> set[str]:
+        logged = {name.rpartition(".")[2] for name in logged_metrics(self.trainer)}
+        return bytecode.emptied_each_epoch(self._hooked) | logged
+
+    @cached_property
+    def _host_room(self) -> Room:
+        machine = process.machine_memory()
+        rooms = [Room(machine.total_bytes, machine.available_bytes)]
+        if (job := job_memory()) is not None:
+            rooms.append(Room(job.limit_bytes, job.limit_bytes - job.used_bytes))
+        for guard in guards_of(self.trainer):
+            if limit := guard._gauges().get("host_limit_mib", 0) * MIB:
+                rooms.append(Room(limit, limit - process.rss_bytes() - self.worker_bytes))
+        return min(rooms, key=lambda room: room.free)
+
+    def _epoch_length(self) -> float:
+        trainer = self.trainer
+        lengths = {
+            "train": lambda: trainer.num_training_batches,
+            "validate": lambda: (
+                trainer.num_sanity_val_batches
+                if trainer.sanity_checking
+                else trainer.num_val_batches
+            ),
+            "test": lambda: trainer.num_test_batches,
+            "predict": lambda: trainer.num_predict_batches,
+        }
+        length = lengths[self.stage]()
+        return sum(length) if isinstance(length, list) else length
+
+    def _batches_to_max_steps(self) -> float:
+        trainer = self.trainer
+        if self.stage != "train" or trainer.max_steps < 0:
+            return math.inf
+        return (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+
+
+def _room(limit: int | None, used: int | None) -> Room | None:
+    return None if limit is None or used is None else Room(limit, limit - used)

@@ -1,0 +1,141 @@
+"""The callback that finds lasting growth and names its holder."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_memguard._compat.running_loop import running_crews
+from lightning_memguard._compat.steps import logged_step
+from lightning_memguard.callbacks._leak_scene import TrainerScene
+from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.diagnosis.leak_hunt import LeakHunt
+from lightning_memguard.diagnosis.leak_text import headline
+from lightning_memguard.options import check_count
+from lightning_memguard.units import parse_bytes
+
+
+class LeakDetector(GuardCallback):
+    """Finds lasting growth of memory or descriptors, and names the object that holds it.
+
+    It watches the device, this process, the DataLoader workers, shared memory and open
+    descriptors, in every stage. A ``leak`` event gives the rate, since when, the steps left before
+    the limit, the holder and the fix. It repeats only if things get much worse.
+
+    Args:
+        min_growth: The least growth that counts, in bytes or as ``"32MiB"``. Lower it to find a
+            slow leak in a short run.
+        patience: For how many batches growth may go on and still level off. Raise it for a cache
+            that takes longer to fill. Growth that nears the limit is reported sooner.
+
+    Raises:
+        ValueError: If an option is out of range.
+
+    Example:
+        >>> detector = LeakDetector()
+        >>> trainer = Trainer(callbacks=[detector])  # doctest: +SKIP
+    """
+
+    def __init__(self, *, min_growth: int | str = "32MiB", patience: int = 350) -> None:
+        super().__init__()
+        self._min_growth = parse_bytes(min_growth) if isinstance(min_growth, str) else min_growth
+        check_count("min_growth, in bytes or as '32MiB',", self._min_growth)
+        check_count("patience", patience)
+        self._patience = patience
+        self._start_afresh()
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._start_afresh()
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._start_epoch(trainer, "train")
+
+    @override
+    def on_validation_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._start_epoch(trainer, "validate")
+
+    @override
+    def on_test_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._start_epoch(trainer, "test")
+
+    @override
+    def on_predict_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._start_epoch(trainer, "predict")
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._batch += 1
+        if self._batch >= self._due:
+            self._check(trainer, "train", done=batch_idx + 1)
+
+    @override
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._end_evaluation_batch(trainer, "validate")
+
+    @override
+    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._end_evaluation_batch(trainer, "test")
+
+    @override
+    def on_predict_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._end_evaluation_batch(trainer, "predict")
+
+    @override
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        # A short run is how people hunt a leak, so growth that lasts to its end is judged now.
+        if self._batch > 0:
+            self._batch += 1
+            self._check(trainer, "train", done=0, ending=True)
+
+    def _start_afresh(self) -> None:
+        self._hunt: LeakHunt | None = LeakHunt(self._min_growth, self._patience)
+        self._batch = self._due = self._epoch_start = 0
+        self._evaluated = self._evaluation_start = 0
+
+    def _start_epoch(self, trainer: Trainer, stage: str) -> None:
+        # The floor of whatever is cleared each epoch shows only now.
+        self._due = self._batch + 1
+        self._evaluation_start = self._evaluated
+        if stage == "train" or trainer.state.fn != "fit":
+            self._epoch_start = self._batch
+
+    def _end_evaluation_batch(self, trainer: Trainer, stage: str) -> None:
+        self._batch += 1
+        self._evaluated += 1
+        if self._batch >= self._due:
+            self._check(trainer, stage, done=self._evaluated - self._evaluation_start)
+
+    def _check(self, trainer: Trainer, stage: str, *, done: int, ending: bool = False) -> None:
+        hunt, training = self._hunt, stage == "train"
+        if hunt is None:
+            return
+        try:
+            scene = TrainerScene(
+                trainer,
+                stage,
+                batch=self._batch,
+                stage_batch=self._batch - self._evaluated if training else self._evaluated,
+                step=logged_step(trainer),
+                epoch_start=self._epoch_start,
+                done=done,
+                ending=ending,
+                worker_bytes=hunt.worker_bytes,
+            )
+            leaks = hunt.check(scene, stage, running_crews(trainer))
+        except Exception as error:
+            self._hunt = None
+            self._emit(
+                trainer,
+                "notice",
+                f"LeakDetector failed and is off for the rest of this run: {error!r}",
+            )
+            return
+        self._due = self._batch + hunt.gap
+        for leak in leaks:
+            growth = headline(leak.resource, leak.growth, leak.room, training=training)
+            self._emit(trainer, "leak", f"{growth}\n  {leak.cause}")

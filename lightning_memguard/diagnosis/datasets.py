@@ -1,0 +1,90 @@
+"""Finds in a dataset what makes its workers grow.
+
+A worker's objects cannot be seen from outside, so this reads the parent's copy and its code.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from lightning_memguard.diagnosis import bytecode, objects
+
+_FETCHERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_CACHED_FUNCTION = type(functools.cache(len))
+_MANY_OBJECTS = 20_000
+_MOST_PARTS = 300
+
+
+def caches(dataset: object) -> list[str]:
+    """The containers that fetching a sample adds to, and the cached functions that it calls."""
+    found = []
+    for owner, attributes, functions in _parts(dataset):
+        filled = {name for function in functions for name in bytecode.filled_names(function)}
+        used = {name for function in functions for name in bytecode.mentioned_names(function)}
+        for name, holder, value in _variables(owner, attributes, functions):
+            if type(value) is _CACHED_FUNCTION and (name in used or name in _FETCHERS):
+                found.append((False, holder))
+            elif name in filled and objects.container_type(value) in (list, dict, set, deque):
+                found.append((objects.container_type(value).__len__(value) > 0, holder))
+    # In the parent a cache stays empty, unlike the index that the same statement reads.
+    empty = [holder for has_entries, holder in found if not has_entries]
+    return list(dict.fromkeys(empty or [holder for _, holder in found]))
+
+
+def largest_collection(dataset: object) -> tuple[str, int] | None:
+    """The name and size of the largest collection of Python objects, if it is large at all."""
+    sizes = [
+        (holder, _count(value))
+        for owner, attributes, functions in _parts(dataset)
+        for _, holder, value in _variables(owner, attributes, functions)
+    ]
+    return max(
+        (size for size in sizes if size[1] >= _MANY_OBJECTS), key=lambda size: size[1], default=None
+    )
+
+
+def _count(value: Any) -> int:
+    if issubclass(type(value), np.ndarray):
+        plain = np.ndarray.view(value, np.ndarray)
+        return int(plain.size) if plain.dtype.hasobject else 0
+    base = objects.container_type(value)
+    if base is None:
+        return 0
+    inner = [(objects.container_type(entry), entry) for entry in objects.entries(value, 8)]
+    widths = [kind.__len__(entry) if kind else 1 for kind, entry in inner]
+    return int(base.__len__(value) * sum(widths) / max(1, len(widths)))
+
+
+def _parts(dataset: object) -> Iterator[tuple[object, dict[str, Any], list[FunctionType]]]:
+    """The dataset and what it wraps or uses: subsets, transforms, readers."""
+    read = objects.AttributeReader()
+    queue, seen = deque([(dataset, set(_FETCHERS))]), {id(dataset)}
+    while queue:
+        owner, called = queue.popleft()
+        attributes = read(owner)
+        functions = bytecode.reachable(bytecode.methods_of(owner), sorted(called))
+        yield owner, attributes, functions
+        called = set(_FETCHERS).union(*map(bytecode.mentioned_names, functions))
+        for value in attributes.values():
+            for part in objects.entries(value, 8) if objects.container_type(value) else [value]:
+                is_part = not issubclass(type(part), type | FunctionType)
+                if is_part and id(part) not in seen and len(seen) < _MOST_PARTS and read(part):
+                    seen.add(id(part))
+                    queue.append((part, called))
+
+
+def _variables(
+    owner: object, attributes: dict[str, Any], functions: list[FunctionType]
+) -> Iterator[tuple[str, str, Any]]:
+    """What fetching can reach by name: the name, the name in full, and the value."""
+    cls = objects.class_name(type(owner))
+    shared = {name: values[0] for name, values in bytecode.methods_of(owner).items()}
+    for name, value in (shared | attributes).items():
+        yield name, f"{cls}.{name}", value
+    for function in functions:
+        for name in sorted(bytecode.mentioned_names(function) & function.__globals__.keys()):
+            yield name, f"{function.__module__}.{name}", function.__globals__[name]

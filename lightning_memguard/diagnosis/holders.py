@@ -1,0 +1,188 @@
+"""Names what holds growing memory, by comparing two looks at the same objects."""
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_memguard._compat.graphs import plain_tensors
+from lightning_memguard.diagnosis import objects
+from lightning_memguard.diagnosis.weighing import Held, Path, Scale, members
+
+LOOK_SECONDS = 1.0
+FIGURES: Path = ("matplotlib.pyplot",)
+PREDICTIONS: Path = ("Trainer.predict_loop.predictions",)
+
+_LONG = 16  # A library's container is followed from this length on.
+
+
+@dataclass
+class Look:
+    """What objects held at one moment. It has names and numbers, and refers to no object.
+
+    Attributes:
+        held: By path: the owner, the attribute, and on to the attribute's parts.
+        lengths: Of the containers among libraries' globals, which are weighed only once they grow.
+        complete: Whether there was time for everything.
+    """
+
+    held: dict[Path, Held] = field(default_factory=dict)
+    lengths: dict[Path, int] = field(default_factory=dict)
+    complete: bool = True
+
+
+@dataclass(frozen=True)
+class Holder:
+    """An object that held more at the second look.
+
+    Attributes:
+        path: Where it is.
+        held: What it holds now.
+        gain: By how much it grew, in the amount that was asked for.
+        metric: The torchmetrics metric whose state it is.
+    """
+
+    path: Path
+    held: Held
+    gain: float
+    metric: str | None = None
+
+    @property
+    def name(self) -> str:
+        """As the user would write it, such as ``LitModel.outputs``."""
+        return "".join(self.path)
+
+
+def look(
+    owners: Sequence[object],
+    *,
+    last: object = None,
+    predictions: object = None,
+    earlier: Look | None = None,
+) -> Look:
+    """Weigh the owners' attributes, then the globals, for about ``LOOK_SECONDS`` at most.
+
+    Args:
+        owners: Objects whose attributes are named after their class.
+        last: An owner that reaches nearly everything, and so gets only what is left.
+        predictions: What ``Trainer.predict`` has collected.
+        earlier: The look that this one will be compared with.
+    """
+    deadline = time.thread_time() + LOOK_SECONDS
+    modules = objects.loaded_modules()
+    result = Look()
+    collecting = gc.isenabled()
+    gc.disable()  # A collection would run finalizers, and takes longer than the look.
+    try:
+        scale = Scale([*owners, last, *modules.values()])
+        with plain_tensors():
+            scale.weigh(PREDICTIONS, predictions)
+            for path, value in _places(scale, owners, last, modules, result, earlier):
+                if time.thread_time() > deadline:
+                    result.complete = False
+                    break
+                scale.weigh(path, value)
+    finally:
+        if collecting:
+            gc.enable()
+    result.held = scale.held
+    if PREDICTIONS in result.held:
+        result.held[PREDICTIONS] = Held(result.held[PREDICTIONS].amounts, "predictions")
+    if count_figures := modules.get("matplotlib.pyplot", {}).get("get_fignums"):
+        result.held[FIGURES] = Held({"figures": len(count_figures())}, "figures")
+    return result
+
+
+def grown(before: Look, after: Look, amount: str, least: float) -> list[Holder]:
+    """The innermost objects whose ``amount`` grew by ``least`` or more, the largest gain first."""
+    parts: defaultdict[Path, list[Path]] = defaultdict(list)
+    for path in after.held:
+        parts[path[:-1] if path[:-1] in after.held else ()].append(path)
+
+    def find(path: Path, metric: str | None) -> list[Holder]:
+        held = after.held[path]
+        gain = held.amounts.get(amount, 0)
+        if path in after.lengths:
+            gain *= 1 - before.lengths.get(path, 0) / after.lengths[path]
+        elif path in before.held:
+            gain -= before.held[path].amounts.get(amount, 0)
+        if gain < least:
+            return []
+        metric = metric or ("".join(path) if held.kind == "metric" else None)
+        inner = [
+            holder
+            for part in parts.get(path, ())
+            if part in before.held
+            for holder in find(part, metric)
+        ]
+        return (
+            inner
+            if sum(h.gain for h in inner) >= 0.7 * gain
+            else [Holder(path, held, gain, metric)]
+        )
+
+    # What a hurried first look missed is not new.
+    tops = [path for path in parts[()] if before.complete or path in before.held]
+    return sorted((h for path in tops for h in find(path, None)), key=lambda h: -h.gain)
+
+
+def _places(
+    scale: Scale,
+    owners: Sequence[object],
+    last: object,
+    modules: Mapping[str, dict[str, Any]],
+    result: Look,
+    earlier: Look | None,
+) -> Iterator[tuple[Path, object]]:
+    """Everything to weigh, in the order that gives shared objects their most useful name."""
+    owners = [owner for owner in owners if not objects.is_ours(objects.home(type(owner)))]
+    names: list[str] = []
+    for owner in owners:
+        name = objects.class_name(type(owner))
+        names.append(name)
+        twins = names.count(name)
+        yield from _under(
+            name if twins == 1 else f"{name}#{twins}", members(owner, scale.attributes)
+        )
+
+    homes = {objects.home(type(owner)) for owner in owners}
+    others = {name: found for name, found in modules.items() if not objects.is_ours(name)}
+    own = {
+        n: found for n, found in others.items() if n in homes or not objects.is_installed(n, found)
+    }
+    classes = {id(type(owner)): type(owner) for owner in owners}
+    for name, variables in own.items():
+        variables = dict(variables)
+        yield from _under(name, variables)
+        for value in variables.values():
+            if issubclass(type(value), type) and objects.home(value) == name:
+                classes[id(value)] = value
+    for cls in classes.values():
+        yield from _under(objects.class_name(cls), objects.class_attributes(cls))
+
+    if last is not None:
+        yield from _under(objects.class_name(type(last)), members(last, scale.attributes))
+    for name in others.keys() - own.keys():
+        yield from _grown_containers(name, others[name], result, earlier)
+
+
+def _under(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[Path, object]]:
+    for name, value in attributes.items():
+        if type(name) is str and not (name.startswith("__") and name.endswith("__")):
+            yield (owner, f".{name}"), value
+
+
+def _grown_containers(
+    module: str, variables: dict[str, Any], result: Look, earlier: Look | None
+) -> Iterator[tuple[Path, object]]:
+    """A library's containers that got longer. Weighing all of them would take seconds."""
+    for name, value in list(variables.items()):
+        if issubclass(type(value), objects.CONTAINERS) and name != "__builtins__":
+            length = objects.container_type(value).__len__(value)
+            if length >= _LONG:
+                path = (module, f".{name}")
+                result.lengths[path] = length
+                if earlier is not None and length > earlier.lengths.get(path, 0):
+                    yield path, value

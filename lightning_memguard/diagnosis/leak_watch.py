@@ -1,0 +1,202 @@
+"""Decides, for one resource of this process, when growth has become a leak and whose it is."""
+
+import gc
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from lightning_memguard.diagnosis import leak_text
+from lightning_memguard.diagnosis.holders import Holder, Look, grown
+from lightning_memguard.diagnosis.leak_text import Resource, Room
+from lightning_memguard.diagnosis.trend import Growth, Trend
+
+_ONSET_ERROR = 32  # In batches: how far off the start of a growth may be.
+
+
+class Scene(Protocol):
+    """The run as it is now. Batches are counted over all stages."""
+
+    batch: int
+    step: int
+    epoch_start: int
+    ending: bool
+
+    def read(self, resource: Resource) -> float | None:
+        """How much is in use."""
+
+    def room(self, resource: Resource) -> Room | None:
+        """How much more could be."""
+
+    def look(self, earlier: Look | None) -> Look:
+        """What the run's objects hold."""
+
+    def batches_to_epoch_end(self) -> float | None:
+        """In the current stage."""
+
+    def is_released(self, holder: Holder) -> bool:
+        """Whether a holder should stop growing when the epoch ends."""
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Growth that the user should hear of. ``culprit`` is the same for the same leak."""
+
+    resource: Resource
+    growth: Growth
+    room: Room | None
+    culprit: str
+    cause: str
+
+    @property
+    def batches_left(self) -> float:
+        """Until the limit."""
+        return batches_left(self.growth, self.room)
+
+
+def batches_left(growth: Growth, room: Room | None) -> float:
+    """Until the limit, or infinity if none is known."""
+    return math.inf if room is None else room.batches_left(growth)
+
+
+def is_ripe(growth: Growth, room: Room | None, patience: float) -> bool:
+    """Whether growth has had its time to level off, or has used half the room that it had."""
+    return growth.batches >= min(patience, batches_left(growth, room))
+
+
+def fits(growth: Growth, room: Room | None, batches: float | None) -> bool:
+    """Whether there is room for some more batches; if their number is unknown, for as many again."""
+    return 1.1 * (growth.batches if batches is None else batches) < batches_left(growth, room)
+
+
+def is_much_worse(growth: Growth, room: Room | None, reported: Leak) -> bool:
+    """Whether a leak is four times as fast as it was reported, or ten times as near its limit."""
+    faster = growth.rate > 4 * reported.growth.rate
+    return faster or batches_left(growth, room) < math.floor(min(reported.batches_left, 1e15) / 10)
+
+
+class LeakWatch:
+    """Takes a first look when a resource grows, and a second when it has gone on for long enough.
+
+    Args:
+        resource: What it watches.
+        minimum: The least growth that counts.
+        patience: For how many batches growth may go on and still level off.
+    """
+
+    def __init__(self, resource: Resource, minimum: float, patience: int) -> None:
+        self.resource = resource
+        self.trend = Trend(minimum)
+        self._patience = patience
+        self._first: Look | None = None
+        self._first_batch = 0
+        self._second_batch = 0
+        self._peak = 0.0
+        self._returned_from = -math.inf
+        self._excused: list[Holder] = []
+        self._reported: Leak | None = None
+
+    def check(self, scene: Scene, value: float) -> Leak | None:
+        """Take a reading, and return a leak if it is new or much worse."""
+        growth = self.trend.add(scene.batch, scene.step, value)
+        if growth is None:
+            return None
+        onset = scene.batch - growth.batches
+        if self._first is not None and self._first_batch < onset:
+            self._first, self._excused, self._returned_from = None, [], self._peak
+        self._peak = value
+        room = scene.room(self.resource)
+        if self._reported is not None and not is_much_worse(growth, room, self._reported):
+            return None
+        if self._first is None:
+            # An epoch that climbs to where an earlier one came back from is not worth a look.
+            repeats = value < self._returned_from + self.trend.minimum and not _outlived_epoch(
+                scene, growth
+            )
+            if (
+                growth.batches >= min(self._patience / 3, batches_left(growth, room) / 3)
+                and not repeats
+            ):
+                self._first, self._first_batch = scene.look(None), scene.batch
+                self._second_batch = scene.batch + max(2, growth.window // 9)
+            return None
+        ripe = is_ripe(growth, room, self._patience / 2 if scene.ending else self._patience)
+        due = not all(_is_excused(holder, scene, growth, room) for holder in self._excused)
+        if not ripe or not (due or scene.batch >= self._second_batch):
+            return None
+        leak = self._judge(self._first, scene, growth, room)
+        # Whatever stays unreported is looked at ever more rarely.
+        self._second_batch = scene.batch + growth.batches
+        if leak is not None:
+            self._first, self._excused, self._reported = None, [], leak
+        return leak
+
+    def _judge(self, first: Look, scene: Scene, growth: Growth, room: Room | None) -> Leak | None:
+        second = scene.look(first)
+        batches = scene.batch - self._first_batch
+        holders = self._holders(first, second, growth.rate * batches, batches)
+        self._excused = [h for h in holders if _is_excused(h, scene, growth, room)]
+        guilty = [h for h in holders if h not in self._excused]
+        leak = Leak(self.resource, growth, room, self.resource, "")
+        if guilty:
+            # Those that are emptied each epoch come last: beside a true leak, they are innocent.
+            guilty.sort(key=scene.is_released)
+            bounded = guilty[0].held.fill is not None
+            too_late = bounded or (
+                scene.is_released(guilty[0]) and not _outlived_epoch(scene, growth)
+            )
+            cause = leak_text.name_holders(self.resource, guilty, too_late=too_late)
+            return replace(leak, culprit=guilty[0].name, cause=cause)
+        if holders:
+            return None
+        if self._holders(second, first, growth.rate * batches, batches):
+            self._first = None  # A holder was emptied between the looks, so they prove nothing.
+            return None
+        if not self._matters_unexplained(growth, room):
+            return None
+        if (freed := self._collect_garbage(scene)) > growth.amount / 3:
+            return replace(leak, culprit="garbage", cause=leak_text.collected(self.resource, freed))
+        suspects = (
+            grown(first, second, "objects", max(8, batches / 8)) if self.resource == "host" else []
+        )
+        complete = first.complete and second.complete
+        cause = leak_text.unexplained(self.resource, next(iter(suspects), None), complete=complete)
+        return replace(leak, cause=cause)
+
+    def _holders(self, first: Look, second: Look, expected: float, batches: int) -> list[Holder]:
+        amount = "host" if self.resource == "free_heap" else self.resource
+        weighed = grown(first, second, amount, expected / 10)
+        if sum(holder.gain for holder in weighed) >= expected / 4:
+            return weighed
+        # The size of a graph or a figure is not known well, so their number has to tell.
+        least = {"nodes": batches / 2} if self.resource in ("host", "free_heap", "device") else {}
+        if amount == "host":
+            least["figures"] = 1
+        if self.resource == "free_heap":
+            least |= {"tensors": batches / 4, "arrays": batches / 4}
+        found = {h.path: h for key in least for h in grown(first, second, key, least[key])}
+        return list(found.values())
+
+    def _matters_unexplained(self, growth: Growth, room: Room | None) -> bool:
+        if self.resource == "shared":  # It belongs to the whole machine.
+            return batches_left(growth, room) <= 4 * growth.batches
+        if self.resource == "free_heap":  # Ragged batches fragment a healthy heap for a while.
+            return is_ripe(growth, room, 4 * self._patience)
+        return growth.amount >= 2 * self.trend.minimum
+
+    def _collect_garbage(self, scene: Scene) -> float:
+        before = scene.read(self.resource) or 0
+        gc.collect()
+        return before - (scene.read(self.resource) or 0)
+
+
+def _outlived_epoch(scene: Scene, growth: Growth) -> bool:
+    return scene.batch - growth.batches + _ONSET_ERROR < scene.epoch_start
+
+
+def _is_excused(holder: Holder, scene: Scene, growth: Growth, room: Room | None) -> bool:
+    """Whether a holder will stop growing, and before the limit."""
+    if (fill := holder.held.fill) is not None:
+        return fill == 1 or fits(growth, room, growth.batches * (1 - fill) / fill)
+    if not scene.is_released(holder) or _outlived_epoch(scene, growth):
+        return False
+    return fits(growth, room, scene.batches_to_epoch_end())

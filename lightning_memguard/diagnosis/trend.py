@@ -1,0 +1,150 @@
+"""Tells lasting growth from noise, warm-up, jumps and whatever levels off.
+
+The *floor* at a moment is the lowest reading from then until now: memory that was never given
+back. Growth is a floor that rose in every part of a window, by a real amount, without slowing.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from operator import attrgetter
+from statistics import median
+from typing import NamedTuple
+
+_SHORTEST_WINDOW = 8
+_AMPLE_WINDOW = 224  # Long enough for a rate that ragged batches do not sway.
+_LEAST_SHARE = 0.4  # Of the usual rise: what every part of the window must reach...
+_LAST_SHARE = 0.75  # ...and what the last part must, or the growth is levelling off.
+_LONG_WINDOW = 32_768  # Each such stretch asks for the minimum once more, up to 16 times.
+_MOST_LEVELS = 512
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A floor that is still rising.
+
+    Attributes:
+        rate: The rise for each batch.
+        amount: The rise since it began.
+        batches: How many batches ago it began.
+        since_step: The logged step at which it began.
+        steps_per_batch: Logged steps for each batch: under 1 with accumulation or validation.
+        window: Over how many batches the rate was measured.
+    """
+
+    rate: float
+    amount: float
+    batches: int
+    since_step: int
+    steps_per_batch: float
+    window: int
+
+
+class _Level(NamedTuple):
+    """The floor's value from one batch to another, and the logged step at the latter."""
+
+    start: int
+    end: int
+    value: float
+    step: int
+
+
+_END = attrgetter("end")
+
+
+class Trend:
+    """Follows one quantity, at every time scale, in bounded memory.
+
+    Args:
+        minimum: The least rise that counts.
+    """
+
+    def __init__(self, minimum: float) -> None:
+        self.minimum = minimum
+        self.growth: Growth | None = None
+        self._levels: list[_Level] = []
+        self._judged = 0.0
+
+    def add(self, batch: int, step: int, value: float) -> Growth | None:
+        """Take the reading after a batch, counted from the start, and say if there is growth."""
+        levels, start = self._levels, batch
+        while levels and levels[-1].value >= value:
+            start = levels.pop().start
+        levels.append(_Level(start, batch, value, step))
+        if len(levels) > _MOST_LEVELS:
+            self._thin()
+        if self.growth or abs(value - self._judged) >= self.minimum / 32:
+            self._judged = value
+            self.growth = self._find_growth()
+        return self.growth
+
+    def _find_growth(self) -> Growth | None:
+        last = self._levels[-1]
+        # A window needs five levels: between fewer, a jump would pass for a slope.
+        if len(self._levels) < 5 or last.value - self._levels[0].value < self.minimum:
+            return None
+        longest = last.end - self._levels[0].start
+        window = max(_SHORTEST_WINDOW, last.end - self._levels[-5].end)
+        found = None
+        while window <= longest and not (found and found[1] >= _AMPLE_WINDOW):
+            if rate := self._steady_rate(window):
+                found = rate, window
+            window = window + 1 if window == longest else min(longest, window * 5 // 4)
+        if found is None:
+            return None
+        rate, window = found
+        since = self._onset(rate, window)
+        first = self._levels[
+            min(bisect_left(self._levels, since - 8, key=_END), len(self._levels) - 2)
+        ]
+        pace = (last.step - first.step) / (last.end - first.end)
+        amount = last.value - self._floor(since)
+        return Growth(rate, amount, last.end - since, first.step, pace, window)
+
+    def _steady_rate(self, window: int) -> float | None:
+        # The newest floor is a single reading, and may be a spike. So the last ninth of the window
+        # can only refute, and the rate comes from the four parts before it.
+        now, ninth = self._levels[-1], window / 9
+        newest, oldest = self._floor(now.end - ninth), self._floor(now.end - window)
+        needed = self.minimum * min(16, 1 + window / _LONG_WINDOW)
+        if newest - oldest < needed:
+            return None
+        floors = [oldest, *(self._floor(now.end - k * ninth) for k in (7, 5, 3)), newest]
+        rises = [floors[k + 1] - floors[k] for k in range(4)]
+        usual = median(rises)  # One jump does not move it.
+        if (
+            4 * usual < _LAST_SHARE * needed
+            or min(*rises, 2 * (now.value - newest)) < _LEAST_SHARE * usual
+            or rises[-1] < _LAST_SHARE * usual
+        ):
+            return None
+        return min(sum(rises) / 4, 1.25 * usual) / (2 * ninth)
+
+    def _onset(self, rate: float, window: int) -> int:
+        """Follow the rise back for as long as it keeps up."""
+        now, origin = self._levels[-1].end, self._levels[0].start
+        stride = 2 * window / 9
+        late, early = now - window + stride, float(now - window)
+        while early > origin:
+            earlier = max(origin, early - max(stride, (now - early) / 4))
+            if self._floor(early) - self._floor(earlier) < _LEAST_SHARE * rate * (early - earlier):
+                break
+            late, early = early, earlier
+        return round(max(early, late - (self._floor(late) - self._floor(early)) / rate))
+
+    def _floor(self, batch: float) -> float:
+        index = bisect_left(self._levels, batch, key=_END)
+        level = self._levels[index]
+        if index == 0 or batch >= level.start:
+            return level.value
+        before = self._levels[index - 1]
+        share = (batch - before.end) / (level.start - before.end)
+        return before.value + share * (level.value - before.value)
+
+    def _thin(self) -> None:
+        """Forget detail in proportion to its age."""
+        levels = self._levels
+        now, kept = levels[-1].end, levels[:1]
+        for level, following in zip(levels[1:-1], levels[2:], strict=True):
+            if following.start - kept[-1].end > (now - following.start) / 12:
+                kept.append(level)
+        self._levels = [*kept, levels[-1]]
