@@ -102,7 +102,8 @@ def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
         yield "Look for another allocator in this process: CuPy, FAISS, DALI, ONNX Runtime, NCCL."
         yield from _smaller_step(message, facts)
     elif cause == "process_cap":
-        yield "torch.cuda.set_per_process_memory_fraction(1.0)  # or remove the call that set it"
+        module = "torch.xpu" if device == "xpu" else "torch.cuda"
+        yield f"{module}.set_per_process_memory_fraction(1.0)  # or remove the call that set it"
         yield from _smaller_step(message, facts)
     elif cause == "shared_memory":
         yield from _shared_memory(message, facts)
@@ -115,8 +116,8 @@ def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
 def _check_shapes(sizes: Sizes) -> str:
     elements = (sizes.requested or 0) // 4
     return (
-        f"print(a.shape, b.shape)  # at the failing line, which makes {elements:.2g} float32 "
-        "values: (N, 1) against (N,) broadcasts to (N, N), and attention grows with length squared"
+        f"print(a.shape, b.shape)  # at the failing line, which makes {elements:,} float32 "
+        "values: (N, 1) with (N,) broadcasts to (N, N), and attention grows with length squared"
     )
 
 
@@ -223,7 +224,9 @@ def _shared_memory(message: Message, facts: RunFacts) -> Iterator[str]:
 
 def _unknown(message: Message, facts: RunFacts) -> Iterator[str]:
     known = message.format
-    if known.device != "mps":
+    if known.device == "mps":
+        yield 'Trainer(accelerator="cpu")  # on a virtual Mac, such as a CI runner'
+    else:
         yield _find_neighbours(message.sizes, known.device)
     yield from _smaller_step(message, facts)
     if known.kind == "nccl":

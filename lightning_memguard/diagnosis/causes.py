@@ -27,8 +27,8 @@ _ABSURD_BYTES = 1024 * GIB
 # What a process's CUDA context and library handles take beside torch's allocator.
 _CONTEXT_BYTES = GIB
 # A full device always has some cache and some neighbours. These shares make them the cause.
-_CACHE_SHARE = 0.1
-_OUTSIDE_SHARE = 0.25
+_CACHE_SHARE = 0.08
+_OUTSIDE_SHARE = 0.2
 
 _BY_KIND: dict[Kind, Verdict] = {
     "allocator": ("unknown", "The device refused {request}; too few sizes follow to tell why."),
@@ -119,6 +119,8 @@ def _on_mps(sizes: Sizes, requested: int) -> Verdict:
     asked = format_bytes(requested)
     if sizes.allocated is None or sizes.allowed is None:
         return "too_large", f"The step needed a buffer of {asked}, which Metal refused."
+    if sizes.allocated + (sizes.untracked or 0) + requested < sizes.allowed / 2:
+        return "unknown", f"Metal refused {asked} far below its limit, as in a virtual machine."
     return "too_large", (
         f"The step needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
         f"Metal {format_bytes(sizes.untracked or 0)} of the {format_bytes(sizes.allowed)} allowed."
@@ -139,9 +141,11 @@ def _on_gpu(sizes: Sizes, requested: int) -> Verdict | None:
         if sizes.allowed is not None and (held is None or held + requested > sizes.allowed * 0.98):
             cap = format_bytes(sizes.allowed)
             return "process_cap", f"{opening}, but this process is capped at {cap} of {capacity}."
-        # The driver cannot hand out its last few hundred MiB, so a little free is none.
-        if free - requested >= min(GIB, total // 10):
+        # A driver hands out neither its last few hundred MiB nor nearly all it has in one piece.
+        if free - requested >= max(min(GIB, total // 10), requested // 2):
             return "host_memory", f"{opening}, so it was probably host memory that ran out."
+        if requested > total / 2:
+            return "too_large", f"One tensor needed {asked}, most of the device's {capacity}."
 
     shares = shares_of(sizes)
     left = "" if free is None else f" with {format_bytes(free)} free"

@@ -11,9 +11,9 @@ from lightning_memguard.diagnosis.sizes import Sizes
 
 _MAX_WRAPPERS = 8
 _FROM_LOADER = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
-_DEVICE_BY_TYPE = Format("allocator", "cuda", "", retry_safe=True)
-_HOST_BY_TYPE = Format("host", "cpu", "", retry_safe=True)
-_HOST_BY_ERRNO = Format("host", "cpu", "")
+_DEVICE_BY_TYPE = Format("allocator", "cuda", retry_safe=True)
+_HOST_BY_TYPE = Format("host", "cpu", retry_safe=True)
+_HOST_BY_ERRNO = Format("host", "cpu")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,9 @@ def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseExcep
         return None
 
     # `__context__` is not followed: it only shows what was being handled at the time.
-    wrapped = getattr(error, "inner_exception", None) or error.__cause__
-    if by_type is None and isinstance(wrapped, BaseException):
+    if isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        return read_error(inner, depth + 1)
+    if by_type is None and (wrapped := error.__cause__) is not None:
         if found := read_error(wrapped, depth + 1):
             return found
         # "Exited unexpectedly" is raised from the error that names the signal.
@@ -64,7 +65,8 @@ def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseExcep
         message = _with_type(message, by_type)
     if message is None:
         return None
-    if _FROM_LOADER.match(text):
+    # A retry would not repeat the loader's work, and would repeat a collective on one rank alone.
+    if _FROM_LOADER.match(text) or (by_type is None and "NCCL" in text):
         message = replace(message, format=replace(message.format, retry_safe=False))
     return message, error
 

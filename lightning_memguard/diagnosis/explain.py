@@ -11,6 +11,13 @@ from lightning_memguard.diagnosis.messages import Message, scan_text, worth_tell
 
 __all__ = ["Diagnosis", "Finding", "RunFacts", "explain", "explain_log", "explain_run"]
 
+# The first three report memory errors, and the rest can only quote one. Any other type, such as a
+# launcher's, may carry a child process's traceback, and is read like a log.
+_JUDGED_BY_TYPE = (
+    *(RuntimeError, OSError, MemoryError),
+    *(ValueError, AssertionError, LookupError, TypeError),
+)
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -79,11 +86,11 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
         >>> explain("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.").cause
         'host_memory'
     """
-    if isinstance(error_or_text, BaseException):
+    if isinstance(error_or_text, _JUDGED_BY_TYPE):
         return explain_run(error_or_text, RunFacts())
-    if not isinstance(error_or_text, str):
+    if not isinstance(error_or_text, BaseException | str):
         raise TypeError(f"explain takes an exception or a str; got {type(error_or_text).__name__}")
-    findings = explain_log(scan_text(error_or_text))
+    findings = explain_log(scan_text(str(error_or_text)))
     return findings[0].diagnosis if findings else None
 
 

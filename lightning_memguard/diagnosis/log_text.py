@@ -29,15 +29,17 @@ _COLOUR_CUE = re.compile(rb"\[[\d;]{1,32}m")
 _SPELLED_BREAK = re.compile(rb"\\[nr]")
 _SPELLED_CHARACTER = re.compile(rb"\\(?:u[\da-f]{4}|t)")
 _PREFIX = re.compile(
-    rb"""[\r\n](?:[ \t|>]{0,64}(?:
+    rb"""[\r\n](?:[ \t|]{0,64}(?![ \t|])(?:
         \[(?:rank|default)\ ?(?P<rank>\d{1,5})\]:?      # torch.distributed, torchrun --tee
       | (?P<task>\d{1,5}):(?=\ |[\r\n])                 # srun --label
       | \[\d,(?P<mpi>\d{1,5})\]<std(?:err|out)>:        # mpirun --tag-output
       | \([\w.\ ]{0,40}pid=(?P<pid>\d{1,8})[^)\n]{0,40}\)  # Ray
-      | \[?(?:\d{4}[-/]\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
+      | (?:[a-z]{4,8}\ (?=\d\d-))?                      # a time, with or without date and level
+        \[?(?:(?:\d{4}[-/])?\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
+        (?:[\ |-]{1,3}\[?(?:error|warning|info|critical)\]?(?:\ -)?(?=\ ))?
+        (?:\ \[\w{1,64}\.py:\d{1,6}\])?
       | [a-z]{3}\ [\ \d]\d\ \d\d:\d\d:\d\d\ [\w.-]{1,64}\ [\w.-]{1,64}(?:\[\d{1,8}\])?:  # syslog
       | \d{1,7}\.\ds[\t\ ]\d{1,7}[\t\ ]                 # Kaggle
-      | (?:-\ )?\[?(?:error|warning|info|critical)\]?(?:\ -)?(?=\ (?!code|:))
       | std(?:err|out)(?::|\ [fp]\ )                    # accelerate, containerd
       | [\w.-]{1,40}[-_]\d{1,3}\ {1,32}\|               # docker compose
       | e\ {3}                                          # pytest

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import BinaryIO
 
-from lightning_memguard.diagnosis.formats import CUES, FORMATS, Format
+from lightning_memguard.diagnosis.catalog import FORMATS
+from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.log_text import Block, Line, Voice, blocks
-from lightning_memguard.diagnosis.sizes import Sizes, read_sizes
+from lightning_memguard.diagnosis.sizes import Sizes, read_request, read_sizes
 
 MESSAGE_LIMIT_CHARACTERS = 8192
 
@@ -32,42 +33,67 @@ class Message:
         return self.format.echo or bare
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """A pattern, ready to run. Squeezed text has no lines, so ``^`` and ``$`` become flags.
+
+    Attributes:
+        cues: Words that every match holds. Most of a log lacks them, and needs no search.
+    """
+
+    format: Format
+    regex: re.Pattern[str]
+    cues: frozenset[str]
+    starts_line: bool
+    ends_line: bool
+
+
+CUES = ("outofmemory", "memory", "alloc", "kill", "_status_", "error", "unableto", "code")
+
+
 @cache
-def _patterns() -> list[tuple[Format, re.Pattern[str]]]:
-    return [(known, known.compiled()) for known in FORMATS]
+def spellings() -> list[Spelling]:
+    """Every pattern of every format, in the table's order."""
+
+    def ready(known: Format, pattern: str) -> Spelling:
+        source = pattern.replace(" ", "").removeprefix("^").removesuffix("$")
+        required = re.sub(r"\(.*\)", "|", source)
+        cues = frozenset(cue for cue in CUES if cue in required)
+        return Spelling(known, re.compile(source), cues, pattern[0] == "^", pattern[-1] == "$")
+
+    return [ready(known, pattern) for known in FORMATS for pattern in known.patterns]
 
 
-def _has_cue(text: str) -> bool:
-    return any(cue in text for cue in CUES)
+def _candidates(text: str) -> list[Spelling]:
+    present = {cue for cue in CUES if cue in text}
+    return [spelling for spelling in spellings() if spelling.cues <= present]
 
 
-def _counts(known: Format, match: re.Match[str], voice: Voice) -> bool:
-    start, end = match.span()
-    if known.starts_line and not voice.breaks_at(start):
-        return False
-    if known.ends_line and not (voice.breaks_at(end) or voice.text[end] in ':"'):
-        return False
-    return _CODE_AFTER.match(voice.text, end) is None
+def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Format]]:
+    for match in spelling.regex.finditer(voice.text):
+        start, end = match.span()
+        if (
+            (not spelling.starts_line or voice.breaks_at(start))
+            and (not spelling.ends_line or voice.breaks_at(end))
+            and not _CODE_AFTER.match(voice.text, end)
+        ):
+            yield start, end, spelling.format
 
 
 def _openings(voice: Voice) -> list[tuple[int, Format]]:
-    """Where messages start. Of two that overlap the earlier wins, then the first in the table."""
-    matches = [
-        (match, known)
-        for known, pattern in _patterns()
-        for match in pattern.finditer(voice.text)
-        if _counts(known, match, voice)
-    ]
-    openings, end = [], 0
-    for match, known in sorted(matches, key=lambda pair: pair[0].start()):
-        if match.start() >= end:
-            openings.append((match.start(), known))
+    """Where messages start. Of two that overlap the earlier wins, unless it is an echo."""
+    matches = [m for spelling in _candidates(voice.text) for m in _matches(spelling, voice)]
+    openings, taken_until = [], 0
+    for start, end, known in sorted(matches, key=lambda match: match[0]):
+        if start >= taken_until:
+            openings.append((start, known))
             if not known.echo:
-                end = match.end()
+                taken_until = end
     return openings
 
 
-def _messages_of(voice: Voice, block: Block) -> Iterator[Message]:
+def _messages_of(voice: Voice, block: Block) -> list[Message]:
+    found = []
     # A message ends where the next begins. An echo can be a part of it, and ends only its like.
     next_full = len(voice.text)
     next_alike: dict[Format, int] = {}
@@ -78,22 +104,23 @@ def _messages_of(voice: Voice, block: Block) -> Iterator[Message]:
             next_full = start
         line = voice.line_at(start)
         if line.offset in block.own:
-            yield Message(known, _sizes(known, voice.text[start:end]), line)
+            found.append(Message(known, _sizes(known, voice.text[start:end]), line))
+    return found[::-1]
 
 
 def _sizes(known: Format, text: str) -> Sizes:
     if known.kind == "allocator":
         return read_sizes(text)
     # Anything further away than this belongs to some other line of the log.
-    return Sizes(requested=read_sizes(text[:100]).requested)
+    return Sizes(requested=read_request(text[:100]))
 
 
 def scan(stream: BinaryIO) -> Iterator[Message]:
     """Every known message in a log, look-alikes included, in the log's order."""
     for block in blocks(stream):
-        if _has_cue(block.squeezed()):
-            voices = (voice for voice in block.voices() if _has_cue(voice.text))
-            found = [m for voice in voices for m in reversed(list(_messages_of(voice, block)))]
+        text = block.squeezed()
+        if any(spelling.regex.search(text) for spelling in _candidates(text)):
+            found = [m for voice in block.voices() for m in _messages_of(voice, block)]
             yield from sorted(found, key=lambda message: message.line.offset)
 
 

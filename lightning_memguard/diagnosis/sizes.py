@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_memguard.units import KIB
 
 # Torch means binary units also where it writes GB, as it does on MPS. NumPy writes "728. MiB".
 _SIZE = r"(\d{1,24}(?:\.\d{0,4})?)(bytes|[kmgtpezy]i?b)"
+_Field = tuple[re.Pattern[str], ...]
 
 
-def _field(*patterns: str) -> tuple[re.Pattern[str], ...]:
+def _field(*patterns: str) -> _Field:
     return tuple(re.compile(p.replace(" ", "").replace("SIZE", _SIZE)) for p in patterns)
 
 
@@ -17,7 +19,7 @@ def _field(*patterns: str) -> tuple[re.Pattern[str], ...]:
 _REQUESTED = _field(
     "to allocate (?:more than)? SIZE",
     "requested: SIZE",
-    "(?:buffer size:|to mmap|allocation of) SIZE",
+    "(?:buffer size:|to mmap|allocation of|cuda [cm]alloc (?:async)?) SIZE",
 )
 _TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit: SIZE")
 _FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\): SIZE")
@@ -71,16 +73,22 @@ def _to_bytes(number: str, unit: str) -> int:
     return round(float(number) * (1 << 10 * "bkmgtpezy".index(unit[0])))
 
 
+def _read(message: str, patterns: _Field, at_most: int | None = None) -> int | None:
+    for pattern in patterns:
+        if match := pattern.search(message):
+            size = _to_bytes(*match.groups())
+            return None if at_most is not None and size > at_most else size
+    return None
+
+
+def read_request(message: str) -> int | None:
+    """The size of the allocation that failed."""
+    return _read(message, _REQUESTED)
+
+
 def read_sizes(message: str) -> Sizes:
-    """Read a squeezed message, from its opening on."""
-
-    def read(patterns: tuple[re.Pattern[str], ...], at_most: int | None = None) -> int | None:
-        for pattern in patterns:
-            if match := pattern.search(message):
-                size = _to_bytes(*match.groups())
-                return None if at_most is not None and size > at_most else size
-        return None
-
+    """Read a squeezed message of a device allocator, from its opening on."""
+    read = partial(_read, message)
     total = read(_TOTAL)
     allocated, reserved, cached = read(_ALLOCATED), read(_RESERVED), read(_CACHED)
     if reserved is None and allocated is not None and cached is not None:
