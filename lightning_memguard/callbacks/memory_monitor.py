@@ -1,5 +1,6 @@
 """Samples memory for the loggers, the run files and ``history()``."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -51,7 +52,7 @@ class MemoryMonitor(GuardCallback):
         self._recorder = Recorder(self._emit)
         self._footprint = Footprint(torch.device("cpu"), complete=True)
         self._has_fitted = False
-        self._interval = 0
+        self._interval = sys.maxsize
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each, oldest first.
@@ -71,7 +72,7 @@ class MemoryMonitor(GuardCallback):
         run_files = self._run_files and not trainer.fast_dev_run  # type: ignore[attr-defined]
         self._recorder.start(trainer, run_files=run_files)
         self._folder = self._recorder.folder
-        self._interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._interval = trainer.log_every_n_steps or sys.maxsize  # type: ignore[attr-defined]
         # A test after a fit would put its own smaller figures in the same columns.
         self._footprint = Footprint(
             trainer.strategy.root_device, complete=stage != "fit" and self._has_fitted
@@ -96,7 +97,7 @@ class MemoryMonitor(GuardCallback):
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step = logged_step(trainer)
-        due = self._is_due(step)
+        due = (step + 1) % self._interval == 0
         if (not due and self._footprint.complete) or is_accumulating(trainer):
             return
         self._measure(trainer, self._measure_step, trainer)
@@ -126,7 +127,7 @@ class MemoryMonitor(GuardCallback):
     ) -> None:
         if not self._footprint.complete and trainer.state.fn != "fit":
             self._measure(trainer, self._footprint.after_evaluation_batch, pl_module)
-        if self._is_due(batch_idx) and not trainer.sanity_checking:
+        if (batch_idx + 1) % self._interval == 0 and not trainer.sanity_checking:
             self._sample(trainer, logged_step(trainer))
 
     @override
@@ -171,9 +172,6 @@ class MemoryMonitor(GuardCallback):
             self._trainer = weakref.ref(trainer)
             self._recorder = Recorder(self._emit)
             self._has_fitted = False
-
-    def _is_due(self, index: int) -> bool:
-        return self._interval > 0 and (index + 1) % self._interval == 0
 
     def _measure(self, trainer: Trainer, stage: Callable[..., None], *args: Any) -> None:
         if not self._footprint.complete:

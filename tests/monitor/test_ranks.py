@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,6 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_memguard import MemoryMonitor, load_run
+from lightning_memguard._compat import store
 from lightning_memguard.units import MIB
 from tests.monitor.models import Model, Reporter, loader
 from tests.support.isolation import run_isolated
@@ -37,6 +40,17 @@ def test_ranks_share_a_folder_and_add_no_collective(tmp_path):
     run = load_run(folder)
     assert run.samples.groupby("rank").size().to_dict() == {0: 7, 1: 7}
     assert list(run.events["rank"]) == [1]
+
+
+def fit_with_a_monitor_on_rank_zero(root):
+    store.PATIENCE_SECONDS = 0  # For the other rank's events, which never come.
+    monitors = [MemoryMonitor()] if os.environ["RANK"] == "0" else []
+    collectives_in_a_fit(root, *monitors)
+    return [len(load_run(monitor._folder).samples) for monitor in monitors]
+
+
+def test_a_monitor_on_rank_zero_alone_does_not_hang(tmp_path):
+    assert run_ranks(fit_with_a_monitor_on_rank_zero, tmp_path) == [[7], []]
 
 
 def forked_fit(root):
