@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import numbers
 import os
 import threading
 import time
@@ -22,6 +23,7 @@ FORMAT = "lightning-memguard"
 VERSION = 1
 FINISHED = "finished"
 EVENT_COLUMNS = [field.name for field in dataclasses.fields(Event)]
+_EVENT_TYPES = {"kind": str, "step": int, "message": str, "rank": int, "time": numbers.Real}
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=float).encode
 
@@ -221,6 +223,8 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise ValueError(f"{path} is not a run file: its first line is not a header.")
             if record is not None and rank is not None:
                 yield rank, record
+    if torn is not None and line.endswith("\n") and not line.isspace():
+        damaged.append(torn)
     if damaged:
         warnings.warn(
             f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}.",
@@ -233,7 +237,13 @@ def _parse(line: str) -> dict[str, Any] | None:
         record = json.loads(line)
     except ValueError:
         return None
-    return record if isinstance(record, dict) else None
+    if not isinstance(record, dict):
+        return None
+    if "kind" in record and not all(
+        isinstance(record.get(name), kind) for name, kind in _EVENT_TYPES.items()
+    ):
+        return None
+    return record
 
 
 def _check_header(path: Path, header: Mapping[str, Any]) -> int:

@@ -1,0 +1,147 @@
+"""The HTML report: one page that needs no other file, no script and no network."""
+
+import contextlib
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from lightning_memguard.events import Event
+from lightning_memguard.reporting.charts import charts
+from lightning_memguard.reporting.console import printable
+from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib
+from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, load_run
+from lightning_memguard.reporting.verdict import WARNINGS, total_counts, verdict
+
+_STAGES = {
+    "footprint_before_setup_mib": "Before set-up",
+    "footprint_model_on_device_mib": "Model on the device",
+    "footprint_after_forward_mib": "After forward",
+    "footprint_after_backward_mib": "After backward",
+    "footprint_after_optimizer_step_mib": "After the optimizer step",
+}
+_PARTS = {
+    "parameters_mib": "Parameters",
+    "gradients_mib": "Gradients",
+    "optimizer_state_mib": "Optimizer state",
+}
+_LIMITS = {"device_peak_mib": "device_limit_mib", "host_rss_mib": "host_limit_mib"}
+
+
+def write_report(
+    run: Run, path: str | os.PathLike[str] | None, known: Mapping[int, RankFacts] | None = None
+) -> Path:
+    """Write the page, by default beside the run files, and return its path.
+
+    Args:
+        run: What to show.
+        path: The file to write, or a folder for ``report.html``.
+        known: What the ranks told of themselves, for those whose samples are not in ``run``.
+    """
+    target = Path(path or run.folder or "memguard-report.html")
+    if target.is_dir():
+        target /= "report.html"
+    page = _render(run, _rank_facts(run, known or {}))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(page, encoding="utf-8", errors="replace")
+    return target
+
+
+def live_run(
+    history: pd.DataFrame,
+    events: Sequence[Event],
+    endings: dict[int, str | None],
+    folder: Path | None,
+) -> Run:
+    """What a callback remembers, joined with its run files where there are any."""
+    remembered = pd.DataFrame(map(dataclasses.asdict, events), columns=EVENT_COLUMNS)
+    if folder is not None:
+        with contextlib.suppress(FileNotFoundError):
+            stored = load_run(folder)
+            samples = _union(stored.samples, history, ["rank", "time", "step"])
+            all_events = _union(stored.events, remembered, ["time", "rank", "kind", "message"])
+            return Run(samples, all_events, stored.endings | endings, folder)
+    return Run(history, remembered, endings)
+
+
+def _union(first: pd.DataFrame, second: pd.DataFrame, key: list[str]) -> pd.DataFrame:
+    if first.empty or second.empty:
+        return second if first.empty else first
+    both = pd.concat([first, second]).drop_duplicates(key)
+    return both.sort_values(key[:2], kind="stable", ignore_index=True)
+
+
+def _rank_facts(run: Run, known: Mapping[int, RankFacts]) -> dict[int, RankFacts]:
+    maxima = run.samples.groupby("rank").max(numeric_only=True)
+    ranks = {}
+    for rank in sorted({*run.endings, *known, *maxima.index, *run.events["rank"]}):
+        told = known.get(rank, RankFacts())
+        peaks: dict[Any, Any] = dict(told.peaks)
+        if rank in maxima.index:
+            peaks |= maxima.loc[rank].dropna().to_dict()
+        counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(told.counts)
+        counts |= Counter(oom_recovered=int(peaks.get("recoveries_count", 0)))
+        ranks[int(rank)] = RankFacts(peaks, counts)
+    return ranks
+
+
+def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("lightning_memguard.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(mib=format_mib, printable=printable, commas="{:,}".format)
+    shown = _shown_events(run.events)
+    hidden = Counter(run.events["kind"]) - Counter(shown["kind"])
+    # The first fit's: a later test or predict has a footprint too, but no backward.
+    first = run.samples.reindex(columns=["rank", *_STAGES, *_PARTS]).groupby("rank").first().head(1)
+    footprint = first.iloc[0].dropna() if len(first) else pd.Series(dtype=float)
+    return templates.get_template("report.html").render(
+        run=run,
+        verdict=verdict(run, ranks),
+        figures=_figures(run, ranks),
+        charts=charts(run.samples, run.events),
+        stages={label: footprint[name] for name, label in _STAGES.items() if name in footprint},
+        parts={label: footprint[name] for name, label in _PARTS.items() if name in footprint},
+        on_device="device_allocated_mib" in run.samples,
+        ranks=ranks,
+        peak_labels={name: label for name, label in PEAK_LABELS.items() if _highest(ranks, name)},
+        highest={name: _highest(ranks, name) for name in PEAK_LABELS},
+        events=shown.to_dict("records"),
+        hidden=hidden,
+        warnings=WARNINGS,
+    )
+
+
+def _highest(ranks: Mapping[int, RankFacts], column: str) -> float:
+    return max((facts.peaks.get(column, 0) for facts in ranks.values()), default=0)
+
+
+def _figures(run: Run, ranks: Mapping[int, RankFacts]) -> list[tuple[str, str, str]]:
+    """The label, the value and a note for each tile under the verdict."""
+    figures = []
+    if "time" in run.samples and not run.samples.empty:
+        elapsed = timedelta(seconds=round(run.samples["time"].max() - run.samples["time"].min()))
+        figures.append(("Last step", f"{run.samples['step'].max():,.0f}", f"after {elapsed}"))
+    for column, label in PEAK_LABELS.items():
+        if peak := _highest(ranks, column):
+            limit = _highest(ranks, _LIMITS.get(column, ""))
+            note = f"limit {format_mib(limit)}" if limit else ""
+            figures.append((f"{label.capitalize()} peak", format_mib(peak), note))
+    return [*figures, ("Recoveries", f"{total_counts(ranks)['oom_recovered']:,}", "")]
+
+
+def _shown_events(events: pd.DataFrame) -> pd.DataFrame:
+    """The first and last few of each kind, so that the page stays readable."""
+    kinds = events.groupby("kind")
+    from_an_end = kinds.cumcount().clip(upper=kinds.cumcount(ascending=False))
+    return events[from_an_end < events["kind"].eq("oom_recovered").map({True: 2, False: 10})]

@@ -1,0 +1,127 @@
+"""How a run went, in the sentences that the closing summary and the report share."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_memguard.reporting.ranks import RankFacts, format_mib, imbalance
+from lightning_memguard.reporting.run_files import FINISHED, Run
+
+_CHANGES = {
+    "inexact_split": "a split may have changed the gradient (see inexact_split)",
+    "amp_enabled": "mixed precision was switched on (see amp_enabled)",
+}
+# Worst first. The other kinds need nothing of the user.
+WARNINGS = (
+    "oom_fatal",
+    "worker_died",
+    "stall",
+    "host_pressure",
+    "leak",
+    "inexact_split",
+    "amp_enabled",
+    "shared_memory_low",
+    "workers_reduced",
+    "allocator_pressure",
+    "rank_imbalance",
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The top of the report."""
+
+    tone: Literal["good", "warn", "bad"]
+    headline: str
+    details: list[str]
+    findings: dict[str, str]
+
+
+def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> Verdict:
+    """How the run ended, what that did to training, and the latest warning of each kind."""
+    latest = dict(zip(run.events["kind"], run.events["message"], strict=True))
+    if warning := imbalance(ranks):
+        latest.setdefault("rank_imbalance", warning)
+    findings = {kind: latest[kind].partition("\n")[0] for kind in WARNINGS if kind in latest}
+    details = [effect_on_training(ranks)]
+    recoveries = total_counts(ranks)["oom_recovered"]
+    recovered = f"recovering from {plural(recoveries, 'out-of-memory step')}"
+
+    if run.endings and all(ending == FINISHED for ending in run.endings.values()):
+        if recoveries:
+            headline = f"The run finished, after {recovered}."
+        else:
+            headline = f"The run finished with {'warnings' if findings else 'no memory trouble'}."
+        return Verdict("warn" if findings else "good", headline, details, findings)
+    if run.samples.empty and run.events.empty and not any(run.endings.values()):
+        return Verdict("warn", "Nothing has been recorded.", [], {})
+
+    if recoveries:
+        details = [f"It got that far by {recovered}. {details[0]}"]
+    headline, cause = _failure(run)
+    return Verdict("bad", headline, cause + details, findings)
+
+
+def _failure(run: Run) -> tuple[str, list[str]]:
+    def on(rank: int) -> str:
+        return f" on rank {rank}" if len(run.endings) > 1 else ""
+
+    fatal = run.events[run.events["kind"] == "oom_fatal"]
+    if not fatal.empty:
+        step, rank = fatal[["step", "rank"]].iloc[-1]
+        return f"The run ran out of memory{on(rank)} at step {step:,} and could not go on.", []
+    steps = [*run.samples["step"].tail(1), *run.events["step"].tail(1)]
+    when = f" after step {max(steps):,.0f}" if steps else ""
+    errors = {rank: end for rank, end in run.endings.items() if end not in (None, FINISHED)}
+    silent = [rank for rank, end in run.endings.items() if end is None]
+    details = [f"Error{on(rank)}: {error}" for rank, error in list(errors.items())[:3]]
+    if errors and not silent:
+        return f"The run was ended by an error{when}.", details
+    if errors or len(silent) < len(run.endings):
+        details.insert(0, f"No end was recorded on rank {', '.join(map(str, silent))}.")
+    elif last_words := _near_host_limit(run):
+        details.append(last_words)
+    return f"The run was killed{when}, or is still going.", details
+
+
+def _near_host_limit(run: Run) -> str | None:
+    columns = ["host_available_mib", "host_limit_mib"]
+    readings = run.samples.reindex(columns=columns).dropna()
+    if readings.empty:
+        return None
+    available, limit = readings.iloc[-1]
+    reading = (
+        f"At the last sample, {format_mib(available)} of the host's {format_mib(limit)} was free."
+    )
+    if available < 0.1 * limit:
+        return f"{reading} The kernel probably killed it for want of host memory."
+    return reading
+
+
+def total_counts(ranks: Mapping[int, RankFacts]) -> Counter[str]:
+    """How many events of each kind all ranks had."""
+    total: Counter[str] = Counter()
+    for facts in ranks.values():
+        total.update(facts.counts)
+    return +total
+
+
+def changes(ranks: Mapping[int, RankFacts]) -> list[str]:
+    """Why the updates may differ from those of a run with enough memory."""
+    counts = total_counts(ranks)
+    # A resumed run keeps mixed precision on without a new event.
+    counts["amp_enabled"] += any(facts.peaks.get("amp_flag") for facts in ranks.values())
+    return [reason for kind, reason in _CHANGES.items() if counts[kind]]
+
+
+def effect_on_training(ranks: Mapping[int, RankFacts]) -> str:
+    """Whether the updates were those of a run with enough memory."""
+    if reasons := changes(ranks):
+        return f"The update was changed: {', and '.join(reasons)}."
+    return "The update was unchanged."
+
+
+def plural(count: int, noun: str) -> str:
+    """Such as ``1 step`` or ``1,200 steps``."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
