@@ -15,7 +15,7 @@ LEAF_AGE = 2**64 - 1
 
 def plain_tensors() -> AbstractContextManager[Any]:
     """Within this, no ``__torch_function__`` of a subclass or a mode runs."""
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, torch.UntypedStorage] | None:

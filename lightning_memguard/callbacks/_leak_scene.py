@@ -15,6 +15,7 @@ from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes
+from lightning_memguard.probes.workers import worker_memory
 from lightning_memguard.units import MIB
 
 
@@ -29,9 +30,9 @@ class TrainerScene:
         stage_batch: The batches so far, of this stage.
         step: The step on the axis of ``self.log``.
         epoch_start: The value of ``batch`` when the epoch began; in a fit, the training epoch.
+        previous_epoch_start: The same for the epoch before.
         done: The batches so far in this stage's epoch.
         ending: Whether training is over.
-        worker_bytes: What the workers add to this process's memory, as far as is known.
     """
 
     trainer: Trainer
@@ -40,20 +41,17 @@ class TrainerScene:
     stage_batch: int
     step: int
     epoch_start: int
+    previous_epoch_start: int
     done: int
     ending: bool
-    worker_bytes: int
-
-    def __post_init__(self) -> None:
-        self._free_heap: int | None = None
 
     def read(self, resource: Resource) -> float | None:
-        """How much is in use."""
+        """How much is in use; for ``free_heap``, with what is freed but still resident."""
         if resource == "host":
-            allocated, self._free_heap = anonymous_bytes(), free_heap_bytes()
-            return None if allocated is None else allocated - (self._free_heap or 0)
-        if resource == "free_heap":  # Read with the host's figure, which comes first.
-            return self._free_heap
+            resident = anonymous_bytes()
+            return None if resident is None else resident - (free_heap_bytes() or 0)
+        if resource == "free_heap":
+            return anonymous_bytes()
         if resource == "descriptors":
             return process.open_descriptors()
         if resource == "shared":
@@ -82,6 +80,8 @@ class TrainerScene:
 
     def batches_to_epoch_end(self) -> float | None:
         """In the current stage, or until ``max_steps`` if that comes first."""
+        if self.ending:
+            return 0
         left = min(self._epoch_length() - self.done, self._batches_to_max_steps())
         return None if left == math.inf else max(0, left)
 
@@ -90,7 +90,7 @@ class TrainerScene:
         trainer = self.trainer
         if trainer.state.fn != "fit":
             return False
-        if self.stage != "train" or (self.epoch_start > 0 and self.stage_batch > self.done):
+        if self.stage != "train" or self.stage_batch > self.done:
             return True
         is_last = trainer.max_epochs == trainer.current_epoch + 1
         return not is_last and self._epoch_length() - self.done < self._batches_to_max_steps()
@@ -100,12 +100,16 @@ class TrainerScene:
         if holder.held.kind == "predictions":
             return False
         if holder.held.kind == "figures":
-            return not self._emptied.isdisjoint({"plt", "pyplot", "close"})
+            return not self._emptied.isdisjoint({"plt", "pyplot"})
         # A dataset's cache is full after one pass.
         if holder.path[0] in {objects.class_name(type(each)) for each in self._datasets}:
             return self.has_more_epochs()
-        names = {bytecode.ANYTHING, *(part.strip(".[]'") for part in holder.path[1:])}
-        return not self._emptied.isdisjoint(names)
+        unnamed = bytecode.SOME_METRIC if holder.metric else bytecode.SOME_CONTAINER
+        return not self._emptied.isdisjoint({unnamed, *holder.attributes})
+
+    def is_flushed(self, holder: Holder) -> bool:
+        """Whether the steps themselves empty a holder now and then."""
+        return not self._flushed.isdisjoint(holder.attributes)
 
     @cached_property
     def _hooked(self) -> list[object]:
@@ -126,6 +130,10 @@ class TrainerScene:
         return bytecode.emptied_each_epoch(self._hooked) | logged
 
     @cached_property
+    def _flushed(self) -> set[str]:
+        return bytecode.emptied_in_steps(self._hooked)
+
+    @cached_property
     def _host_room(self) -> Room:
         machine = process.machine_memory()
         rooms = [Room(machine.total_bytes, machine.available_bytes)]
@@ -133,22 +141,21 @@ class TrainerScene:
             rooms.append(Room(job.limit_bytes, job.limit_bytes - job.used_bytes))
         for guard in guards_of(self.trainer):
             if limit := guard._gauges().get("host_limit_mib", 0) * MIB:
-                rooms.append(Room(limit, limit - process.rss_bytes() - self.worker_bytes))
+                workers = worker_memory()
+                used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
+                rooms.append(Room(limit, limit - used))
         return min(rooms, key=lambda room: room.free)
 
     def _epoch_length(self) -> float:
         trainer = self.trainer
-        lengths = {
-            "train": lambda: trainer.num_training_batches,
-            "validate": lambda: (
-                trainer.num_sanity_val_batches
-                if trainer.sanity_checking
-                else trainer.num_val_batches
-            ),
-            "test": lambda: trainer.num_test_batches,
-            "predict": lambda: trainer.num_predict_batches,
-        }
-        length = lengths[self.stage]()
+        if self.stage == "train":
+            return trainer.num_training_batches
+        kind = (
+            "sanity_val"
+            if trainer.sanity_checking
+            else {"validate": "val"}.get(self.stage, self.stage)
+        )
+        length: float | list[float] = getattr(trainer, f"num_{kind}_batches")
         return sum(length) if isinstance(length, list) else length
 
     def _batches_to_max_steps(self) -> float:

@@ -94,7 +94,7 @@ class LeakDetector(GuardCallback):
 
     def _start_afresh(self) -> None:
         self._hunt: LeakHunt | None = LeakHunt(self._min_growth, self._patience)
-        self._batch = self._due = self._epoch_start = 0
+        self._batch = self._due = self._epoch_start = self._previous_epoch_start = 0
         self._evaluated = self._evaluation_start = 0
 
     def _start_epoch(self, trainer: Trainer, stage: str) -> None:
@@ -102,7 +102,7 @@ class LeakDetector(GuardCallback):
         self._due = self._batch + 1
         self._evaluation_start = self._evaluated
         if stage == "train" or trainer.state.fn != "fit":
-            self._epoch_start = self._batch
+            self._previous_epoch_start, self._epoch_start = self._epoch_start, self._batch
 
     def _end_evaluation_batch(self, trainer: Trainer, stage: str) -> None:
         self._batch += 1
@@ -122,9 +122,9 @@ class LeakDetector(GuardCallback):
                 stage_batch=self._batch - self._evaluated if training else self._evaluated,
                 step=logged_step(trainer),
                 epoch_start=self._epoch_start,
+                previous_epoch_start=self._previous_epoch_start,
                 done=done,
                 ending=ending,
-                worker_bytes=hunt.worker_bytes,
             )
             leaks = hunt.check(scene, stage, running_crews(trainer))
         except Exception as error:

@@ -4,64 +4,73 @@ import dis
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
 from lightning_memguard.diagnosis import objects
 
-ANYTHING = "*"
+SOME_CONTAINER, SOME_METRIC = "*clear", "*reset"
 
 _EPOCH_HOOK = re.compile(r"on_\w+_epoch_(start|end)|on_(validation|test|predict)_(start|end)")
+_BATCH_HOOK = re.compile(r"\w+_step|on_\w+_batch_(start|end)")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
-_EMPTYING = ("clear", "reset")
-_FILLING = (
-    "append",
-    "appendleft",
-    "extend",
-    "add",
-    "setdefault",
-    "update",
-    "insert",
-    "STORE_SUBSCR",
-)
+_EMPTYING = ("clear", "reset", "close")
+_FILLING = ("append", "appendleft", "extend", "add", "setdefault", "update", "insert")
 _MOST_FUNCTIONS = 200
 
 
 def emptied_each_epoch(owners: Iterable[object]) -> set[str]:
-    """The attributes and globals that the owners' epoch hooks clear, reset or assign anew.
+    """The attributes and globals that the owners' epoch hooks clear, reset, close or assign anew.
 
-    ``ANYTHING`` stands for one that has no name where it is cleared, as in a loop over metrics.
+    What has no name where it is emptied, as in a loop, is ``SOME_CONTAINER`` or ``SOME_METRIC``.
     """
-    names = set()
-    for owner in owners:
-        methods = methods_of(owner)
-        for function in reachable(methods, filter(_EPOCH_HOOK.fullmatch, methods)):
-            for code in _codes(function.__code__):
-                previous = None
-                for now in dis.get_instructions(code):
-                    if now.opname in ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR"):
-                        names.add(now.argval)
-                    elif now.opname in _NAMED_LOADS and now.argval in (*_EMPTYING, "close"):
-                        names.add(previous or (ANYTHING if now.argval in _EMPTYING else "close"))
-                    elif now.opname == "DELETE_SUBSCR":
-                        names.update(code.co_names)
-                    previous = now.argval if now.opname in _NAMED_LOADS else None
-    return names
+    codes = _hook_codes(owners, _EPOCH_HOOK)
+    return {name for code in codes for name in _emptied(code, once_an_epoch=True)}
+
+
+def emptied_in_steps(owners: Iterable[object]) -> set[str]:
+    """The attributes and globals that the owners' steps and batch hooks clear or reset."""
+    codes = _hook_codes(owners, _BATCH_HOOK)
+    return {name for code in codes for name in _emptied(code, once_an_epoch=False)}
+
+
+def _hook_codes(owners: Iterable[object], pattern: re.Pattern[str]) -> Iterator[CodeType]:
+    for methods in map(methods_of, owners):
+        for function in reachable(methods, filter(pattern.fullmatch, methods)):
+            yield from _codes(function.__code__)
+
+
+def _emptied(code: CodeType, *, once_an_epoch: bool) -> Iterator[str]:
+    """In a step only a plain ``name.clear()`` or ``reset()`` counts: assigning may be adding."""
+    for previous, now in pairwise(dis.get_instructions(code)):
+        if now.opname in _NAMED_LOADS and now.argval in _EMPTYING:
+            if previous.opname in (*_NAMED_LOADS, "LOAD_DEREF"):
+                if once_an_epoch or now.argval != "close":
+                    yield previous.argval
+            elif once_an_epoch:
+                yield f"*{now.argval}"
+        elif once_an_epoch and now.opname in ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR"):
+            yield now.argval
+        elif once_an_epoch and now.opname == "DELETE_SUBSCR":
+            yield from code.co_names
 
 
 def filled_names(function: FunctionType) -> set[str]:
-    """The names that a function uses in the statements that add to some container."""
-    names: set[str] = set()
+    """The attributes and globals in a function's ``name[key] = value`` or ``name.append(...)``."""
+    names = set()
     for code in _codes(function.__code__):
-        lines: dict[int | None, list[dis.Instruction]] = {}
-        starts, line = dict(dis.findlinestarts(code)), None
-        for now in dis.get_instructions(code):
-            line = starts.get(now.offset, line)
-            lines.setdefault(line, []).append(now)
-        for instructions in lines.values():
-            used = {i.argval for i in instructions if i.opname in (*_NAMED_LOADS, "LOAD_DEREF")}
-            if (used | {i.opname for i in instructions}).intersection(_FILLING):
-                names |= used
+        instructions = list(dis.get_instructions(code))
+        for index, now in enumerate(instructions):
+            if now.opname == "STORE_SUBSCR":
+                pushed = 0
+                while pushed < 1 and index > 1:  # Back over the key.
+                    index -= 1
+                    pushed += dis.stack_effect(instructions[index].opcode, instructions[index].arg)
+            elif now.opname not in _NAMED_LOADS or now.argval not in _FILLING:
+                continue
+            if instructions[index - 1].opname in _NAMED_LOADS:
+                names.add(instructions[index - 1].argval)
     return names
 
 

@@ -4,6 +4,7 @@ A worker's objects cannot be seen from outside, so this reads the parent's copy 
 """
 
 import functools
+import time
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType
@@ -17,22 +18,25 @@ _FETCHERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", 
 _CACHED_FUNCTION = type(functools.cache(len))
 _MANY_OBJECTS = 20_000
 _MOST_PARTS = 300
+_SEARCH_SECONDS = 1.0
 
 
 def caches(dataset: object) -> list[str]:
     """The containers that fetching a sample adds to, and the cached functions that it calls."""
-    found = []
+    certain, empty = [], []
     for owner, attributes, functions in _parts(dataset):
         filled = {name for function in functions for name in bytecode.filled_names(function)}
         used = {name for function in functions for name in bytecode.mentioned_names(function)}
         for name, holder, value in _variables(owner, attributes, functions):
+            base = objects.container_type(value)
             if type(value) is _CACHED_FUNCTION and (name in used or name in _FETCHERS):
-                found.append((False, holder))
-            elif name in filled and objects.container_type(value) in (list, dict, set, deque):
-                found.append((objects.container_type(value).__len__(value) > 0, holder))
-    # In the parent a cache stays empty, unlike the index that the same statement reads.
-    empty = [holder for has_entries, holder in found if not has_entries]
-    return list(dict.fromkeys(empty or [holder for _, holder in found]))
+                certain.append(holder)
+            elif base in (list, dict, set, deque) and name in used:
+                if name in filled:
+                    certain.append(holder)
+                elif not base.__len__(value):  # It may be filled under another name.
+                    empty.append(holder)
+    return list(dict.fromkeys(certain or empty))
 
 
 def largest_collection(dataset: object) -> tuple[str, int] | None:
@@ -63,7 +67,8 @@ def _parts(dataset: object) -> Iterator[tuple[object, dict[str, Any], list[Funct
     """The dataset and what it wraps or uses: subsets, transforms, readers."""
     read = objects.AttributeReader()
     queue, seen = deque([(dataset, set(_FETCHERS))]), {id(dataset)}
-    while queue:
+    deadline = time.thread_time() + _SEARCH_SECONDS
+    while queue and time.thread_time() < deadline:
         owner, called = queue.popleft()
         attributes = read(owner)
         functions = bytecode.reachable(bytecode.methods_of(owner), sorted(called))
@@ -71,8 +76,8 @@ def _parts(dataset: object) -> Iterator[tuple[object, dict[str, Any], list[Funct
         called = set(_FETCHERS).union(*map(bytecode.mentioned_names, functions))
         for value in attributes.values():
             for part in objects.entries(value, 8) if objects.container_type(value) else [value]:
-                is_part = not issubclass(type(part), type | FunctionType)
-                if is_part and id(part) not in seen and len(seen) < _MOST_PARTS and read(part):
+                is_part = objects.home(type(part)) not in ("builtins", "numpy", "torch", "abc")
+                if is_part and id(part) not in seen and len(seen) < _MOST_PARTS:
                     seen.add(id(part))
                     queue.append((part, called))
 

@@ -25,7 +25,7 @@ class Look:
     Attributes:
         held: By path: the owner, the attribute, and on to the attribute's parts.
         lengths: Of the containers among libraries' globals, which are weighed only once they grow.
-        complete: Whether there was time for everything.
+        complete: Whether everything was weighed.
     """
 
     held: dict[Path, Held] = field(default_factory=dict)
@@ -53,6 +53,11 @@ class Holder:
     def name(self) -> str:
         """As the user would write it, such as ``LitModel.outputs``."""
         return "".join(self.path)
+
+    @property
+    def attributes(self) -> list[str]:
+        """The attribute names on its path."""
+        return [part[1:] for part in self.path if part.startswith(".")]
 
 
 def look(
@@ -83,7 +88,11 @@ def look(
                 if time.thread_time() > deadline:
                     result.complete = False
                     break
-                scale.weigh(path, value)
+                try:
+                    scale.weigh(path, value)
+                except (RuntimeError, TypeError, ValueError):
+                    # Another thread changed it, or it is a kind of tensor that cannot be read.
+                    result.complete = False
     finally:
         if collecting:
             gc.enable()

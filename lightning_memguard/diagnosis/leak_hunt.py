@@ -9,8 +9,9 @@ from lightning_memguard.diagnosis.leak_watch import Leak, LeakWatch, is_much_wor
 from lightning_memguard.diagnosis.worker_watch import WorkerScene, WorkerWatch
 
 _LEAST_DESCRIPTORS = 64
-_LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 64, 16, 4
+_LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 96, 16, 4
 _GAP_SECONDS = 1.0
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class LeakHunt:
@@ -33,45 +34,53 @@ class LeakHunt:
             *(LeakWatch(resource, minimum_bytes, patience) for resource in sized),
         ]
         self._workers: dict[str, WorkerWatch] = {}
-        self._highest: dict[Resource, float] = {}
+        self._highest: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
         self._told: dict[str, Leak] = {}
         self._last_batch, self._last_time = 0, time.monotonic()
+        self._longest, self._phase = 1.0, 0.0
         self.gap = 1
-
-    @property
-    def worker_bytes(self) -> int:
-        """How much the running workers have grown."""
-        return sum(watch.grown_bytes for watch in self._workers.values())
 
     def check(self, scene: WorkerScene, stage: str, crews: list[Crew]) -> list[Leak]:
         """Read everything, and return the leaks that the user has not been told of."""
         batches, now = scene.batch - self._last_batch, time.monotonic()
         affordable = _GAP_SECONDS * batches / max(now - self._last_time, 1e-9)
-        gap = min(2 * self.gap, _LONGEST_GAP, max(_SLOW_STEP_GAP, affordable))
+        self._longest = min(2 * self._longest, _LONGEST_GAP, max(_SLOW_STEP_GAP, affordable))
         self._last_batch, self._last_time = scene.batch, now
         leaks = []
         for watch in self._watches:
             value = scene.read(watch.resource)
             if value is None:
                 continue
-            # The faster a resource climbs, the sooner it is read again.
-            highest = self._highest.get(watch.resource, math.inf)
-            if value > highest:
-                gap = min(gap, batches * watch.trend.minimum / 4 / (value - highest))
-            if value > highest or highest == math.inf:
-                self._highest[watch.resource] = value
+            if watch.resource == "free_heap":  # Only what is resident beyond the most ever in use.
+                value = max(0, value - self._highest["host"])
             if leak := watch.check(scene, value):
                 leaks.append(leak)
-            if watch.trend.growth is not None:
-                gap = min(gap, _WATCHFUL_GAP)
+            growing = watch.trend.growth is not None
+            self._hasten(watch.resource, value, watch.trend.minimum, batches, growing=growing)
         if crews:
             if stage not in self._workers:
                 self._workers[stage] = WorkerWatch(self._minimum_bytes, self._patience)
-            leaks += self._workers[stage].check(scene, crews)
-            if self._workers[stage].growing or scene.stage_batch < self._patience:
-                gap = min(gap, _WATCHFUL_GAP)
-        self.gap = max(1, round(gap))
+            workers = self._workers[stage]
+            leaks += workers.check(scene, crews)
+            self._hasten(
+                stage, workers.kept_bytes, self._minimum_bytes, batches, growing=workers.growing
+            )
+        # At even gaps, a buffer that is emptied about as often would look like a slow ramp.
+        self._phase = (self._phase + _GOLDEN_RATIO) % 1
+        self.gap = max(1, round(self._longest * (1 - self._phase / 2)))
         return [leak for leak in leaks if self._is_news(leak)]
+
+    def _hasten(
+        self, key: str, value: float, minimum: float, batches: int, *, growing: bool
+    ) -> None:
+        """The more a quantity moves, the sooner it is read again."""
+        highest = self._highest.get(key, value)
+        if growing or abs(value - self._latest.get(key, value)) > minimum / 4:
+            self._longest = min(self._longest, _WATCHFUL_GAP)
+        if value > highest:
+            self._longest = max(1, min(self._longest, batches * minimum / 4 / (value - highest)))
+        self._latest[key], self._highest[key] = value, max(value, highest)
 
     def _is_news(self, leak: Leak) -> bool:
         told = self._told.get(leak.culprit)

@@ -19,7 +19,7 @@ _SUBJECTS: dict[Resource, str] = {
 }
 _MALLOC_FIX = "start Python with MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc"
 _UNEXPLAINED: dict[Resource, str] = {
-    "host": "Suspect native code, such as a decoder or a kernel cache; Memray's --native traces it.",
+    "host": "Suspect native code, such as a decoder or a kernel cache; Memray can trace it.",
     "free_heap": f"The memory is freed, but too fragmented for malloc to reuse: {_MALLOC_FIX}.",
     "device": "Record torch.cuda.memory._record_memory_history() to see what allocates it.",
     "shared": "Another process may be filling it: look in /dev/shm.",
@@ -46,9 +46,7 @@ def headline(resource: Resource, growth: Growth, room: Room | None, *, training:
     pace, unit, units = (
         (growth.steps_per_batch, "step", "steps") if in_steps else (1, "batch", "batches")
     )
-    since = (
-        f"since step {growth.since_step}" if in_steps else f"since {growth.batches:,} batches ago"
-    )
+    since = f"since step {growth.since_step}" if in_steps else f"for {growth.batches:,} batches"
     rate, amount = _size(resource, growth.rate / pace), _size(resource, growth.amount)
     text = f"{_SUBJECTS[resource]} has grown by {rate} a {unit} {since}, {amount} in all"
     if room is None:
@@ -71,7 +69,7 @@ def name_holders(resource: Resource, holders: list[Holder], *, too_late: bool = 
         return f"{held} It will not fit when it is full. Lower its maxlen."
     if too_late:
         return (
-            f"{held} It stops growing at the end of the epoch, but will not fit until then. "
+            f"{held} It should stop growing when the epoch ends, but will not fit until then. "
             "Keep a running result in place of every output, or write them to disk."
         )
     return f"{held} {_fix(resource, first)}"
@@ -79,7 +77,7 @@ def name_holders(resource: Resource, holders: list[Holder], *, too_late: bool = 
 
 def unexplained(resource: Resource, suspect: Holder | None = None, *, complete: bool = True) -> str:
     """Say that no holder was found, and where to look next."""
-    searched = "" if complete else " (the search ran out of time)"
+    searched = "" if complete else " (the search did not cover everything)"
     hint = (
         f" {suspect.name} has gained {suspect.gain:,.0f} objects of unknown size."
         if suspect

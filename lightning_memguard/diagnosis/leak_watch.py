@@ -19,6 +19,7 @@ class Scene(Protocol):
     batch: int
     step: int
     epoch_start: int
+    previous_epoch_start: int
     ending: bool
 
     def read(self, resource: Resource) -> float | None:
@@ -35,6 +36,9 @@ class Scene(Protocol):
 
     def is_released(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
+
+    def is_flushed(self, holder: Holder) -> bool:
+        """Whether the steps themselves empty a holder now and then."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def is_ripe(growth: Growth, room: Room | None, patience: float) -> bool:
 
 
 def fits(growth: Growth, room: Room | None, batches: float | None) -> bool:
-    """Whether there is room for some more batches; if their number is unknown, for as many again."""
+    """Whether some more batches fit; if their number is unknown, as many as there have been."""
     return 1.1 * (growth.batches if batches is None else batches) < batches_left(growth, room)
 
 
@@ -117,10 +121,14 @@ class LeakWatch:
                 and not repeats
             ):
                 self._first, self._first_batch = scene.look(None), scene.batch
-                self._second_batch = scene.batch + max(2, growth.window // 9)
+                wait = min(
+                    max(growth.window / 9, self._patience / 4), batches_left(growth, room) / 4
+                )
+                self._second_batch = scene.batch + max(2, int(wait))
             return None
         ripe = is_ripe(growth, room, self._patience / 2 if scene.ending else self._patience)
         due = not all(_is_excused(holder, scene, growth, room) for holder in self._excused)
+        due |= scene.ending and not self._excused and scene.batch > self._first_batch + _ONSET_ERROR
         if not ripe or not (due or scene.batch >= self._second_batch):
             return None
         leak = self._judge(self._first, scene, growth, room)
@@ -177,8 +185,8 @@ class LeakWatch:
         return list(found.values())
 
     def _matters_unexplained(self, growth: Growth, room: Room | None) -> bool:
-        if self.resource == "shared":  # It belongs to the whole machine.
-            return batches_left(growth, room) <= 4 * growth.batches
+        if self.resource == "shared":  # It is the whole machine's, and prefetching fills it.
+            return max(self._patience, batches_left(growth, room)) <= 4 * growth.batches
         if self.resource == "free_heap":  # Ragged batches fragment a healthy heap for a while.
             return is_ripe(growth, room, 4 * self._patience)
         return growth.amount >= 2 * self.trend.minimum
@@ -197,6 +205,12 @@ def _is_excused(holder: Holder, scene: Scene, growth: Growth, room: Room | None)
     """Whether a holder will stop growing, and before the limit."""
     if (fill := holder.held.fill) is not None:
         return fill == 1 or fits(growth, room, growth.batches * (1 - fill) / fill)
-    if not scene.is_released(holder) or _outlived_epoch(scene, growth):
+    if scene.is_flushed(holder) and not _outlived_epoch(scene, growth):
+        return fits(growth, room, None)
+    if not scene.is_released(holder):
         return False
+    if _outlived_epoch(scene, growth):
+        # The trend needs a little of the new epoch to see that the growth has stopped.
+        is_first = scene.batch - growth.batches + _ONSET_ERROR >= scene.previous_epoch_start
+        return is_first and scene.batch - scene.epoch_start <= growth.window / 9
     return fits(growth, room, scene.batches_to_epoch_end())

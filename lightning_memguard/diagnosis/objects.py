@@ -42,7 +42,7 @@ def is_ours(module_name: str) -> bool:
 
 
 def container_type(value: object) -> Any:
-    """The built-in container that a value is or extends, whose methods are safe to call on it."""
+    """The built-in container that a value is or extends. Its methods are safe to call."""
     cls = type(value)
     return (
         next(base for base in CONTAINERS if issubclass(cls, base))
@@ -52,7 +52,7 @@ def container_type(value: object) -> Any:
 
 
 def entries(value: Any, most: int) -> list[Any]:
-    """Up to ``most`` of a container's values, newest first, in a time that its size does not set."""
+    """Up to ``most`` of a container's values, newest first, however many it has."""
     base = container_type(value)
     if base in (list, tuple):
         stride = max(1, -(-base.__len__(value) // most))
@@ -103,7 +103,7 @@ class AttributeReader:
 
 def loaded_modules() -> dict[str, dict[str, Any]]:
     """The live globals of every imported module. A lazy module is not made to load."""
-    read = ModuleType.__dict__["__dict__"].__get__
+    read = class_attributes(ModuleType)["__dict__"].__get__
     modules = list(sys.modules.items())
     return {name: read(module) for name, module in modules if issubclass(type(module), ModuleType)}
 

@@ -6,6 +6,7 @@ back. Growth is a floor that rose in every part of a window, by a real amount, w
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
@@ -93,6 +94,10 @@ class Trend:
             return None
         rate, window = found
         since = self._onset(rate, window)
+        # A cache that fills at random slows so gently that only its whole course shows it.
+        rises = self._rises(last.end - since)
+        if rises[-1] < _LAST_SHARE * median(rises):
+            return None
         first = self._levels[
             min(bisect_left(self._levels, since - 8, key=_END), len(self._levels) - 2)
         ]
@@ -108,8 +113,7 @@ class Trend:
         needed = self.minimum * min(16, 1 + window / _LONG_WINDOW)
         if newest - oldest < needed:
             return None
-        floors = [oldest, *(self._floor(now.end - k * ninth) for k in (7, 5, 3)), newest]
-        rises = [floors[k + 1] - floors[k] for k in range(4)]
+        rises = self._rises(window)
         usual = median(rises)  # One jump does not move it.
         if (
             4 * usual < _LAST_SHARE * needed
@@ -118,6 +122,11 @@ class Trend:
         ):
             return None
         return min(sum(rises) / 4, 1.25 * usual) / (2 * ninth)
+
+    def _rises(self, window: int) -> list[float]:
+        now = self._levels[-1].end
+        floors = [self._floor(now - ninths * window / 9) for ninths in (9, 7, 5, 3, 1)]
+        return [later - earlier for earlier, later in pairwise(floors)]
 
     def _onset(self, rate: float, window: int) -> int:
         """Follow the rise back for as long as it keeps up."""
@@ -144,7 +153,7 @@ class Trend:
         """Forget detail in proportion to its age."""
         levels = self._levels
         now, kept = levels[-1].end, levels[:1]
-        for level, following in zip(levels[1:-1], levels[2:], strict=True):
+        for level, following in pairwise(levels[1:]):
             if following.start - kept[-1].end > (now - following.start) / 12:
                 kept.append(level)
         self._levels = [*kept, levels[-1]]

@@ -245,7 +245,7 @@ def _children(node: Any) -> list[Any]:
 
 def _describe(value: Any, amounts: dict[str, float]) -> Held:
     cls = type(value)
-    if issubclass(cls, deque) and (bound := deque.maxlen.__get__(value)):  # type: ignore[attr-defined]
+    if issubclass(cls, deque) and (bound := deque.maxlen.__get__(value)):
         return Held(amounts, fill=deque.__len__(value) / bound)
     if any(base is Metric for base in objects.ancestors(cls)):
         return Held(amounts, "metric")

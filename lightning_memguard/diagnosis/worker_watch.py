@@ -26,7 +26,7 @@ class _CrewRecord:
     def __init__(self, minimum: float) -> None:
         self.trend = Trend(minimum)
         self.copied: list[tuple[int, int, int]] = []  # Batch, step, bytes.
-        self.first_bytes: int | None = None
+        self.caches: list[str] | None = None
 
 
 class WorkerWatch:
@@ -37,7 +37,7 @@ class WorkerWatch:
         patience: For how many batches growth may go on and still level off.
 
     Attributes:
-        grown_bytes: How much the running workers have gained since they were first read.
+        kept_bytes: The sum of their resident memory, which moves when they keep something.
         growing: Whether they are gaining now.
     """
 
@@ -46,14 +46,14 @@ class WorkerWatch:
         self._records: dict[int, _CrewRecord] = {}
         self._reported: dict[str, Leak] = {}
         self._copy_due = 2
-        self.grown_bytes = 0
+        self.kept_bytes = 0
         self.growing = False
 
     def check(self, scene: WorkerScene, crews: list[Crew]) -> list[Leak]:
         """Read the workers, and return the leaks that are new or much worse."""
-        self.grown_bytes, self.growing = 0, False
+        self.kept_bytes, self.growing = 0, False
         read_copies = scene.stage_batch >= self._copy_due
-        if read_copies and crews:  # It takes milliseconds: ever more rarely, unless they copy.
+        if read_copies:  # It takes milliseconds: ever more rarely, unless they copy.
             self._copy_due = scene.stage_batch * 16
         leaks = []
         for crew in crews:
@@ -70,16 +70,17 @@ class WorkerWatch:
         if not one:
             return None
         total = one * len(crew.pids)
-        record.first_bytes = record.first_bytes or total
-        self.grown_bytes += max(0, total - record.first_bytes)
+        self.kept_bytes += total
         growth = record.trend.add(scene.stage_batch, scene.step, total)
-        self.growing |= growth is not None
+        self.growing |= growth is not None or len(record.copied) > 1
         if growth is None or not self._is_due("kept", scene, crew, growth, self._patience):
             return None
-        names = datasets.caches(crew.dataset)
-        if not names and growth.amount < 2 * self._minimum:
+        if record.caches is None:
+            record.caches = datasets.caches(crew.dataset)
+        # Each worker's heap takes its time to settle, and with many workers that adds up.
+        if not record.caches and growth.amount < max(2, len(crew.pids)) * self._minimum:
             return None
-        return self._report("kept", scene, growth, leak_text.worker_caches(names))
+        return self._report("kept", scene, growth, leak_text.worker_caches(record.caches))
 
     def _check_copied(self, scene: WorkerScene, crew: Crew, record: _CrewRecord) -> Leak | None:
         inherited = inherited_bytes(crew.pids[0])

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from lightning_memguard.probes.budget import Budgeted
 from lightning_memguard.units import KIB
 
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -41,8 +42,8 @@ def anonymous_bytes(pid: int | None = None) -> int | None:
 
 def free_heap_bytes() -> int | None:
     """What this process has freed and ``malloc`` still keeps. Needs glibc 2.33."""
-    mallinfo = _mallinfo()
-    return None if mallinfo is None else int(mallinfo().fordblks)
+    read = _mallinfo()
+    return None if read is None else int(read().fordblks)
 
 
 def inherited_bytes(pid: int) -> int | None:
@@ -61,6 +62,8 @@ def _mallinfo() -> Callable[[], _Mallinfo] | None:
         return None
     # PyDLL keeps the GIL: giving it up could cost a whole switch interval.
     function = getattr(ctypes.PyDLL(None), "mallinfo2", None)
-    if function is not None:
-        function.restype = _Mallinfo
-    return function
+    if function is None:
+        return None
+    function.restype = _Mallinfo
+    # It visits every free block: microseconds as a rule, but there can be millions.
+    return Budgeted(function, share=0.005, burst_s=0.1)

@@ -1,0 +1,112 @@
+import functools
+
+import numpy as np
+import pytest
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from lightning_memguard.diagnosis.bytecode import SOME_METRIC, emptied_each_epoch, emptied_in_steps
+from lightning_memguard.diagnosis.datasets import caches, largest_collection
+
+SEEN = []
+
+
+def test_what_the_hooks_empty():
+    class Module:
+        def training_step(self):
+            self.total += 1
+            self.flushed.clear()
+
+        def on_train_epoch_end(self):
+            self.log(self.only_read.compute())
+            self.cleared.clear()
+            self._helper()
+
+        def on_validation_epoch_start(self):
+            self.assigned = []
+            for metric in self.metrics:
+                metric.reset()
+
+        def on_fit_end(self):
+            self.too_late.clear()
+
+        def _helper(self):
+            SEEN.clear()
+
+    expected = {"cleared", "assigned", "SEEN", SOME_METRIC}
+    assert emptied_each_epoch([Module()]) == expected
+    assert emptied_in_steps([Module()]) == {"flushed"}
+
+
+class Rows(Dataset):
+    def __init__(self):
+        self.files, self.cache = ["a", "b"], {0: None}
+
+    def __len__(self):
+        return 2
+
+
+class Storing(Rows):
+    def __getitem__(self, index):
+        self.cache[self.files[index] + "x"] = self.files[index]
+
+
+class Aliasing(Rows):
+    def __getitem__(self, index):
+        cache = self.cache
+        cache[index] = self.files[index]
+
+
+class Innocent(Rows):
+    def __getitem__(self, index):
+        sample = {}
+        sample["file"] = self.files[index]
+        return sample
+
+
+class Memoized(Rows):
+    @functools.cache  # noqa: B019
+    def __getitem__(self, index):
+        return index
+
+
+class Transforming(Rows):
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+class Remember:
+    def __call__(self, sample):
+        SEEN.append(sample)
+
+
+def with_attributes(dataset, **attributes):
+    vars(dataset).update(attributes)
+    return dataset
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [
+        (Storing(), ["Storing.cache"]),
+        (Subset(ConcatDataset([Innocent(), Storing()]), [0]), ["Storing.cache"]),
+        (with_attributes(Aliasing(), cache={}), ["Aliasing.cache"]),
+        (Memoized(), ["Memoized.__getitem__"]),
+        (with_attributes(Transforming(), transform=Remember()), [f"{__name__}.SEEN"]),
+        (Innocent(), []),
+    ],
+)
+def test_the_caches_of_a_dataset(dataset, expected):
+    assert caches(dataset) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([("path", 1)] * 30_000, ("Innocent.files", 60_000)),
+        (np.full(30_000, "path", object), ("Innocent.files", 30_000)),
+        (np.full(30_000, "path"), None),
+        (["path"] * 100, None),
+    ],
+)
+def test_only_many_python_objects_are_blamed_for_copying(files, expected):
+    assert largest_collection(Subset(with_attributes(Innocent(), files=files), [0])) == expected

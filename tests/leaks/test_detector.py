@@ -1,0 +1,111 @@
+import pickle
+
+import lightning.pytorch
+import pytest
+import pytorch_lightning
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_memguard import LeakDetector
+from lightning_memguard.callbacks import _leak_scene
+from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.probes.process import rss_bytes
+from lightning_memguard.units import MIB
+from tests.support.isolation import run_isolated
+from tests.support.trainers import quiet_trainer
+
+
+class Keeping:
+    def __init__(self, mib):
+        super().__init__()
+        self.layer, self.outputs, self.mib = torch.nn.Linear(2, 1), [], mib
+
+    def training_step(self, batch):
+        self.outputs.append(torch.ones(self.mib * MIB, dtype=torch.uint8))
+        return torch.nn.functional.dropout(self.layer(batch)).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Lit(Keeping, lightning.pytorch.LightningModule):
+    pass
+
+
+class StandaloneLit(Keeping, pytorch_lightning.LightningModule):
+    pass
+
+
+def fit(*callbacks, namespace=lightning.pytorch, batches=60, mib=0):
+    torch.manual_seed(0)
+    model = Lit(mib) if namespace is lightning.pytorch else StandaloneLit(mib)
+    quiet_trainer(*callbacks, namespace=namespace).fit(model, DataLoader(torch.randn(batches, 2)))
+    return model.layer.weight.tolist(), torch.get_rng_state().tolist()
+
+
+def fit_twice_with_a_pickle_between():
+    detector = LeakDetector(min_growth="8MiB", patience=40)
+    guarded = fit(detector, mib=1)
+    detector = pickle.loads(pickle.dumps(detector))
+    fit(detector, namespace=pytorch_lightning, mib=1)
+    return guarded == fit(mib=1), [event.message for event in detector.events]
+
+
+def test_it_changes_nothing_pickles_and_fits_again_in_the_other_namespace():
+    unchanged, messages = run_isolated(fit_twice_with_a_pickle_between)
+    assert unchanged
+    assert len(messages) == 2
+    assert all("Lit.outputs holds" in message for message in messages)
+
+
+def fit_under_a_peers_limit():
+    class Peer(GuardCallback):
+        def on_train_start(self, *_):
+            self.limit_mib = rss_bytes() / MIB + 280
+
+        def _gauges(self):
+            return {"host_limit_mib": self.limit_mib}
+
+    detector = LeakDetector()
+    fit(detector, Peer(), mib=4)
+    return detector.events
+
+
+def test_a_peers_limit_brings_the_event_forward():
+    event = run_isolated(fit_under_a_peers_limit)[0]
+    assert event.kind == "leak"
+    assert event.step < 50
+    assert "Lit.outputs holds" in event.message
+
+
+def fit_briefly():
+    detector = LeakDetector()
+    fit(detector, batches=200, mib=1)
+    return detector.events
+
+
+def test_growth_that_lasts_to_the_end_of_a_short_run_is_reported():
+    (event,) = run_isolated(fit_briefly)
+    assert "Lit.outputs holds 200 tensors, 200 MiB" in event.message
+
+
+def test_a_failing_probe_gives_one_notice_and_training_goes_on(monkeypatch):
+    monkeypatch.setattr(_leak_scene, "anonymous_bytes", lambda: 1 / 0)
+    detector = LeakDetector()
+    assert fit(detector, batches=8) == fit(batches=8)
+    (event,) = detector.events
+    assert event.kind == "notice"
+    assert "ZeroDivisionError" in event.message
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"patience": 0}, "patience must be an integer of at least 1"),
+        ({"min_growth": 1.5}, "min_growth"),
+        ({"min_growth": "much"}, "'512MiB'"),
+    ],
+)
+def test_a_wrong_option_names_the_valid_values(options, words):
+    with pytest.raises(ValueError, match=words):
+        LeakDetector(**options)

@@ -1,0 +1,137 @@
+"""The decisions, on plain values: a list that gains a MiB a batch, unless a test says otherwise."""
+
+import random
+
+import pytest
+
+from lightning_memguard.diagnosis.holders import Look
+from lightning_memguard.diagnosis.leak_hunt import LeakHunt
+from lightning_memguard.diagnosis.leak_text import Room, headline
+from lightning_memguard.diagnosis.weighing import Held
+from lightning_memguard.units import MIB
+
+
+class Run:
+    ending = flushed = False
+
+    def __init__(self, curve=lambda batch: batch, *, resource="host", limit=10**6, epoch=10**9):
+        self.curve, self.resource, self.limit, self.epoch = curve, resource, limit * MIB, epoch
+        self.released, self.named, self.looks, self.checks = False, True, 0, 0
+
+    def read(self, resource):
+        resident = resource == "free_heap" and self.resource == "host"
+        return self.curve(self.batch) * MIB if resource == self.resource or resident else 0
+
+    def room(self, resource):
+        return Room(self.limit, self.limit - self.read(resource))
+
+    def look(self, earlier):
+        self.looks += 1
+        amounts = {self.resource: self.read(self.resource)}
+        return Look({("Lit", ".outputs"): Held(amounts)} if self.named else {})
+
+    def batches_to_epoch_end(self):
+        return self.epoch_start + self.epoch - self.batch
+
+    def is_released(self, holder):
+        return self.released
+
+    def is_flushed(self, holder):
+        return self.flushed
+
+    def leaks(self, batches):
+        hunt, found, self.batch = LeakHunt(32 * MIB, 350), {}, 1
+        while self.batch < batches and self.read(self.resource) < self.limit:
+            self.step, self.checks = self.batch // 2, self.checks + 1
+            self.epoch_start = (self.batch - 1) // self.epoch * self.epoch
+            self.previous_epoch_start = max(0, self.epoch_start - self.epoch)
+            found.update((self.batch, leak) for leak in hunt.check(self, "train", []))
+            self.batch = min(self.batch + hunt.gap, self.epoch_start + self.epoch + 1)
+        return found
+
+
+@pytest.mark.parametrize("resource", ["host", "device", "shared"])
+def test_a_steady_leak_is_reported_once(resource):
+    run = Run(resource=resource)
+    ((batch, leak),) = run.leaks(20_000).items()
+    assert batch <= 400
+    assert (leak.resource, leak.culprit, run.looks) == (resource, "Lit.outputs", 2)
+
+
+def test_the_headline_counts_in_logged_steps():
+    (leak,) = Run(limit=10_360).leaks(400).values()
+    text = headline("host", leak.growth, leak.room, training=True)
+    assert "by 2 MiB a step since step 0" in text
+    assert text.endswith("the limit of 10.1 GiB is 5,000 steps away.")
+
+
+def test_it_repeats_when_much_faster():
+    first, second = Run(lambda batch: batch + 9 * max(0, batch - 2000)).leaks(2800).values()
+    assert second.growth.rate > 4 * first.growth.rate
+
+
+def test_it_repeats_when_much_nearer():
+    leaks = list(Run(limit=5000).leaks(9000).values())
+    assert 2 <= len(leaks) <= 4
+    assert 100 < leaks[1].batches_left < leaks[0].batches_left / 10
+
+
+@pytest.mark.parametrize("onset", [0, 1000])
+def test_a_fast_leak_is_reported_before_the_limit(onset):
+    leaks = Run(lambda batch: 20 * max(0, batch - onset), limit=2500).leaks(9000)
+    assert next(iter(leaks.values())).batches_left > 10
+
+
+@pytest.mark.parametrize("epoch", [100, 340, 360, 400, 1000])
+def test_outputs_cleared_each_epoch_cost_few_looks_and_no_event(epoch):
+    run = Run(lambda batch: (batch - 1) % epoch, epoch=epoch)
+    run.released = True
+    assert run.leaks(20 * epoch) == {}
+    assert run.looks <= 4
+
+
+def test_cleared_outputs_are_reported_if_they_will_not_fit():
+    run = Run(epoch=5000, limit=4000)
+    run.released = True
+    assert "will not fit" in next(iter(run.leaks(400).values())).cause
+
+
+def test_clearing_that_does_not_happen_is_an_excuse_for_one_epoch():
+    run = Run(epoch=1000)
+    run.released = True
+    ((batch, leak),) = run.leaks(3000).items()
+    assert 1000 < batch < 1100
+    assert "will not fit" not in leak.cause
+
+
+@pytest.mark.parametrize(("limit", "events"), [(10**6, 0), (1500, 1)])
+def test_shared_memory_of_other_processes_matters_only_near_the_limit(limit, events):
+    run = Run(resource="shared", limit=limit)
+    run.named = False
+    assert len(run.leaks(1000)) == events
+
+
+@pytest.mark.parametrize("period", [15, 17, 47, 63, 65, 71, 73, 95, 97, 300])
+def test_a_buffer_that_is_emptied_every_few_steps_is_no_leak(period):
+    assert Run(lambda batch: 4 * (batch % period)).leaks(6000) == {}
+
+
+def test_a_buffer_that_the_step_empties_may_take_half_the_room():
+    run = Run(limit=4000)
+    run.flushed = True
+    assert 1700 < next(iter(run.leaks(2100))) < 2000
+
+
+def test_swings_of_70_mib_are_no_leak():
+    rng = random.Random(0)
+    swings = [70 * rng.random() for _ in range(50_000)]
+    run = Run(swings.__getitem__)
+    assert run.leaks(49_000) == {}
+    assert run.looks <= 2
+
+
+def test_a_healthy_run_is_read_rarely_and_never_searched():
+    run = Run(lambda batch: 700)
+    assert run.leaks(64_000) == {}
+    assert run.looks == 0
+    assert run.checks < 1100
