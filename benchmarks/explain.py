@@ -1,6 +1,6 @@
 """Measures `lightning-memguard explain`: start-up, and time and peak memory on large logs.
 
-    python benchmarks/explain.py [--megabytes 1000] [--hostile-megabytes 20]
+    python benchmarks/explain.py [--megabytes 1000] [--hostile-megabytes 8]
 
 The logs are written to a temporary folder, which is removed. Linux and macOS only.
 """
@@ -63,7 +63,7 @@ def write(log: Path, unit: bytes, megabytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--hostile-megabytes", type=int, default=20)
+    parser.add_argument("--hostile-megabytes", type=int, default=8)
     args = parser.parse_args()
     cases = [("training log", TRAINING, args.megabytes)]
     cases += [(name, unit, args.hostile_megabytes) for name, unit in HOSTILE.items()]

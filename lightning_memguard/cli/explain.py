@@ -55,6 +55,9 @@ def _read(file: str) -> list[Finding]:
 
 def _findings(stream: BufferedReader) -> list[Finding]:
     start = stream.peek()
+    if not start:
+        print("The input is empty. Errors go to standard error: add 2>&1.", file=sys.stderr)
+        return []
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OSError(f"it is {what}")

@@ -76,6 +76,10 @@ _DEVICE = (
         "driver",
         "cuda",
         "cuda_error_out_of_memory",
+        "_status_out_of_memory",
+        r"device memory \(out of memory\)",
+        # Extensions word CUDA's error 2 as they please.
+        "cuda [^,]{0,30}? (err|fail) [^,]{0,30}? [:)2] out of memory",
         "cudaerrormemoryallocation",
         "cudamalloc .{0,200}? [:(] out of memory",
         echo=True,
@@ -173,12 +177,18 @@ _HOST = (
         r"detected \d+ oom[-_]kill event",  # Slurm
         "exceeded (job|step) memory limit",
         "term_memlimit",  # LSF
-        'oomkilled (?!"?: false)',  # Kubernetes, Docker
         "node running low on memory",  # Ray
         "using all available ram",  # Colab
         "allocate more memory than is available",  # Kaggle
     ),
-    _format("job_killed", "cpu", r"task \d+: out of memory", "invoked oom-killer", echo=True),
+    _format(
+        "job_killed",
+        "cpu",
+        r"task \d+: out of memory",
+        "invoked oom-killer",
+        'oomkilled (?!"?: false)',  # Kubernetes, Docker
+        echo=True,
+    ),
     _format(
         "job_killed",
         "cpu",

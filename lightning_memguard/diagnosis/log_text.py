@@ -28,6 +28,9 @@ _SPELLED_COLOUR = re.compile(rb"(?:\\u001b|\\x1b|\\033|\^\[|#033|esc)?\[[\d;]{1,
 _COLOUR_CUE = re.compile(rb"\[[\d;]{1,32}m")
 _SPELLED_BREAK = re.compile(rb"\\[nr]")
 _SPELLED_CHARACTER = re.compile(rb"\\(?:u[\da-f]{4}|t)")
+_STRING_END = re.compile(rb'",?(?=\r?\n)')
+# A notebook stores an error's text by itself, and again in the traceback.
+_NOTEBOOK_COPY = re.compile(rb'\n *"evalue":.*(?=\n.*\n *"traceback": \[\r?\n)')
 _PREFIX = re.compile(
     rb"""[\r\n](?:[ \t|]{0,64}(?![ \t|])(?:
         \[(?:rank|default)\ ?(?P<rank>\d{1,5})\]:?      # torch.distributed, torchrun --tee
@@ -35,7 +38,8 @@ _PREFIX = re.compile(
       | \[\d,(?P<mpi>\d{1,5})\]<std(?:err|out)>:        # mpirun --tag-output
       | \([\w.\ ]{0,40}pid=(?P<pid>\d{1,8})[^)\n]{0,40}\)  # Ray
       | (?:[a-z]{4,8}\ (?=\d\d-))?                      # a time, with or without date and level
-        \[?(?:(?:\d{4}[-/])?\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
+        \[?(?:(?:\d{4}[-/])?\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d
+        (?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
         (?:[\ |-]{1,3}\[?(?:error|warning|info|critical)\]?(?:\ -)?(?=\ ))?
         (?:\ \[\w{1,64}\.py:\d{1,6}\])?
       | [a-z]{3}\ [\ \d]\d\ \d\d:\d\d:\d\d\ [\w.-]{1,64}\ [\w.-]{1,64}(?:\[\d{1,8}\])?:  # syslog
@@ -55,6 +59,9 @@ def _clean(raw: bytes) -> bytes:
     text = _COLOUR.sub(b"", raw.translate(_LOWER, _NOISE))
     if _COLOUR_CUE.search(text):
         text = _SPELLED_COLOUR.sub(b"", text)
+    if b'"evalue"' in text:
+        text = _NOTEBOOK_COPY.sub(b"\n", text)
+    text = _STRING_END.sub(b"", text)
     return _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
 
 

@@ -81,13 +81,16 @@ def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Forma
 
 
 def _openings(voice: Voice) -> list[tuple[int, Format]]:
-    """Where messages start. Of two that overlap the earlier wins, unless it is an echo."""
+    """Where messages start. Of two that overlap the earlier wins; an echo, only over its like."""
     matches = [m for spelling in _candidates(voice.text) for m in _matches(spelling, voice)]
     openings, taken_until = [], 0
+    echo_until: dict[Format, int] = {}
     for start, end, known in sorted(matches, key=lambda match: match[0]):
-        if start >= taken_until:
+        if start >= max(taken_until, echo_until.get(known, 0)):
             openings.append((start, known))
-            if not known.echo:
+            if known.echo:
+                echo_until[known] = end
+            else:
                 taken_until = end
     return openings
 

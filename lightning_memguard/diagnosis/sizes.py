@@ -18,13 +18,13 @@ def _field(*patterns: str) -> _Field:
 # A size is pinned by the text before it, so that a stray digit cannot join it unnoticed.
 _REQUESTED = _field(
     "to allocate (?:more than)? SIZE",
-    "requested: SIZE",
+    "requested:? SIZE",
     "(?:buffer size:|to mmap|allocation of|cuda [cm]alloc (?:async)?) SIZE",
 )
-_TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit: SIZE")
-_FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\): SIZE")
+_TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit:? SIZE")
+_FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\):? SIZE")
 _ALLOCATED = _field(
-    "memory SIZE is allocated by", "; SIZE already allocated", "(?:currently|mps) allocated: SIZE"
+    "memory SIZE is allocated by", "; SIZE already allocated", "(?:currently|mps) allocated:? SIZE"
 )
 _RESERVED = _field("; SIZE reserved in total")
 _CACHED = _field("and SIZE is reserved by pytorch but", "; SIZE cached")
@@ -108,5 +108,5 @@ def read_sizes(message: str) -> Sizes:
         untracked=read(_UNTRACKED),
         processes=tuple(process for process in listed if total is None or process[1] <= total),
         old_layout="totalcapacity;" in message,
-        pooled="currentlyallocated:" in message,
+        pooled="currentlyallocated" in message,
     )

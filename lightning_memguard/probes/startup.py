@@ -78,14 +78,14 @@ def _measure() -> None:
     import torch
 
     _tell(import_seconds=time.perf_counter() - started, import_bytes=rss_bytes() - resident)
+    _tell(torch_version=str(torch.__version__))
     built_for = {
         "hip": torch.version.hip,
         "cuda": torch.version.cuda,
         "xpu": torch.xpu.is_available(),
         "mps": torch.backends.mps.is_built(),
     }
-    backend = next((name for name, built in built_for.items() if built), "cpu")
-    _tell(torch_version=str(torch.__version__), backend=backend)
+    _tell(backend=next((name for name, built in built_for.items() if built), "cpu"))
 
     before = _boards_used_bytes()
     started, resident = time.perf_counter(), rss_bytes()
