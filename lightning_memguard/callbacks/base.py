@@ -38,7 +38,9 @@ class GuardCallback(Callback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._gather(trainer)
+        # A bundle gathers for all its members at once.
+        if any(callback is self for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            self._gather(trainer)
 
     @override
     def on_load_checkpoint(

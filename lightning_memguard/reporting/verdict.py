@@ -69,8 +69,11 @@ def _failure(run: Run) -> tuple[str, list[str]]:
 
     fatal = run.events[run.events["kind"] == "oom_fatal"]
     if not fatal.empty:
-        step, rank = fatal[["step", "rank"]].iloc[-1]
-        return f"The run ran out of memory{on(rank)} at step {step:,} and could not go on.", []
+        step, rank, time = fatal.iloc[-1][["step", "rank", "time"]]
+        times = run.samples.reindex(columns=["time"])["time"][run.samples["rank"] == rank]
+        # One sample closes a failed run. More mean that it was started again.
+        if times.gt(time).sum() <= 1:
+            return f"The run ran out of memory{on(rank)} at step {step:,} and could not go on.", []
     steps = [*run.samples["step"].tail(1), *run.events["step"].tail(1)]
     when = f" after step {max(steps):,.0f}" if steps else ""
     errors = {rank: end for rank, end in run.endings.items() if end not in (None, FINISHED)}

@@ -57,6 +57,7 @@ def chart_texts(page):
         (["leak"], {}, "finished with warnings. The update was unchanged. leak words"),
         (["oom_fatal"], {"end": MemoryError()}, "ran out of memory at step 1 and could not go on"),
         (["oom_fatal"], {"end": KILLED}, "ran out of memory at step 1"),
+        (["oom_fatal"], {"end": KeyError(), "time": 1e11}, "ended by an error"),
         ([], {"end": KeyError("a")}, "ended by an error after step 2. Error: KeyError: 'a'"),
         ([], {"end": KILLED}, "killed after step 2, or is still going."),
         (
