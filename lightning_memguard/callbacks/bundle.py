@@ -10,28 +10,44 @@ from typing_extensions import override
 from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard.callbacks.base import BUNDLE_KEY, BUNDLE_VERSION, GuardCallback
 
-_HOOKS = ["setup", "teardown", *(name for name in dir(Callback) if name.startswith("on_"))]
+_HOOKS = ["teardown", *(name for name in dir(Callback) if name.startswith("on_"))]
 _EVERY_STEP = [
     name for name in _HOOKS if "_batch_" in name or name.startswith(("on_before_", "on_after_"))
 ]
 
 
 class Bundle(GuardCallback):
-    """Forwards each hook to the members that override it, and nests their state."""
+    """Forwards each hook to the members that override it, and nests their state.
+
+    A member that is done with a per-step hook may set it to ``None`` on itself, as it could under
+    Lightning, and restore it in ``setup``.
+    """
 
     _keeps_all_events = True
 
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
         self._bundled = tuple(members)
+        self._route()
+
+    def _route(self) -> None:
         self._routes = {
-            name: tuple(member for member in members if _overrides(member, name)) for name in _HOOKS
+            name: tuple(member for member in self._bundled if _listens(member, name))
+            for name in _HOOKS
         }
         for name in _EVERY_STEP:
+            if getattr(self, name) is None:
+                delattr(self, name)
             # Lightning skips a hook that is not callable, and with it the profiler's bookkeeping,
             # which costs more than most of the members' hooks do.
-            if not self._routes[name] and getattr(type(self), name) is getattr(Bundle, name):
+            if not self._routes[name] and not _overrides(self, Bundle, name):
                 setattr(self, name, None)
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for member in self._bundled:
+            member.setup(trainer, pl_module, stage=stage)
+        self._route()
 
     @property
     @override
@@ -85,8 +101,12 @@ class Bundle(GuardCallback):
                 self._emit(trainer, "notice", f"{type(member).__name__}.{name} failed: {error!r}")
 
 
-def _overrides(member: GuardCallback, name: str) -> bool:
-    return name in vars(member) or getattr(type(member), name) is not getattr(GuardCallback, name)
+def _overrides(callback: GuardCallback, base: type, name: str) -> bool:
+    return name in vars(callback) or getattr(type(callback), name) is not getattr(base, name)
+
+
+def _listens(member: GuardCallback, name: str) -> bool:
+    return getattr(member, name) is not None and _overrides(member, GuardCallback, name)
 
 
 def _forwarder(name: str) -> Callable[..., None]:
@@ -94,6 +114,8 @@ def _forwarder(name: str) -> Callable[..., None]:
         for member in self._routes[name]:
             if hook := getattr(member, name):
                 hook(*args, **kwargs)
+            else:
+                self._route()
 
     forward.__name__ = name
     return forward
