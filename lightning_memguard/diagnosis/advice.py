@@ -123,7 +123,7 @@ def _check_shapes(sizes: Sizes) -> str:
 
 def _smaller_step(message: Message, facts: RunFacts) -> Iterator[str]:
     if not facts.guarded and not facts.in_optimizer_step:
-        if message.format.retry_safe or message.format.kind == "allocator":
+        if message.format.retry_safe:
             yield "Trainer(callbacks=[MemGuard()])  # runs a step that does not fit in pieces"
         yield "Trainer(accumulate_grad_batches=2)  # with half the batch_size"
 

@@ -22,6 +22,7 @@ def caused(error, cause):
     [
         *((name, True) for name in ("too large", "fragmented, HIP", "MPS", "XPU without free")),
         *((name, True) for name in ("async", "driver", "cuDNN", "cuBLAS", "NVML", "CPU")),
+        *((name, True) for name in ("async, cut by torch", "MemoryError", "NumPy")),
         *((name, False) for name in ("NCCL", "pinning", "cuFFT internal", "Level Zero", "fork")),
         *((name, False) for name in ("worker killed", "worker lost", "bus error", "shm full")),
     ],
