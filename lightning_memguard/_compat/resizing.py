@@ -1,0 +1,103 @@
+"""Lowers a DataLoader's workers between epochs, keeping its samples, their order and the RNG."""
+
+import copy
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+
+
+def why_fixed(loader: DataLoader[Any]) -> str | None:
+    """Why the worker count of this loader must be left alone, if it must."""
+    if isinstance(loader.dataset, IterableDataset):
+        return "the worker count decides what an IterableDataset yields"
+    if isinstance(loader.dataset, MapDataPipe):
+        return "the worker count decides how a DataPipe is sharded"
+    kind = type(loader)
+    if (kind.__iter__, kind._get_iterator) != (DataLoader.__iter__, DataLoader._get_iterator):
+        return f"{kind.__name__} iterates in a way of its own"
+    return None
+
+
+def batches_in_flight(loader: DataLoader[Any]) -> int:
+    """How many batches the loader asks its workers for in advance."""
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+class ResizedLoader:
+    """Changes a loader in place, and can put it back."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+        self._original = loader.num_workers, loader.prefetch_factor
+        self._read_ahead = batches_in_flight(loader)
+
+    def resize(self, num_workers: int, prefetch_factor: int) -> None:
+        """Apply from the next ``iter(loader)`` on. The current pass must be over."""
+        loader = self.loader
+        loader.num_workers, loader.prefetch_factor = num_workers, prefetch_factor
+        extra = self._read_ahead - batches_in_flight(loader)
+        vars(loader)["_get_iterator"] = functools.partial(_start_workers, loader, extra)
+        if loader._iterator is not None:
+            _replace_persistent_workers(loader, extra)
+
+    def restore(self) -> None:
+        """Give the loader its own settings back."""
+        loader = self.loader
+        loader.num_workers, loader.prefetch_factor = self._original
+        vars(loader).pop("_get_iterator", None)
+        _end_persistent_workers(loader)
+
+
+class _ReadAhead:
+    """Draws from a sampler at the very moments at which a deeper prefetch would have.
+
+    A sampler may draw random numbers as it goes, or go on where an unfinished epoch left it.
+    Reading less far ahead would then change the samples, and the numbers left for the model.
+    """
+
+    def __init__(self, sampler: Iterable[Any], extra: int) -> None:
+        self._sampler, self._extra = sampler, extra
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._buffered(iter(self._sampler))
+
+    def _buffered(self, indices: Iterator[Any]) -> Iterator[Any]:
+        ahead = deque(itertools.islice(indices, self._extra))
+        for index in indices:
+            ahead.append(index)
+            yield ahead.popleft()
+        yield from ahead
+
+
+def _start_workers(loader: DataLoader[Any], extra: int) -> Any:
+    return _with_sampler(loader, _ReadAhead(loader._index_sampler, extra))._get_iterator()
+
+
+def _replace_persistent_workers(loader: DataLoader[Any], extra: int) -> None:
+    # Starting workers draws a seed and reads the sampler, which the next pass of persistent ones
+    # would not have done. So they start idle, on a seed that follows from the old one.
+    idle = _with_sampler(loader, [])
+    idle.generator = torch.Generator().manual_seed(int(loader._iterator._base_seed))  # type: ignore[union-attr]
+    _end_persistent_workers(loader)
+    iterator = idle._get_iterator()
+    iterator._index_sampler = _ReadAhead(loader._index_sampler, extra)  # type: ignore[assignment]
+    loader._iterator = iterator
+
+
+def _end_persistent_workers(loader: DataLoader[Any]) -> None:
+    iterator: Any = loader._iterator
+    loader._iterator = None
+    if iterator is not None:
+        iterator._shutdown_workers()
+
+
+def _with_sampler(loader: DataLoader[Any], sampler: Iterable[Any]) -> DataLoader[Any]:
+    twin = copy.copy(loader)
+    del vars(twin)["_get_iterator"]
+    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
+    return twin

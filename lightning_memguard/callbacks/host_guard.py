@@ -1,0 +1,142 @@
+"""The callback that acts before the kernel kills a job for its host memory."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_memguard._compat.worker_errors import find_worker_death
+from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.callbacks.host_watch import HostWatch
+from lightning_memguard.options import check_choice
+from lightning_memguard.units import MIB, parse_bytes
+
+
+class HostGuard(GuardCallback):
+    """Warns and saves a checkpoint when host memory nears its limit, and relieves the pressure.
+
+    The kernel ends such a job with SIGKILL, which leaves no traceback and no checkpoint. Events:
+    ``host_pressure``, ``workers_reduced``, ``shared_memory_low`` and ``worker_died``.
+
+    Args:
+        limit: What this process and its DataLoader workers may use, in bytes or as ``"16GiB"``.
+            The limits of the machine and the job's cgroup apply in any case.
+        stop: Whether to end the fit cleanly after the checkpoint. With several ranks this adds one
+            small collective to each batch, so every rank must have it.
+        reduce_workers: Whether to halve ``num_workers`` and ``prefetch_factor`` from the next epoch
+            on, when the workers hold much of the memory. Samples and their order stay the same,
+            but random augmentation in the workers draws other numbers.
+
+    Raises:
+        ValueError: If an option has no valid value.
+
+    Example::
+
+        Trainer(callbacks=[HostGuard(limit="16GiB", stop=True)])
+    """
+
+    def __init__(
+        self,
+        *,
+        limit: int | float | str | None = None,
+        stop: bool = False,
+        reduce_workers: bool = True,
+    ) -> None:
+        super().__init__()
+        check_choice("stop", stop, True, False)
+        check_choice("reduce_workers", reduce_workers, True, False)
+        self._limit_bytes = None if limit is None else _limit_bytes(limit)
+        self._stop, self._reduce_workers = stop, reduce_workers
+        self._watch: HostWatch | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        self._watch = HostWatch(
+            trainer,
+            functools.partial(self._emit, trainer),
+            limit_bytes=self._limit_bytes,
+            stop=self._stop,
+            reduce_workers=self._reduce_workers,
+        )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.start_training()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.look_soon()
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.start_epoch()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.end_epoch()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._watch:
+            self._watch.after_training_batch(batch)
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._watch:
+            self._watch.after_batch(batch, dataloader_idx)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            if self._watch and (death := find_worker_death(exception)):
+                self._watch.explain_death(death)
+        finally:
+            self._close()
+
+    @override
+    def _gauges(self) -> Mapping[str, float]:
+        if self._limit_bytes is None:
+            return {}
+        reading = self._watch.last if self._watch else None
+        limits = [allowance.limit_bytes for allowance in reading.allowances] if reading else []
+        return {"host_limit_mib": min(limits, default=self._limit_bytes) / MIB}
+
+    def _close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()
+
+
+def _limit_bytes(limit: object) -> int:
+    size = parse_bytes(limit) if isinstance(limit, str) else limit
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 1 <= size < math.inf:
+        raise ValueError(
+            f"limit must be None, at least 1 byte or a size such as '16GiB'; got {limit!r}"
+        )
+    return int(size)

@@ -1,0 +1,126 @@
+"""``HostGuard``'s dealings with the loaders: what their queues take, and making them smaller."""
+
+import contextlib
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_memguard._compat.resizing import ResizedLoader, batches_in_flight, why_fixed
+from lightning_memguard.diagnosis import host_messages
+from lightning_memguard.probes.prefetch import (
+    Prefetch,
+    loaders_with_workers,
+    nth_loader,
+    prefetches,
+)
+from lightning_memguard.probes.process import SharedMemory
+
+_REMEASURE_S = 5.0
+
+
+class Queues:
+    """The batches that wait in the loaders of the current stage.
+
+    Args:
+        shared: Shared memory before any worker started.
+    """
+
+    def __init__(self, shared: SharedMemory | None) -> None:
+        self._room_bytes = shared.total_bytes - shared.used_bytes if shared else None
+        self._queues: list[Prefetch] = []
+        self._source: object = None
+        self._measured_at = 0.0
+
+    @property
+    def total_bytes(self) -> int:
+        """What the queues take when they are full."""
+        return sum(queue.total_bytes for queue in self._queues)
+
+    def measure(self, trainer: Trainer, batch: object, dataloader_idx: int) -> None:
+        """Size the queues by a batch: a loader's first, and a later one now and then."""
+        source, now = (trainer.state.stage, dataloader_idx), time.monotonic()
+        if source != self._source or now - self._measured_at >= _REMEASURE_S:
+            self._source, self._measured_at = source, now
+            loaders = _current_loaders(trainer)
+            if not trainer.training:
+                loaders = nth_loader(loaders, dataloader_idx)
+            self._queues = list(prefetches(loaders, batch))
+
+    def shortfall(self, shared: SharedMemory | None, local_ranks: int) -> str | None:
+        """A warning, if shared memory is too small for the queues or nearly full."""
+        if not self.total_bytes or shared is None or self._room_bytes is None:
+            return None
+        needed = self.total_bytes * local_ranks
+        if needed > self._room_bytes:
+            queue = max(self._queues, key=lambda queue: queue.total_bytes)
+            settings = f"num_workers={queue.num_workers}, prefetch_factor={queue.prefetch_factor}"
+            return host_messages.describe_shortfall(
+                queue.batch_bytes, needed, self._room_bytes, settings, local_ranks
+            )
+        if shared.used_bytes >= 0.9 * shared.total_bytes:
+            return host_messages.describe_full(shared)
+        return None
+
+
+class Reducer:
+    """Halves the workers and the prefetch of a fit's loaders, until ``restore``."""
+
+    def __init__(self) -> None:
+        self._resized: dict[int, ResizedLoader] = {}
+        self._halvings = 0
+
+    def obstacle(self, trainer: Trainer) -> str | None:
+        """Why the loaders that are running cannot be made smaller, if none of them can."""
+        reasons = [_obstacle(each) for each in loaders_with_workers(_current_loaders(trainer))]
+        if not reasons:
+            return "they do not belong to a plain DataLoader"
+        return reasons[0] if all(reasons) else None
+
+    def start_epoch(self, trainer: Trainer, *, halve: bool) -> list[str]:
+        """Make the loaders smaller, reloaded ones too. Returns the changes if told to halve."""
+        self._halvings += halve
+        if not self._halvings:
+            return []
+        stages = {"training": trainer.train_dataloader, "validation": trainer.val_dataloaders}
+        loaders = {
+            id(loader): (stage, loader)
+            for stage, nest in reversed(stages.items())
+            for loader in loaders_with_workers(nest)
+        }
+        for key in self._resized.keys() - loaders.keys():
+            self._resized.pop(key).restore()
+        changes = []
+        for key, (stage, loader) in reversed(loaders.items()):
+            halvings = halve if key in self._resized else self._halvings
+            if halvings and _obstacle(loader) is None:
+                workers, prefetch = loader.num_workers, loader.prefetch_factor or 1
+                resized = self._resized.setdefault(key, ResizedLoader(loader))
+                # Never to 0: the dataset would then draw from the model's random numbers.
+                resized.resize(max(workers >> halvings, 1), max(prefetch >> halvings, 1))
+                changes.append(
+                    f"the {stage} loader from num_workers={workers}, prefetch_factor={prefetch} "
+                    f"to {loader.num_workers} and {loader.prefetch_factor}"
+                )
+        return changes if halve else []
+
+    def restore(self) -> None:
+        """Put every loader back, even if a worker's death interrupts one."""
+        with contextlib.ExitStack() as stack:
+            while self._resized:
+                stack.callback(self._resized.popitem()[1].restore)
+
+
+def _obstacle(loader: DataLoader[Any]) -> str | None:
+    if batches_in_flight(loader) == 1:
+        return "one worker and one batch are the least that keeps the random numbers apart"
+    return why_fixed(loader)
+
+
+def _current_loaders(trainer: Trainer) -> object:
+    if trainer.training:
+        return trainer.train_dataloader
+    if trainer.predicting:
+        return trainer.predict_dataloaders
+    return trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders

@@ -1,0 +1,221 @@
+"""``HostGuard``'s watch over one call of the Trainer."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat import peers
+from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
+from lightning_memguard.callbacks.host_loaders import Queues, Reducer
+from lightning_memguard.diagnosis import host_messages
+from lightning_memguard.diagnosis.pressure import (
+    LONGEST_PAUSE_S,
+    Pressure,
+    PressureTrend,
+    loading_is_large,
+)
+from lightning_memguard.events import EventKind
+from lightning_memguard.probes.host import HostProbe, HostReading
+from lightning_memguard.recovery.checkpoint import can_save_alone, save_checkpoint
+
+_CHECKPOINT = "host_pressure"
+_HORIZON_BATCHES = 4
+
+
+class HostWatch:
+    """Looks at host memory after batches, and acts on what it sees."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        emit: Callable[[EventKind, str], None],
+        *,
+        limit_bytes: int | None,
+        stop: bool,
+        reduce_workers: bool,
+    ) -> None:
+        self._trainer, self._emit = trainer, emit
+        self._fitting = trainer.state.fn == "fit"
+        self._stops = stop and self._fitting
+        self._reduces = reduce_workers and self._fitting
+        self._probe, self._trend, self._reducer = HostProbe(limit_bytes), PressureTrend(), Reducer()
+        self._batches = 0
+        self._next_look = self._read_at = 0.0
+        self._global_step = 0
+        self._at_optimizer_step = self._epoch_ended = False
+        self._alarmed = self._owes_checkpoint = self._wants_fewer = False
+        self._told_shared = self._told_failure = False
+        self.last: HostReading | None = None
+        with self._contained():
+            # Lightning's barrier after `setup` keeps this apart from any rank's claim.
+            peers.release(_CHECKPOINT)
+            self._read()
+        self._first = self.last
+        self._queues = Queues(self.last.shared if self.last else None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the callback is part of no run."""
+        return type(None), ()
+
+    def look_soon(self) -> None:
+        """Look after the next batch, whenever the last look was."""
+        self._next_look = 0.0
+
+    def start_training(self) -> None:
+        self._global_step = self._trainer.global_step
+        self.look_soon()
+
+    def after_batch(self, batch: object, dataloader_idx: int) -> None:
+        self._batches += 1
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + LONGEST_PAUSE_S
+            with self._contained():
+                self._queues.measure(self._trainer, batch, dataloader_idx)
+            with self._contained():
+                self._look()
+
+    def after_training_batch(self, batch: object) -> None:
+        step = self._trainer.global_step
+        self._at_optimizer_step, self._global_step = step != self._global_step, step
+        self.after_batch(batch, 0)
+        if self._owes_checkpoint and self._at_optimizer_step:
+            self._emit("notice", f"host memory is short. {self._save()}")
+        if self._stops:
+            self._stop_if_alarmed()
+
+    def end_epoch(self) -> None:
+        self._epoch_ended = True
+        if self._stops:
+            self._stop_if_alarmed()
+        if self._alarmed and self._reduces and not self._wants_fewer:
+            with self._contained():
+                self._look()
+
+    def start_epoch(self) -> None:
+        # The workers of a fit's first epoch have started already.
+        if self._epoch_ended:
+            halve, self._wants_fewer = self._wants_fewer, False
+            with self._contained():
+                if changes := self._reducer.start_epoch(self._trainer, halve=halve):
+                    epoch = self._trainer.current_epoch
+                    self._emit("workers_reduced", host_messages.describe_reduction(epoch, changes))
+
+    def explain_death(self, death: RuntimeError) -> None:
+        """Report a dead worker, and add the report to the error that the user will see."""
+        last, age_s = self.last, time.monotonic() - self._read_at
+        if last is None or self._first is None:
+            return
+        with self._contained():
+            killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
+            text = host_messages.describe_death(worker_exit_code(death), last, age_s, killed)
+            # In the message rather than a note: Python 3.10 has none, and logs often drop them.
+            death.args = (f"{death}\n[memguard] {text}",)
+            self._emit("worker_died", text)
+
+    def close(self) -> None:
+        self._reducer.restore()
+
+    def _read(self, **options: bool) -> HostReading:
+        self.last, self._read_at = self._probe.read(**options), time.monotonic()
+        return self.last
+
+    def _look(self) -> None:
+        trainer = self._trainer
+        horizon = _HORIZON_BATCHES + trainer.accumulate_grad_batches
+        reading = self._read(with_workers=self._alarmed and self._reduces)
+        self._trend.add(self._batches, reading)
+        pressure = self._trend.pressure(horizon)
+        if pressure and not self._alarmed:
+            # Between measurements the workers' memory is an estimate.
+            reading = self._read(with_workers=True, fresh=True)
+            self._trend.add(self._batches, reading)
+            pressure = self._trend.pressure(horizon)
+        if pressure:
+            self._act(pressure, reading)
+        if not self._alarmed:
+            self._next_look = time.monotonic() + self._trend.pause_s(horizon)
+        warning = self._queues.shortfall(reading.shared, trainer.num_devices)
+        if warning and not self._told_shared:
+            self._told_shared = True
+            self._emit("shared_memory_low", warning)
+
+    def _act(self, pressure: Pressure, reading: HostReading) -> None:
+        queued = self._queues.total_bytes
+        large = loading_is_large(reading, pressure, queued)
+        obstacle = self._reducer.obstacle(self._trainer) if large and self._reduces else None
+        reduces = large and self._reduces and obstacle is None
+        self._wants_fewer |= reduces
+        if self._alarmed:
+            return
+        self._alarmed = True
+        lines = [host_messages.describe_pressure(pressure, reading, queued)]
+        if self._fitting:
+            lines.append(self._save())
+        if self._stops:
+            lines.append(
+                "Training stops at the next optimizer step that min_epochs and min_steps allow."
+            )
+        elif reduces:
+            lines.append("The next epoch, if there is one, runs with fewer workers.")
+        elif large:
+            why = f" HostGuard leaves the workers alone: {obstacle}." if obstacle else ""
+            lines.append(f"{host_messages.FEWER_WORKERS}.{why}")
+        else:
+            lines.append(
+                "Ask for more memory, or keep less in it; a `leak` event names what grows."
+            )
+        self._emit("host_pressure", "\n  ".join(lines))
+
+    def _save(self) -> str:
+        """Save the run's one checkpoint, or put that off. Returns what to tell the user."""
+        if not can_save_alone(self._trainer):
+            if self._stops:
+                return "All ranks save a checkpoint as they stop."
+            return (
+                "No checkpoint was saved, as this strategy needs every rank for it. "
+                "HostGuard(stop=True) has the ranks save together and stop."
+            )
+        self._owes_checkpoint = not self._at_optimizer_step
+        if self._owes_checkpoint:
+            return "A checkpoint follows at the next optimizer step."
+        # Ranks that share a limit reach it together, and writing takes memory too.
+        if not peers.claim(_CHECKPOINT):
+            return "Another rank has taken on the checkpoint; its event has the path."
+        try:
+            return f"Saved a checkpoint to {save_checkpoint(self._trainer, _CHECKPOINT)}"
+        except Exception as error:
+            if is_worker_death(error):
+                raise
+            peers.release(_CHECKPOINT)
+            return f"The checkpoint could not be saved: {error!r}"
+
+    def _stop_if_alarmed(self) -> None:
+        """Every rank gets here equally often, so that they can vote."""
+        trainer = self._trainer
+        ready = self._alarmed and self._at_optimizer_step
+        if trainer.world_size > 1:
+            ready = trainer.strategy.reduce_boolean_decision(ready, all=False)
+        if not ready:
+            return
+        self._stops, trainer.should_stop = False, True
+        if not can_save_alone(trainer):
+            path = f"{trainer.default_root_dir}/{_CHECKPOINT}.ckpt"
+            trainer.save_checkpoint(path)
+            self._emit("notice", f"host memory is short. Saved a checkpoint to {path}")
+        elif not self._alarmed:
+            self._emit("notice", "training stops, as another rank is short of host memory.")
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # torch raises this from a signal handler, and so also in the middle of our code.
+            if is_worker_death(error):
+                raise
+            if not self._told_failure:
+                self._told_failure = True
+                self._emit("notice", f"HostGuard failed and will keep trying: {error!r}")

@@ -1,0 +1,240 @@
+"""``StallWatchdog``'s thread, which watches one call of the Trainer."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import psutil
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat import frames, peers
+from lightning_memguard._compat.frames import Stack
+from lightning_memguard.diagnosis import stall
+from lightning_memguard.diagnosis.stall import Stall, Standing
+from lightning_memguard.events import EventKind
+from lightning_memguard.probes.process import shared_memory
+from lightning_memguard.probes.worker_stacks import WorkerStacks
+from lightning_memguard.probes.workers import worker_pids
+
+T = TypeVar("T")
+Edge = Literal["set-up", "boundary", "in", "after"]
+
+# As timeout(1) exits.
+ABORT_EXIT_CODE = 124
+_TOPIC = "stall"
+_PRUNE_S = 30.0
+_BLOCKED_S = 10.0
+_GRACE_FOR_RANKS_S = 5.0
+_STAGES = {
+    "train": "training",
+    "sanity_check": "sanity-check",
+    "validate": "validation",
+    "test": "test",
+    "predict": "prediction",
+}
+
+
+class StallWatch:
+    """Reports when the marks that the hooks leave stop changing."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        emit: Callable[[EventKind, str], None],
+        *,
+        timeout_s: float | None,
+        abort: bool,
+    ) -> None:
+        self._trainer, self._emit = trainer, emit
+        self._timeout_s, self._aborts = timeout_s, abort
+        self._distributed = trainer.world_size > 1
+        self._main = threading.get_ident()
+        self._batches_in_loop = self._training_batches = 0
+        self._ended: list[tuple[int, int]] = []
+        self._longest_pause_s = self._not_before_s = 0.0
+        self._posted = Standing()
+        # A new tuple for every mark, so that its identity shows progress.
+        self._mark: tuple[Edge, int] = ("set-up", 0)
+        if trainer.state.fn != "fit":
+            self.boundary()  # No later hook comes before the workers start.
+        self._stacks: WorkerStacks | None = None
+        try:
+            self._stacks = WorkerStacks()
+        except OSError as error:
+            emit("notice", f"StallWatchdog will not be able to show workers' stacks: {error!r}")
+        self._post(self._posted)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="memguard-stall", daemon=True)
+        self._thread.start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the callback is part of no run."""
+        return type(None), ()
+
+    def boundary(self) -> None:
+        self._batches_in_loop = 0
+        self._mark = ("boundary", self._batches_in_loop)
+
+    def start_batch(self, batch_idx: int) -> None:
+        self._mark = ("in", batch_idx)
+
+    def end_batch(self, batch_idx: int) -> None:
+        self._batches_in_loop += 1
+        self._mark = ("after", batch_idx)
+
+    def start_training_batch(self, batch_idx: int) -> None:
+        self._training_batches = batch_idx + 1
+        self._mark = ("in", batch_idx)
+
+    def end_epoch(self) -> None:
+        self.boundary()
+        if self._distributed and self._training_batches:
+            # Uneven ranks drift apart for many epochs before one hangs, so the first is kept.
+            ended = (self._trainer.current_epoch, self._training_batches)
+            self._ended = [*self._ended[:1], *self._ended[1:][-2:], ended]
+            self._post(Standing(ended=self._ended))
+        self._training_batches = 0
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(3 * _BLOCKED_S)
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as error:
+            self._emit("notice", f"StallWatchdog failed and watches this run no more: {error!r}")
+        finally:
+            if self._stacks:
+                self._stacks.close()
+
+    def _watch(self) -> None:
+        shortest_s = self._timeout_s or stall.USUAL_PATIENCE_S
+        tick_s = min(max(shortest_s / 20, 0.005), 2.0)
+        mark, idle_s, reported = self._mark, 0.0, False
+        ticked = pruned = time.monotonic()
+        # `interrupted`, because an error in another callback's `on_exception` skips ours.
+        while not self._closed.wait(tick_s) and not self._trainer.interrupted:
+            now = time.monotonic()
+            # A longer gap means that the whole process was suspended, which is no stall.
+            elapsed_s, ticked = min(now - ticked, tick_s + 1), now
+            if self._mark is not mark:
+                self._longest_pause_s = max(self._longest_pause_s, idle_s)
+                mark, idle_s, reported, self._not_before_s = self._mark, 0.0, False, 0.0
+                self._tell_ranks(Standing(ended=self._ended))
+            else:
+                idle_s += elapsed_s
+                # From half-way on, so that the ranks know of each other when the first reports.
+                if idle_s >= shortest_s / 2 and not reported:
+                    reported = self._examine(mark, idle_s)
+            if self._stacks and now - pruned >= _PRUNE_S:
+                pruned = now
+                self._stacks.prune()
+
+    def _examine(self, mark: tuple[Edge, int], idle_s: float) -> bool:
+        """Report a stall if the pause is one. Returns whether it was."""
+        stack = _stack_of(self._main)
+        if frames.is_in_debugger(stack):
+            return False
+        own = self._standing(mark, stack)
+        self._tell_ranks(own)
+        if idle_s < max(own.patience_s, self._not_before_s):
+            return False
+        ranks = self._ask_ranks()
+        if self._timeout_s is None and own.wait != "data":
+            # Another rank may be compiling, or writing the checkpoint.
+            self._not_before_s = max((rank.patience_s for rank in ranks.values()), default=0.0)
+            if idle_s < self._not_before_s:
+                return False
+        if ranks:
+            ranks[self._trainer.global_rank] = own
+        workers = self._stacks.collect() if self._stacks and own.wait == "data" else []
+        seen = Stall(idle_s, own, stack, workers, ranks, shared_memory(), "cv2" in sys.modules)
+        message = stall.describe_stall(seen)
+        if self._aborts and self._mark is mark and not self._closed.is_set():
+            self._abort(message)
+        self._emit("stall", message)
+        return True
+
+    def _standing(self, mark: tuple[Edge, int], stack: Stack) -> Standing:
+        trainer, (edge, batch_idx) = self._trainer, mark
+        wait = stall.what_waits(stack, in_batch=edge == "in", distributed=self._distributed)
+        steady = self._batches_in_loop > 0 and (edge == "in" or wait == "data")
+        patience_s = stall.default_patience_s(
+            stack, steady=steady, longest_pause_s=self._longest_pause_s
+        )
+        if self._timeout_s is not None:
+            # Building the model and the optimizer is no lack of progress yet.
+            patience_s = max(patience_s, self._timeout_s) if edge == "set-up" else self._timeout_s
+        stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), "")
+        if edge == "set-up":
+            place = "during set-up"
+        elif edge == "boundary":
+            which = "next" if trainer.training and self._training_batches else "first"
+            place = f"before the {which} {stage} batch" if wait == "data" else "between the loops"
+        else:
+            place = f"{edge} {stage} batch {batch_idx}"
+        running = None
+        if trainer.state.fn == "fit" and edge != "set-up":
+            place += f" of epoch {trainer.current_epoch}"
+            batches = self._training_batches
+            more = not trainer.is_last_batch and batches < trainer.num_training_batches
+            goes_on = edge == "after" and trainer.training and not trainer.should_stop and more
+            running = trainer.current_epoch, batches + (goes_on and wait == "ranks")
+        return Standing(place, wait, patience_s, self._ended, running)
+
+    def _post(self, standing: Standing) -> None:
+        self._posted = standing
+        if self._distributed:
+            peers.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(standing)))
+
+    def _tell_ranks(self, standing: Standing) -> None:
+        if self._distributed and standing != self._posted:
+            _unless_blocked(lambda: self._post(standing))
+
+    def _ask_ranks(self) -> dict[int, Standing]:
+        if not self._distributed:
+            return {}
+        posts = _unless_blocked(lambda: peers.read_posts(_TOPIC, self._trainer.world_size))
+        return {rank: Standing(**json.loads(post)) for rank, post in enumerate(posts or [])}
+
+    def _abort(self, message: str) -> None:
+        """End the process. An exception would not reach a thread that hangs in native code."""
+        try:
+            ending = f"Ending the process with exit code {ABORT_EXIT_CODE}."
+            _unless_blocked(lambda: self._emit("stall", f"{message}\n  {ending}"))
+            _unless_blocked(sys.stdout.flush)
+            if self._distributed:
+                # A launcher kills every rank as soon as one ends. Let the others report first.
+                time.sleep(_GRACE_FOR_RANKS_S)
+            if self._stacks:
+                self._stacks.close()
+            # A worker that hangs would never notice that its parent is gone.
+            for pid in worker_pids():
+                with contextlib.suppress(psutil.Error):
+                    psutil.Process(pid).kill()
+        finally:
+            os._exit(ABORT_EXIT_CODE)
+
+
+def _stack_of(thread: int) -> Stack:
+    frame = sys._current_frames().get(thread)
+    return traceback.extract_stack(frame) if frame else []
+
+
+def _unless_blocked(call: Callable[[], T]) -> T | None:
+    """Give up on a call that needs a lock, of the store or a stream, that the hung thread holds."""
+    results: list[T] = []
+    helper = threading.Thread(
+        target=lambda: results.append(call()), name="memguard-stall-call", daemon=True
+    )
+    helper.start()
+    helper.join(_BLOCKED_S)
+    return results[0] if results else None

@@ -1,0 +1,118 @@
+"""The callback that says where a run is stuck."""
+
+import functools
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.callbacks.stall_watch import StallWatch
+from lightning_memguard.options import check_choice, check_positive
+
+
+class StallWatchdog(GuardCallback):
+    """Gives one ``stall`` event when a run stops making progress.
+
+    The event says whether the run waits on data, on its own step or on other ranks, names known
+    causes, and holds the stacks of the main thread and of the stuck DataLoader workers.
+
+    Args:
+        timeout: Seconds in which no batch or loop starts or ends. By default 5 minutes, with more
+            for first batches, the work between epochs, compilation and checkpoints, and for a run
+            that has come back from long pauses before.
+        abort: Whether to end the process after the event, with exit code 124, so that a scheduler
+            can requeue the job. No checkpoint is saved and no hook runs.
+
+    Raises:
+        ValueError: If an option has no valid value.
+
+    Example::
+
+        Trainer(callbacks=[StallWatchdog(timeout=600, abort=True)])
+    """
+
+    def __init__(self, *, timeout: float | None = None, abort: bool = False) -> None:
+        super().__init__()
+        if timeout is not None:
+            check_positive("timeout", timeout)
+        check_choice("abort", abort, True, False)
+        self._timeout_s, self._abort = timeout, abort
+        self._watch: StallWatch | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        emit = functools.partial(self._emit, trainer)
+        self._watch = StallWatch(trainer, emit, timeout_s=self._timeout_s, abort=self._abort)
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.boundary()
+
+    on_train_start = on_train_epoch_start = on_train_end = on_fit_start
+    on_validation_start = on_validation_epoch_end = on_validation_end = on_fit_start
+    on_test_start = on_test_epoch_end = on_test_end = on_fit_start
+    on_predict_start = on_predict_epoch_end = on_predict_end = on_fit_start
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.end_epoch()
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._watch:
+            self._watch.start_training_batch(batch_idx)
+
+    @override
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._watch:
+            self._watch.start_batch(batch_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._watch:
+            self._watch.end_batch(batch_idx)
+
+    on_train_batch_end = on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+        super().on_fit_end(trainer, pl_module)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()

@@ -1,0 +1,89 @@
+"""Reads every limit on host memory, and how much of each is used."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from lightning_memguard.probes.budget import Budgeted
+from lightning_memguard.probes.cgroup import job_memory
+from lightning_memguard.probes.process import SharedMemory, machine_memory, rss_bytes, shared_memory
+from lightning_memguard.probes.workers import private_bytes, worker_pids
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """One limit, and the use that counts against it."""
+
+    source: Literal["machine", "cgroup", "option"]
+    used_bytes: int
+    limit_bytes: int
+
+    @property
+    def fraction(self) -> float:
+        return self.used_bytes / self.limit_bytes
+
+
+@dataclass(frozen=True)
+class HostReading:
+    """Host memory at one moment. ``workers_bytes`` is their private memory, if it was read."""
+
+    allowances: tuple[Allowance, ...]
+    process_bytes: int
+    workers_bytes: int | None = None
+    shared: SharedMemory | None = None
+    oom_kills: int | None = None
+
+    @property
+    def fullest(self) -> Allowance:
+        return max(self.allowances, key=lambda allowance: allowance.fraction)
+
+
+class HostProbe:
+    """Reads the machine, the cgroup and, against ``limit_bytes``, this process and its workers."""
+
+    def __init__(self, limit_bytes: int | None) -> None:
+        self._limit_bytes = limit_bytes
+        self._measured = Budgeted(_measure_workers, share=0.003, burst_s=0.05)
+
+    def read(self, *, with_workers: bool = False, fresh: bool = False) -> HostReading:
+        """Take a reading.
+
+        Args:
+            with_workers: Include the workers even if no limit needs them.
+            fresh: Measure the workers now, which is slow, rather than estimate them.
+        """
+        machine, job, process = machine_memory(), job_memory(), rss_bytes()
+        workers = self._workers(fresh) if with_workers or self._limit_bytes else None
+        used = machine.total_bytes - machine.available_bytes
+        allowances = [Allowance("machine", used, machine.total_bytes)]
+        if job is not None:
+            allowances.append(Allowance("cgroup", job.used_bytes, job.limit_bytes))
+        if self._limit_bytes:
+            allowances.append(Allowance("option", process + (workers or 0), self._limit_bytes))
+        kills = job.oom_kills if job else None
+        return HostReading(tuple(allowances), process, workers, shared_memory(), kills)
+
+    def _workers(self, fresh: bool) -> int | None:
+        """The last measurement, plus what the workers' RSS, which is cheap, has gained since."""
+        pids = worker_pids()
+        if not pids:
+            return 0
+        measured_pids, private, resident = self._measured(fresh=fresh)
+        if measured_pids != pids:
+            _, private, resident = self._measured(fresh=True)
+        return None if private is None else max(private + _resident_bytes(pids) - resident, 0)
+
+
+def _measure_workers() -> tuple[list[int], int | None, int]:
+    pids = worker_pids()
+    return pids, private_bytes(pids), _resident_bytes(pids)
+
+
+def _resident_bytes(pids: list[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total

@@ -1,0 +1,1 @@
+"""HostGuard and StallWatchdog."""

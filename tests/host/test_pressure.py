@@ -1,0 +1,218 @@
+import copy
+import os
+import pickle
+
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+from lightning_memguard import HostGuard
+from lightning_memguard.callbacks import host_watch
+from lightning_memguard.diagnosis.pressure import PressureTrend
+from lightning_memguard.probes import host
+from lightning_memguard.probes.host import Allowance, HostReading
+from lightning_memguard.probes.process import MachineMemory, rss_bytes
+from lightning_memguard.units import GIB, MIB
+from tests.host.data import Rows
+from tests.host.tools import Model, OtherModel, Validated, kinds, of_kind, set_cgroup
+from tests.support.isolation import run_isolated
+from tests.support.ranks import run_ranks
+from tests.support.trainers import quiet_trainer
+
+
+@pytest.fixture(autouse=True)
+def _roomy_machine(monkeypatch):
+    monkeypatch.setattr(host, "machine_memory", lambda: MachineMemory(64 * GIB, 60 * GIB))
+    monkeypatch.setattr(host, "job_memory", lambda: None)
+
+
+def trend_of(*used_mib, limit_mib=1000):
+    trend = PressureTrend()
+    for batch, used in enumerate(used_mib):
+        trend.add(batch, HostReading((Allowance("cgroup", used * MIB, limit_mib * MIB),), 0))
+    return trend
+
+
+@pytest.mark.parametrize(
+    ("used_mib", "pressed"),
+    [
+        ((900,), True),
+        ((899, 899, 899, 899), False),
+        ((300, 400, 500, 600), True),
+        ((570, 580, 590, 600), False),
+        ((100, 500, 800, 801), False),  # warm-up
+        ((400, 401, 402, 850), False),  # one jump
+        ((500, 850, 500, 850), False),  # ragged batches
+    ],
+)
+def test_pressure_is_ninety_percent_or_a_steady_rise(used_mib, pressed):
+    assert (trend_of(*used_mib).pressure(horizon=5) is not None) == pressed
+
+
+def test_looks_come_sooner_as_room_shrinks():
+    roomy, tight, rising = trend_of(9, 9, limit_mib=64_000), trend_of(700, 700), trend_of(300, 400)
+    assert roomy.pause_s(5) > tight.pause_s(5) > rising.pause_s(5) == 0
+
+
+@pytest.mark.parametrize("limit", [0, -1, True, "lots", "0", float("nan"), float("inf"), 0.9, [1]])
+def test_a_bad_limit_is_refused(limit):
+    with pytest.raises(ValueError, match="16GiB"):
+        HostGuard(limit=limit)
+
+
+def grow_towards_the_limit(folder):
+    quiet_trainer(max_steps=1).fit(Model(), DataLoader(Rows()))
+    limit, kept = rss_bytes() + 300 * MIB, []
+    guard = HostGuard(limit=limit, stop=True)
+    model = Model(lambda _: kept.append(np.ones(40 * MIB, np.uint8)))
+    quiet_trainer(guard, default_root_dir=folder).fit(model, DataLoader(Rows(14)))
+    return guard.events, rss_bytes() / limit
+
+
+def test_real_growth_is_stopped_before_ninety_percent(tmp_path):
+    (event,), fraction = run_isolated(grow_towards_the_limit, tmp_path)
+    (checkpoint,) = tmp_path.glob("*.ckpt")
+    assert event.kind == "host_pressure"
+    assert "grows by" in event.message
+    assert str(checkpoint) in event.message
+    assert fraction < 0.9
+
+
+def test_a_healthy_run_hears_nothing(tmp_path):
+    guard = HostGuard(limit="60GiB")
+    quiet_trainer(guard, max_epochs=2).fit(Model(), DataLoader(Rows(), num_workers=2))
+    assert guard.events == []
+    assert list(tmp_path.iterdir()) == []
+    assert guard._gauges() == {"host_limit_mib": 60 * 1024}
+
+
+@pytest.mark.parametrize("source", ["machine", "cgroup", "limit"])
+def test_each_limit_gives_one_event_and_one_checkpoint(source, tmp_path, monkeypatch):
+    if source == "machine":
+        monkeypatch.setattr(host, "machine_memory", lambda: MachineMemory(64 * GIB, GIB))
+    set_cgroup(monkeypatch, 950 if source == "cgroup" else 10)
+    guard = HostGuard(limit="1MiB" if source == "limit" else "60GiB")
+    trainer = quiet_trainer(guard, max_epochs=2)
+    trainer.fit(Model(), DataLoader(Rows()))
+    (event,) = guard.events
+    assert source in event.message.splitlines()[0]
+    assert len(list(tmp_path.glob("*.ckpt"))) == 1
+    assert trainer.global_step == 16
+
+
+def test_the_checkpoint_and_the_stop_wait_for_the_optimizer(tmp_path):
+    guard, model = HostGuard(limit=1, stop=True), Model()
+    quiet_trainer(guard, accumulate_grad_batches=3).fit(model, DataLoader(Rows()))
+    (path,) = tmp_path.glob("*.ckpt")
+    assert kinds(guard) == ["host_pressure", "notice"]
+    assert str(path) in guard.events[1].message
+    assert len(model.seen) == 3
+    assert torch.equal(torch.load(path)["state_dict"]["layer.bias"], model.layer.bias)
+
+
+def test_pressure_in_validation_saves_at_once_and_resumes(tmp_path, monkeypatch):
+    def fill_up(model):
+        set_cgroup(monkeypatch, 950 if model.trainer.validating else 10)
+
+    guard, loader = HostGuard(), DataLoader(Rows(4))
+    quiet_trainer(guard).fit(Validated(fill_up), loader, loader)
+    (path,) = tmp_path.glob("*.ckpt")
+    assert str(path) in of_kind(guard, "host_pressure")[0].message
+    resumed, trainer = Validated(), quiet_trainer(max_epochs=2)
+    trainer.fit(resumed, loader, loader, ckpt_path=path)
+    assert resumed.column(0) == [0, 1, 2, 3]
+    assert trainer.global_step == 8
+
+
+@pytest.mark.parametrize("call", ["validate", "test", "predict"])
+def test_other_stages_only_warn(call, tmp_path):
+    guard, model = HostGuard(limit=1, stop=True), Validated()
+    getattr(quiet_trainer(guard), call)(model, DataLoader(Rows()))
+    assert kinds(guard) == ["host_pressure"]
+    assert len(model.seen) == 8
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_checkpoint_that_fails_ends_no_run(tmp_path):
+    (tmp_path / "file").touch()
+    guard = HostGuard(limit=1)
+    trainer = quiet_trainer(guard, default_root_dir=tmp_path / "file" / "folder")
+    trainer.fit(Model(), DataLoader(Rows()))
+    assert "could not be saved" in guard.events[0].message
+    assert trainer.global_step == 8
+
+
+def test_a_failing_probe_is_reported_once(monkeypatch):
+    monkeypatch.setattr(host, "job_memory", lambda: 1 / 0)
+    guard = HostGuard()
+    quiet_trainer(guard).fit(Model(), DataLoader(Rows()))
+    assert kinds(guard) == ["notice"]
+
+
+def test_it_pickles_in_mid_run_and_fits_again_in_the_other_namespace():
+    guard, copies = HostGuard(limit=1), []
+    model = Model(lambda _: copies.append(copy.deepcopy(pickle.loads(pickle.dumps(guard)))))
+    quiet_trainer(guard).fit(model, DataLoader(Rows(2)))
+    quiet_trainer(copies[-1], namespace=pytorch_lightning).fit(OtherModel(), DataLoader(Rows(2)))
+    assert kinds(copies[-1]) == ["host_pressure"] * 2
+
+
+class Sharded(Model):
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.SGD, lr=1e-3)
+
+
+def fits_on_two_ranks(folder):
+    host.machine_memory = lambda: MachineMemory(64 * GIB, 60 * GIB)
+    host.job_memory = lambda: None
+    one_rank = 1 if os.environ["RANK"] == "1" else None
+    results = {}
+    for name, guard, model in [
+        ("unguarded", None, Model()),
+        ("one", HostGuard(limit=one_rank), Model()),
+        ("both", HostGuard(limit=1), Model()),
+        ("stop", HostGuard(limit=one_rank, stop=True), Model()),
+        ("sharded", HostGuard(limit=one_rank), Sharded()),
+        ("sharded-stop", HostGuard(limit=one_rank, stop=True), Sharded()),
+    ]:
+        trainer = quiet_trainer(
+            *filter(None, [guard]), strategy="ddp", devices=2, default_root_dir=folder / name
+        )
+        counts = []
+        model.each = lambda _, counts=counts: counts.append(
+            torch.distributed.group.WORLD._get_sequence_number_for_group()
+        )
+        trainer.fit(model, DataLoader(Rows()))
+        results[name] = trainer.global_step, counts[-1] - counts[0], guard and guard.events
+    return results
+
+
+def test_ranks(tmp_path):
+    first, second = run_ranks(fits_on_two_ranks, tmp_path)
+    saved = {name: len(list((tmp_path / name).glob("*.ckpt"))) for name in first}
+    assert saved == {
+        "unguarded": 0,
+        "one": 1,
+        "both": 1,
+        "stop": 1,
+        "sharded": 0,
+        "sharded-stop": 1,
+    }
+    for rank in first, second:
+        # As many steps, and as many collectives.
+        assert rank["one"][:2] == rank["both"][:2] == rank["unguarded"][:2]
+        assert rank["stop"][0] == rank["sharded-stop"][0] == 1
+    assert [(event.kind, event.rank) for event in first["one"][2]] == [("host_pressure", 1)]
+    assert "stop=True" in second["sharded"][2][0].message
+
+
+def test_the_horizon_covers_an_accumulation_window(monkeypatch):
+    monkeypatch.setattr(host_watch, "LONGEST_PAUSE_S", 0)
+    monkeypatch.setattr(PressureTrend, "pause_s", lambda *_: 0)
+    guard = HostGuard(stop=True)
+    model = Model(lambda model: set_cgroup(monkeypatch, 50 * len(model.seen)))
+    quiet_trainer(guard, accumulate_grad_batches=8).fit(model, DataLoader(Rows(32)))
+    assert 50 * len(model.seen) < 1000

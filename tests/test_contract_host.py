@@ -1,0 +1,89 @@
+"""The private names behind HostGuard and StallWatchdog. `tests/host` covers their effects."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from lightning_memguard._compat import frames, peers, worker_errors
+from lightning_memguard._compat.children import ChildHook
+from lightning_memguard._compat.resizing import ResizedLoader
+from tests.host.data import Rows, leave_trace
+from tests.support import isolation  # noqa: F401  Sets the preload of the one fork server.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_hook_runs_in_children_until_it_is_removed(tmp_path):
+    def start(method):
+        child = multiprocessing.get_context(method).Process(target=os.getpid)
+        child.start()
+        child.join()
+        return Path(tmp_path, str(child.pid))
+
+    hook = ChildHook(leave_trace, str(tmp_path))
+    try:
+        assert [start(method).read_text() for method in ("fork", "forkserver")] == ["True", "False"]
+    finally:
+        hook.remove()
+    assert not any(start(method).exists() for method in ("fork", "forkserver"))
+
+
+def test_a_resized_loader_reads_its_sampler_as_far_ahead_as_before():
+    class Counting:
+        drawn = 0
+
+        def __iter__(self):
+            while self.drawn < 19:
+                self.drawn += 1
+                yield self.drawn
+
+    loader = DataLoader(Rows(20), sampler=Counting(), num_workers=2, prefetch_factor=3)
+    ResizedLoader(loader).resize(1, 1)
+    batches = iter(loader)
+    assert (len(batches._workers), loader.sampler.drawn) == (1, 6)
+    assert (next(batches)[0, 0], loader.sampler.drawn) == (1, 7)
+
+
+def test_the_store_takes_posts_and_claims():
+    assert (peers.read_posts("topic", 1), peers.claim("task")) == ([], True)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        peers.post("topic", 0, "word")
+        assert (peers.read_posts("topic", 1), peers.read_posts("topic", 2)) == (["word"], [])
+        assert [peers.claim("task"), peers.claim("task")] == [True, False]
+        peers.release("task")
+        assert peers.claim("task")
+    finally:
+        dist.destroy_process_group()
+
+
+def test_frames_of_loading_and_backward():
+    stacks = []
+    next(iter(DataLoader(Rows(at=0, call=lambda: stacks.append(traceback.extract_stack())))))
+    weight = torch.ones((), requires_grad=True)
+    weight.register_hook(lambda _: stacks.append(traceback.extract_stack()[:-1]))
+    (weight * 2).backward()
+    assert [frames.is_loading(stack) for stack in stacks] == [True, False]
+    assert [frames.is_in_backward(stack) for stack in stacks] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "exit_code"),
+    [
+        ("(pid 7) is killed by signal: Segmentation fault. ", -signal.SIGSEGV),
+        ("(pid 7) exited unexpectedly with exit code 3. Details are lost.", 3),
+        ("(pid(s) 7, 8) exited unexpectedly", None),
+    ],
+)
+def test_a_worker_death_is_found_behind_another_error(text, exit_code):
+    death, wrapper = RuntimeError(f"DataLoader worker {text}"), ValueError()
+    wrapper.__cause__ = death
+    assert worker_errors.find_worker_death(wrapper) is death
+    assert worker_errors.worker_exit_code(death) == exit_code
