@@ -7,6 +7,7 @@ from traceback import FrameSummary
 Stack = Sequence[FrameSummary]
 
 _LIGHTNING = r"/(lightning/(pytorch|fabric)|pytorch_lightning|lightning_fabric)/"
+_IN_LIGHTNING = re.compile(_LIGHTNING)
 _LOADING = re.compile(
     rf"/torch/utils/data/|{_LIGHTNING}(loops/fetchers\.py|.*:_request_dataloader$)"
 )
@@ -57,6 +58,11 @@ def is_slow_by_nature(stack: Stack) -> bool:
     if _find(_COMPILING, stack) is not None:
         return True
     return _find(_CHECKPOINTING, stack) is not None and not is_loading(stack)
+
+
+def is_lightning(frame: FrameSummary) -> bool:
+    """In one of Lightning's packages."""
+    return _find(_IN_LIGHTNING, [frame]) is not None
 
 
 def is_in_debugger(stack: Stack) -> bool:

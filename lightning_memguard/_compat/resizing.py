@@ -85,7 +85,7 @@ def _replace_persistent_workers(loader: DataLoader[Any], extra: int) -> None:
     idle.generator = torch.Generator().manual_seed(int(loader._iterator._base_seed))  # type: ignore[union-attr]
     _end_persistent_workers(loader)
     iterator = idle._get_iterator()
-    iterator._index_sampler = _ReadAhead(loader._index_sampler, extra)  # type: ignore[assignment]
+    iterator._index_sampler = _ReadAhead(loader._index_sampler, extra)
     loader._iterator = iterator
 
 

@@ -73,7 +73,10 @@ class Reducer:
 
     def obstacle(self, trainer: Trainer) -> str | None:
         """Why the loaders that are running cannot be made smaller, if none of them can."""
-        reasons = [_obstacle(each) for each in loaders_with_workers(_current_loaders(trainer))]
+        loaders = loaders_with_workers(_current_loaders(trainer)) or loaders_with_workers(
+            [trainer.train_dataloader, trainer.val_dataloaders]
+        )
+        reasons = [_obstacle(loader) for loader in loaders]
         if not reasons:
             return "they do not belong to a plain DataLoader"
         return reasons[0] if all(reasons) else None

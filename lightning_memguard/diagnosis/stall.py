@@ -1,5 +1,6 @@
 """Decides how long a run may stand still, and says what it waits for."""
 
+import itertools
 import re
 import traceback
 from collections.abc import Mapping, Sequence
@@ -91,10 +92,12 @@ def default_patience_s(stack: Stack, *, steady: bool, longest_pause_s: float) ->
 
 def describe_stall(stall: Stall) -> str:
     """The message of a ``stall`` event: the verdict, known causes, and then the stacks."""
-    assert stall.own.wait is not None
+    wait = stall.own.wait
+    assert wait is not None
+    if wait == "backward" and (_has_culprit(stall.ranks) or _uneven_counts(stall.ranks)):
+        wait = "ranks"
     lines = [
-        f"no progress for {round(stall.idle_s, 1):g} s, {stall.own.place}. "
-        f"The run {_WAITS[stall.own.wait]}.",
+        f"no progress for {round(stall.idle_s, 1):g} s, {stall.own.place}. The run {_WAITS[wait]}.",
         *_loader_causes(stall),
         *_rank_causes(stall),
         *_describe_ranks(stall.ranks),
@@ -149,12 +152,16 @@ def _rank_causes(stall: Stall) -> list[str]:
             f"Likely cause: uneven batch counts. {uneven} Give every rank as many batches, as "
             "DistributedSampler or an integer limit_train_batches does."
         ]
-    if any(rank.wait in ("data", "step", "hook") for rank in stall.ranks.values()):
+    if _has_culprit(stall.ranks):
         return ["The cause is on a rank that waits on data or on itself: see its own report."]
     return [
         "Look for a collective that not every rank reaches: uneven batch counts, or "
         "save_checkpoint, all_gather or self.log(sync_dist=True) on some ranks only."
     ]
+
+
+def _has_culprit(ranks: Mapping[int, Standing]) -> bool:
+    return any(rank.wait in ("data", "step", "hook") for rank in ranks.values())
 
 
 def _uneven_counts(ranks: Mapping[int, Standing]) -> str | None:
@@ -180,7 +187,8 @@ def _describe_ranks(ranks: Mapping[int, Standing]) -> list[str]:
     groups: dict[str, list[int]] = {}
     for rank, standing in ranks.items():
         moving = "still moves, or has left the run"
-        state = f"{standing.place}, {_WAITS[standing.wait]}" if standing.wait else moving
+        waits = "is in its backward pass" if standing.wait == "backward" else None
+        state = f"{standing.place}, {waits or _WAITS[standing.wait]}" if standing.wait else moving
         groups.setdefault(state, []).append(rank)
     # The odd one out comes first, as it is usually to blame.
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))[:_LISTED]
@@ -206,7 +214,15 @@ def _describe_workers(workers: Sequence[WorkerStack]) -> list[str]:
 
 
 def _format(stack: Stack) -> list[str]:
-    return "".join(traceback.format_list(list(stack))).splitlines()
+    """As a traceback, with Lightning's dozens of frames folded so that the user's stand out."""
+    lines = []
+    for is_lightning, group in itertools.groupby(stack, frames.is_lightning):
+        shown = list(group)
+        if is_lightning and len(shown) > 2:
+            lines.append(f"  [{len(shown) - 1} frames of Lightning]")
+            shown = shown[-1:]
+        lines += "".join(traceback.format_list(shown)).splitlines()
+    return lines
 
 
 def _listed(numbers: Sequence[int]) -> str:

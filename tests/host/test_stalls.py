@@ -333,6 +333,32 @@ def test_the_default_reports_in_the_end(hang, monkeypatch):
     assert kinds(watchdog) == ["stall"]
 
 
+@pytest.mark.parametrize(("timeout", "reports"), [(None, [False, True]), (600, [True, True])])
+def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monkeypatch):
+    compiling = {1: stall.Standing("in training batch 0", "step", patience_s=3600)}
+    monkeypatch.setattr(stall_watch.StallWatch, "_ask_ranks", lambda _: dict(compiling))
+    watchdog, seen = StallWatchdog(timeout=timeout), []
+
+    def each(_):
+        watch = watchdog._watch
+        seen.extend(watch._examine(watch._mark, idle_s) for idle_s in (3000, 3600))
+
+    quiet_trainer(watchdog).fit(Model(each), DataLoader(Rows(1)))
+    assert seen == reports
+
+
+@pytest.mark.parametrize(
+    ("ended", "words"),
+    [([(0, 4), (6, 4)], "rank 1 had 3 batches and rank 0 4."), ([(0, 3), (6, 5)], "Look for")],
+)
+def test_counts_are_compared_within_an_epoch(ended, words):
+    ranks = {
+        0: stall.Standing("here", "ranks", ended=ended, running=(7, 2)),
+        1: stall.Standing(ended=[(0, 3), (9, 3)]),
+    }
+    assert words in stall.describe_stall(stall.Stall(1, ranks[0], [], ranks=ranks))
+
+
 @pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "5"}, {"abort": "yes"}])
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match="must be"):
@@ -342,7 +368,7 @@ def test_bad_options_are_refused(options):
 def stall_on_two_ranks(folder, uneven):
     """Rank 1 hangs in its step, or has fewer batches. Returns without waiting for the fit."""
     rank, hang = int(os.environ["RANK"]), Hang(folder)
-    watchdog = StallWatchdog(timeout=0.3)
+    watchdog, tempfile.tempdir = StallWatchdog(timeout=0.3), str(folder)
 
     def is_stuck():
         if rank == 1:
