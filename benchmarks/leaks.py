@@ -45,7 +45,7 @@ def run_scenario(name, seed):
     scenario, detector = SCENARIOS[name], Timed()
     with open(os.devnull, "w") as sys.stderr:
         try:
-            scenario.run([detector], np.random.default_rng(seed))
+            onset = scenario.run([detector], np.random.default_rng(seed)) or 0
         finally:
             sys.stderr = sys.__stderr__
     return {
@@ -54,7 +54,7 @@ def run_scenario(name, seed):
         "words": scenario.words,
         "messages": [event.message for event in detector.events],
         "found": any(event.kind == "leak" for event in detector.events),
-        "batches": detector.first_batch and detector.first_batch - scenario.onset,
+        "batches": detector.first_batch and detector.first_batch - onset,
     }
 
 

@@ -1,7 +1,7 @@
 """Real runs that leak, and real runs that only look as if they did.
 
-Each scenario takes the callbacks and a seeded generator, which also varies its sizes. The models
-are tiny, so that a step takes about a millisecond.
+Each scenario takes the callbacks and a seeded generator, which also varies its sizes. One
+whose leak starts late returns that batch. The models are tiny, so that the steps are fast.
 """
 
 import ctypes
@@ -30,16 +30,15 @@ SCENARIOS = {}
 
 @dataclass(frozen=True)
 class Scenario:
-    """A run, the words that its first event must have (none if healthy), and when it starts."""
+    """A run, and the words that its event must have: none if it is healthy."""
 
     run: object
     words: tuple[str, ...]
-    onset: int
 
 
-def scenario(*words, onset=0):
+def scenario(*words):
     def register(run):
-        SCENARIOS[run.__name__] = Scenario(run, words, onset)
+        SCENARIOS[run.__name__] = Scenario(run, words)
         return run
 
     return register
@@ -176,9 +175,11 @@ def outputs_over_short_epochs(callbacks, rng):
     fit(callbacks, rng, Lit(keep_output), batches, epochs=STEPS // batches + 1)
 
 
-@scenario("Lit.outputs", onset=300)
+@scenario("Lit.outputs")
 def outputs_after_a_healthy_start(callbacks, rng):
-    fit(callbacks, rng, Lit(lambda *step: step[2] < 300 or keep_output(*step)), 300 + STEPS)
+    onset = int(rng.integers(200, 600))
+    fit(callbacks, rng, Lit(lambda *step: step[2] < onset or keep_output(*step)), onset + STEPS)
+    return onset
 
 
 @scenario("Lit.outputs", "graph", "detach()")
@@ -214,10 +215,15 @@ def running_total_after_backward(callbacks, rng):
 
 
 @scenario("Lit.outputs", "malloc")
-def small_tensors_that_fragment_the_heap(callbacks, rng):
-    def keep_corner(model, batch, _):
-        model.outputs.append(output(batch)[:, :64].clone())
+def small_arrays_that_fragment_the_heap(callbacks, rng):
+    """Any small array may do this, by chance. One that shrinks in place always does."""
 
+    def keep_corner(model, *_):
+        model.outputs.append(np.ones(HALF_MIB, np.float32))
+        if len(model.outputs) > 1:
+            model.outputs[-2].resize(64, refcheck=False)
+
+    np.ones(MIB)  # Freeing a large block makes glibc take smaller ones from the heap.
     fit(callbacks, rng, Lit(keep_corner))
 
 

@@ -9,7 +9,7 @@ from lightning_memguard.diagnosis.leak_watch import Leak, LeakWatch, is_much_wor
 from lightning_memguard.diagnosis.worker_watch import WorkerScene, WorkerWatch
 
 _LEAST_DESCRIPTORS = 64
-_LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 96, 16, 4
+_LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 128, 16, 4
 _GAP_SECONDS = 1.0
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

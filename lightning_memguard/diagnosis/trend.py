@@ -98,12 +98,10 @@ class Trend:
         rises = self._rises(last.end - since)
         if rises[-1] < _LAST_SHARE * median(rises):
             return None
-        first = self._levels[
-            min(bisect_left(self._levels, since - 8, key=_END), len(self._levels) - 2)
-        ]
+        first = self._levels[min(bisect_left(self._levels, since, key=_END), len(self._levels) - 2)]
         pace = (last.step - first.step) / (last.end - first.end)
-        amount = last.value - self._floor(since)
-        return Growth(rate, amount, last.end - since, first.step, pace, window)
+        step = max(0, round(first.step - pace * (first.end - since)))
+        return Growth(rate, last.value - self._floor(since), last.end - since, step, pace, window)
 
     def _steady_rate(self, window: int) -> float | None:
         # The newest floor is a single reading, and may be a spike. So the last ninth of the window

@@ -7,7 +7,7 @@ from lightning_memguard._compat.running_loop import Crew
 from lightning_memguard.diagnosis import datasets, leak_text
 from lightning_memguard.diagnosis.leak_watch import Leak, Scene, fits, is_much_worse, is_ripe
 from lightning_memguard.diagnosis.trend import Growth, Trend
-from lightning_memguard.probes.heap import anonymous_bytes, inherited_bytes
+from lightning_memguard.probes.heap import anonymous_bytes, faulted_bytes, inherited_bytes
 
 _MOST_CREWS = 16
 _COPY_INTERVAL = 32
@@ -26,6 +26,7 @@ class _CrewRecord:
     def __init__(self, minimum: float) -> None:
         self.trend = Trend(minimum)
         self.copied: list[tuple[int, int, int]] = []  # Batch, step, bytes.
+        self.faulted = 0
         self.caches: list[str] | None = None
 
 
@@ -53,8 +54,6 @@ class WorkerWatch:
         """Read the workers, and return the leaks that are new or much worse."""
         self.kept_bytes, self.growing = 0, False
         read_copies = scene.stage_batch >= self._copy_due
-        if read_copies:  # It takes milliseconds: ever more rarely, unless they copy.
-            self._copy_due = scene.stage_batch * 16
         leaks = []
         for crew in crews:
             record = self._records.pop(crew.pids[0], None) or _CrewRecord(self._minimum)
@@ -72,7 +71,10 @@ class WorkerWatch:
         total = one * len(crew.pids)
         self.kept_bytes += total
         growth = record.trend.add(scene.stage_batch, scene.step, total)
-        self.growing |= growth is not None or len(record.copied) > 1
+        copying = (
+            len(record.copied) > 1 and 0 < self._copy_due - scene.stage_batch <= _COPY_INTERVAL
+        )
+        self.growing |= growth is not None or copying
         if growth is None or not self._is_due("kept", scene, crew, growth, self._patience):
             return None
         if record.caches is None:
@@ -83,6 +85,15 @@ class WorkerWatch:
         return self._report("kept", scene, growth, leak_text.worker_caches(record.caches))
 
     def _check_copied(self, scene: WorkerScene, crew: Crew, record: _CrewRecord) -> Leak | None:
+        # The reading takes milliseconds. So it waits for enough page faults, and comes ever more
+        # rarely unless they turn out to be copies.
+        faulted = (faulted_bytes(crew.pids[0]) or 0) * len(crew.pids)
+        record.faulted = record.faulted or faulted
+        if faulted - record.faulted < self._minimum / 8:
+            return None
+        record.faulted = faulted
+        if self._copy_due <= scene.stage_batch:
+            self._copy_due = scene.stage_batch * 16
         inherited = inherited_bytes(crew.pids[0])
         if inherited is None or inherited < self._minimum / len(crew.pids):
             return None

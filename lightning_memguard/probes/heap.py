@@ -46,6 +46,15 @@ def free_heap_bytes() -> int | None:
     return None if read is None else int(read().fordblks)
 
 
+def faulted_bytes(pid: int) -> int | None:
+    """A page for each minor fault of a process: the most that it can have copied. Linux only."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return int(fields[7]) * mmap.PAGESIZE
+
+
 def inherited_bytes(pid: int) -> int | None:
     """What a forked process saves by sharing pages. Copy-on-write lowers it. Slow; Linux 5.3."""
     try:
