@@ -1,0 +1,46 @@
+"""Version counters, and the hooks and storage of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def version_of(array: Any) -> int | None:
+    """How often a tensor was edited in place. NumPy arrays and inference tensors do not count."""
+    return array._version if isinstance(array, Tensor) and not array.is_inference() else None
+
+
+def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:
+    """Each parameter's gradient and its version."""
+    return [None if (grad := p.grad) is None else (grad, grad._version) for p in parameters]
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One copy of tensors of one type, in one kernel."""
+    if len(tensors) == 1:
+        return tensors[0].flatten().clone()
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
+    return flat
+
+
+def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+    """Multiply tensors by a number, in few kernels."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def alias_of(parameter: Tensor) -> nn.Parameter:
+    """A parameter with the same storage, gradient and tensor hooks, but a node of its own."""
+    alias = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    vars(alias).update(vars(parameter))
+    alias.grad = parameter.grad
+    for hook in (parameter._backward_hooks or {}).values():
+        alias.register_hook(hook)  # type: ignore[no-untyped-call]
+    return alias
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a tensor is inside ``vmap`` or its like, where its value cannot be read."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

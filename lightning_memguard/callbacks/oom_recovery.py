@@ -1,0 +1,190 @@
+"""The callback that carries a run through out-of-memory errors."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_memguard._compat.checkpoints import pass_over_batches
+from lightning_memguard._compat.seams import check_lightning
+from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.callbacks.base import GuardCallback, guards_of
+from lightning_memguard.diagnosis.classify import classify
+from lightning_memguard.options import check_choice, check_count
+from lightning_memguard.recovery.checkpoint import batches_done
+from lightning_memguard.recovery.giving_up import Scene, attach, give_account, silence_checkpoints
+from lightning_memguard.recovery.run import Options
+from lightning_memguard.recovery.session import Session
+from lightning_memguard.recovery.state import RecoveryState
+
+
+class OOMRecovery(GuardCallback):
+    """Retries a step that runs out of memory, so that the run ends on the same weights.
+
+    The batch is run in smaller pieces whose gradients add up to the whole batch's. If that is not
+    enough, or would change the result, activations are recomputed. Mixed precision comes last.
+    If nothing fits, the last completed step is saved and the error is raised with an account.
+
+    Args:
+        amp: Whether mixed precision may be switched on when nothing exact is left.
+        recompute: Whether activations may be recomputed.
+        min_micro_batch: The fewest rows that a piece may have.
+        split_batch: For batches whose rows cannot be found, such as graphs: a function from
+            ``(batch, count)`` to a list of at most ``count`` batches, in order.
+        loss_weight: What the loss averages over, if that cannot be found out: ``"mean"`` over
+            rows, ``"sum"``, or a function from a batch to its count, such as its tokens.
+
+    Raises:
+        ValueError: If an option is not one of its valid values.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[OOMRecovery(amp=False)])  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        *,
+        amp: bool = True,
+        recompute: bool = True,
+        min_micro_batch: int = 1,
+        split_batch: Callable[[Any, int], Sequence[Any]] | None = None,
+        loss_weight: Literal["mean", "sum"] | Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("amp", amp, True, False)
+        check_choice("recompute", recompute, True, False)
+        check_count("min_micro_batch", min_micro_batch)
+        if split_batch is not None and not callable(split_batch):
+            raise ValueError(
+                f"split_batch must be None or a function of (batch, count); got {split_batch!r}"
+            )
+        if not callable(loss_weight) and loss_weight not in (None, "mean", "sum"):
+            raise ValueError(
+                "loss_weight must be None, 'mean', 'sum' or a function of a batch; "
+                f"got {loss_weight!r}"
+            )
+        self._options = Options(amp, recompute, min_micro_batch, split_batch, loss_weight)
+        self._state = RecoveryState()
+        self._session: Session | None = None
+        self._module: weakref.ref[LightningModule] | None = None
+        self._half_updated: list[int | None] | None = None
+        self._batches_done = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None, "_module": None, "_half_updated": None}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        if self._session is not None:
+            self._session.sync_state()
+        return self._state.to_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The Tuner puts its own checkpoint back in mid-run.
+        if self._session is None:
+            self._state = RecoveryState.from_dict(state_dict)
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._batches_done = batches_done(checkpoint)
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        check_lightning(trainer)
+        self._close()
+        if self._module is not None and self._module() is not pl_module:
+            self._state, self._half_updated = RecoveryState(), None
+        self._module, self._batches_done = weakref.ref(pl_module), 0
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._half_updated == _versions(pl_module):
+            raise RuntimeError(
+                "These weights were left half updated when the optimizer ran out of memory. "
+                "Resume with ckpt_path, or load a state_dict first."
+            )
+        self._half_updated = None
+        self._begin(trainer, "train")
+        if self._batches_done:
+            pass_over_batches(trainer, self._batches_done)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "train")
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "validate")
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "test")
+
+    @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "predict")
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            # Under ddp_spawn the parent hears of its children's errors too.
+            if self._module is not None and classify(exception) is not None:
+                self._give_up(trainer, pl_module, exception)
+        finally:
+            self._close()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    @override
+    def _gauges(self) -> Mapping[str, float]:
+        state = self._state
+        gauges = {
+            "recoveries_count": state.recoveries,
+            "amp_flag": int(state.amp is not None),
+            "recompute_flag": int(state.recompute),
+        }
+        if self._session is not None and (rows := self._session.micro_batch()) is not None:
+            gauges["micro_batch_rows"] = rows
+        return gauges
+
+    def _begin(self, trainer: Trainer, stage: str) -> None:
+        if self._session is None:
+            emit = partial(self._emit, trainer)
+            self._session = Session(trainer, self._options, self._state, emit)
+        self._session.begin(stage)
+
+    def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
+        events = (event for guard in guards_of(trainer) for event in guard.events)
+        leak = next((event.message for event in events if event.kind == "leak"), None)
+        scene = Scene(None, set(), "", False, None, leak)
+        if self._session is not None:
+            scene = self._session.scene(error, leak)
+        # They would save half-updated weights, or wait at a barrier for ranks that do not come.
+        if scene.in_update or trainer.world_size > 1:
+            silence_checkpoints(trainer)
+        if scene.in_update:
+            self._half_updated = _versions(module)
+        account = give_account(trainer, error, scene)
+        attach(error, account)
+        self._emit(trainer, "oom_fatal", account)
+
+    def _close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+
+def _versions(module: LightningModule) -> list[int | None]:
+    return [version_of(parameter) for parameter in module.parameters()]

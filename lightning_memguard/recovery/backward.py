@@ -1,0 +1,124 @@
+"""Builds one batch's gradient from any number of attempts, and fires its hooks once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
+
+
+class Parameters:
+    """The module's parameters and the optimizer's. Listing them at each step would be slow.
+
+    Attributes:
+        hooks: A ledger that counts every backward pass, where version counters cannot.
+    """
+
+    def __init__(self, module: LightningModule, needs_hooks: bool) -> None:
+        self._module, self._needs_hooks = module, needs_hooks
+        self._optimized = -1
+        self._all: list[Tensor] = []
+        self.hooks: HookLedger | None = None
+
+    def current(self, optimizer: Optimizer, *, refresh: bool) -> list[Tensor]:
+        """The list. It is made anew on request, and when the optimizer has gained parameters."""
+        groups = optimizer.param_groups
+        optimized = sum([len(group["params"]) for group in groups])
+        if refresh or optimized != self._optimized:
+            listed = [*self._module.parameters(), *(p for group in groups for p in group["params"])]
+            self._optimized, self._all = optimized, list(dict.fromkeys(listed))
+            self.close()
+            self.hooks = HookLedger(self._all) if self._needs_hooks else None
+        return self._all
+
+    def close(self) -> None:
+        """Remove the hooks."""
+        if self.hooks is not None:
+            self.hooks.close()
+
+
+class Backward:
+    """The backward passes of one batch.
+
+    Attributes:
+        parameters: Those that get the gradient.
+        starts_window: Whether the gradients are cleared for this batch.
+        is_announced: Whether ``on_before_backward`` has fired.
+        is_enabled: False while a callback such as weight averaging wants forward passes only.
+        visited: The parameters that the pieces' passes have reached.
+        last_loss: The loss of the last piece that has had a backward pass.
+    """
+
+    def __init__(
+        self, parts: TrainingParts, optimizer: Optimizer, batch_idx: int, parameters: list[Tensor]
+    ) -> None:
+        self._parts, self._optimizer = parts, optimizer
+        self._zero_grad = parts.zero_grad(batch_idx, optimizer)
+        self._whole = parts.backward(optimizer)
+        self._versions: VersionLedger | None = None
+        self._piece = Counts()
+        self.parameters: Sequence[Tensor] = parameters
+        self.starts_window = self._zero_grad is not None
+        self.is_enabled = self._whole is not None
+        self.is_announced = False
+        self.visited = Counts()
+        self.last_loss: Tensor | None = None
+
+    def clear_once(self) -> None:
+        """Clear the gradients if this batch starts a window. Lightning does so after the forward."""
+        if self._zero_grad is not None:
+            self._zero_grad()
+            self._zero_grad = None
+
+    def whole(self, loss: Tensor, *, mark: bool) -> None:
+        """Run Lightning's own backward pass, and with ``mark`` be ready to say how far it came."""
+        if self._whole is None:
+            return
+        if mark and (self.starts_window or not loss.requires_grad):
+            self._mark()
+        elif mark:
+            # As late as can be, since `on_before_backward` may edit the earlier gradients.
+            loss.register_hook(self._mark)  # type: ignore[no-untyped-call]
+        self.is_announced = True
+        self._whole(loss)
+
+    def _mark(self, *_: Any) -> None:
+        self._versions = VersionLedger(self.parameters)
+
+    def received_from_whole(self, *, may_drop: bool) -> Counts:
+        """What ``whole`` added before it failed, less the new gradients if they may be dropped."""
+        versions, self._versions = self._versions, None
+        if versions is None:
+            return Counts()
+        return versions.take_back() if may_drop else versions.received()
+
+    def is_fresh(self, module: LightningModule) -> bool:
+        """Whether the gradients will hold nothing but what the pieces add from now on."""
+        cleared: set[Tensor] = set()
+        is_standard = type(module).optimizer_zero_grad.__module__.endswith("core.module")
+        if self._zero_grad is not None and is_standard:
+            cleared = {p for group in self._optimizer.param_groups for p in group["params"]}
+        return all(p.grad is None or p in cleared for p in self.parameters)
+
+    def piece(self, loss: Tensor, weight: float, received: Counts) -> None:
+        """Add a piece's gradient, except for the additions that earlier attempts have made."""
+        scaled = self._parts.before_backward(loss, hooks=not self.is_announced)
+        self.is_announced = True
+        ledger = HookLedger(self.parameters)
+        ledger.drop_first(received)
+        self._piece = ledger.received
+        try:
+            self._parts.bare_backward(scaled if weight == 1 else scaled * weight, self._optimizer)
+        finally:
+            ledger.close()
+            self.visited.update(ledger.visited)
+        self.last_loss = loss.detach()
+
+    def received_from_piece(self) -> Counts:
+        """What the last ``piece`` added. It is reported once."""
+        received, self._piece = self._piece, Counts()
+        return received

@@ -1,0 +1,124 @@
+"""Measures a batch, and keeps it as it was in case the step edits it and then fails."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.recovery.tree import children, leaves, map_leaves
+
+Array = Tensor | np.ndarray
+
+# Copying this many elements takes about as long as the call itself.
+_ALWAYS_COPIED_ELEMENTS = 16_384
+_OPAQUE_DEPTH = 3
+
+
+def arrays_within(leaf: Any, depth: int = _OPAQUE_DEPTH) -> Iterator[Array]:
+    """The tensors that an object of unknown type, such as a graph, holds in its attributes."""
+    if isinstance(leaf, Array):
+        yield leaf
+    elif depth and not isinstance(leaf, torch.nn.Module | type):
+        items = children(leaf) or getattr(leaf, "__dict__", {})
+        for child in items.values():
+            yield from arrays_within(child, depth - 1)
+
+
+def elements(leaf: Any) -> int:
+    """How much of a batch's cost one leaf makes up."""
+    if isinstance(leaf, Tensor):
+        return leaf.numel()
+    if isinstance(leaf, np.ndarray):
+        return leaf.size
+    if isinstance(leaf, str | bytes):
+        return len(leaf)
+    if isinstance(leaf, int | float):
+        return 1
+    return sum(map(elements, arrays_within(leaf)))
+
+
+def cost_of(batch: Any) -> int:
+    """A batch's element count, by which steps are planned."""
+    return max(1, sum(elements(leaf) for _, leaf in leaves(batch)))
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        if leaf.is_leaf and leaf.requires_grad:
+            return (
+                leaf
+                if isinstance(leaf, torch.nn.Parameter)
+                else leaf.detach().clone().requires_grad_()
+            )
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def fresh_copy(batch: Any) -> Any:
+    """A batch that a step may edit as it likes."""
+    return map_leaves(_copy, batch)
+
+
+class KeptBatch:
+    """A batch as it was before the step.
+
+    Args:
+        batch: The batch that the step is about to get.
+        copy_large: Whether to copy large tensors too. Without it they are only watched.
+
+    Attributes:
+        original: The containers' copy, with the tensors or their copies.
+        cost: The element count.
+        shape: The shape of the largest tensor, if there is one.
+    """
+
+    def __init__(self, batch: Any, copy_large: bool) -> None:
+        self.cost = 0
+        self.shape: tuple[int, ...] = ()
+        self._largest = 0
+        self._copy_large = copy_large
+        self._large: list[tuple[Array, int | None, Array]] = []
+        self.original = map_leaves(self._keep, batch)
+        self.cost = self.cost or 1
+
+    def _keep(self, leaf: Any) -> Any:
+        size = elements(leaf)
+        self.cost += size
+        if not isinstance(leaf, Array):
+            self._large += [(array, version_of(array), array) for array in arrays_within(leaf)]
+            return leaf
+        if size > self._largest and not getattr(leaf, "is_nested", False):
+            self._largest, self.shape = size, leaf.shape
+        if size <= _ALWAYS_COPIED_ELEMENTS:
+            return _copy(leaf)
+        kept = _copy(leaf) if self._copy_large else leaf
+        self._large.append((leaf, version_of(leaf), kept))
+        return kept
+
+    def is_lost(self) -> bool:
+        """Whether the step has edited a tensor of which there is no copy."""
+        return any(
+            kept is live and version_of(live) != version for live, version, kept in self._large
+        )
+
+    def was_edited(self, compare: bool) -> bool:
+        """Whether the step has edited a large tensor.
+
+        Args:
+            compare: Also compare values, which shows the edits that no version counter sees.
+        """
+        return any(
+            version_of(live) != version or (compare and _differs(live, kept))
+            for live, version, kept in self._large
+        )
+
+
+def _differs(live: Array, kept: Array) -> bool:
+    if live is kept:
+        return False
+    if isinstance(live, Tensor) and isinstance(kept, Tensor):
+        return live.layout == torch.strided and not live.is_nested and not torch.equal(live, kept)
+    return not np.array_equal(live, kept)

@@ -1,0 +1,146 @@
+"""Traces what each value of a step was averaged over.
+
+Values cannot show this: a mean over tokens equals a mean over rows until a row is padded.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_memguard._compat.tensors import is_transformed
+
+_DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__div__"}
+_PRODUCTS = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
+_RECIPROCALS = {"reciprocal", "__rtruediv__", "__rdiv__"}
+_SUMS = {"sum", "nansum", "count_nonzero"}
+# How a count of zero becomes a divisor of one.
+_FLOORS = {"clamp", "clamp_", "clamp_min", "clip", "maximum", "max", "item", "__int__", "gt", "lt"}
+_MAX_TERMS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One reduction that a value was computed from.
+
+    Attributes:
+        denominator: What its sum was divided by.
+        is_mean: Whether it was divided at all.
+    """
+
+    denominator: float
+    is_mean: bool
+
+
+Terms = tuple[Term, ...]
+
+
+class DenominatorTrace(TorchFunctionMode):
+    """While active, follows reductions to a single number through the arithmetic after them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tensors = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        # Results of `.item()`. Holding each number keeps its id from being reused.
+        self._numbers: dict[int, tuple[float, Terms]] = {}
+        self._integers: dict[int, Terms] = {}
+        self._floored_zero = False
+
+    def terms(self, value: Any) -> Terms:
+        """The reductions behind a tensor, or behind a float that came from ``.item()``."""
+        if isinstance(value, Tensor):
+            found: Terms = self._tensors.get(value, ())  # type: ignore[no-untyped-call]
+            return found
+        return self._numbers.get(id(value), (0.0, ()))[1]
+
+    def terms_of_result(self, value: Any) -> Terms:
+        """As ``terms``, and for an integer too, which can be recognised only by its value."""
+        return self._integers.get(value, ()) if type(value) is int else self.terms(value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor | float | int) and args:
+            self._note(getattr(func, "__name__", ""), args, kwargs, result)
+        return result
+
+    def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        inherited = tuple(dict.fromkeys(t for arg in _flat(args) for t in self.terms(arg)))
+        if inherited and name in _FLOORS and _number(args[0]) == 0:
+            self._floored_zero = True
+        if isinstance(result, float) and inherited:
+            self._numbers[id(result)] = (result, inherited)
+        elif type(result) is int and name in ("item", "__int__"):
+            self._integers[result] = inherited
+        if not isinstance(result, Tensor):
+            return
+        terms = inherited
+        if name in _RECIPROCALS:
+            terms = ()
+        elif name in _DIVISIONS and len(args) > 1:
+            terms = self._divided(args[0], args[1], inherited)
+        elif name in _PRODUCTS and len(args) > 1:
+            terms = self._multiplied(args[0], args[1], inherited)
+        elif result.numel() == 1 and (term := _reduction(name, args, kwargs)) is not None:
+            terms = (*inherited, term)
+        if terms or inherited:
+            self._tensors[result] = terms[-_MAX_TERMS:]
+
+    def _divided(self, numerator: Any, divisor: Any, inherited: Terms) -> Terms:
+        terms, counted = self.terms(numerator), self.terms(divisor)
+        if not (terms or counted) or (by := _number(divisor)) is None:
+            return inherited
+        if self._floored_zero and by == 1 and _number(numerator) == 0:
+            by = 0.0
+        return tuple(Term(term.denominator * by, True) for term in terms) or (Term(by, True),)
+
+    def _multiplied(self, left: Any, right: Any, inherited: Terms) -> Terms:
+        if self.terms(right):
+            left, right = right, left
+        if not inherited or self.terms(right) or (factor := _number(right)) is None:
+            return inherited
+        if factor == 0:
+            return ()
+        return tuple(Term(term.denominator / factor, term.is_mean) for term in inherited)
+
+
+def _flat(args: Sequence[Any]) -> Iterator[Any]:
+    for arg in args:
+        yield from arg if isinstance(arg, list | tuple) else (arg,)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, Tensor):
+        is_plain = value.numel() == 1 and not value.is_complex() and not is_transformed(value)
+        return float(value.detach()) if is_plain else None
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _reduction(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Term | None:
+    source, reduction = args[0], kwargs.get("reduction")
+    if not isinstance(source, Tensor) or source.ndim == 0 or is_transformed(source):
+        return None
+    if name in _SUMS or reduction == "sum":
+        return Term(1.0, False)
+    if name in ("cross_entropy", "nll_loss") and reduction == "mean":
+        return Term(_counted_targets(source, args[1], kwargs), True)
+    if name == "mean" or reduction in ("mean", "batchmean"):
+        return Term(source.numel(), True)
+    if name == "nanmean":
+        return Term(int((~source.isnan()).sum()), True)
+    return None
+
+
+def _counted_targets(scores: Tensor, target: Tensor, kwargs: dict[str, Any]) -> float:
+    if target.is_floating_point():
+        return scores.numel()
+    counted = target[target != kwargs.get("ignore_index", -100)]
+    weight = kwargs.get("weight")
+    return counted.numel() if weight is None else math.fsum(weight[counted.long()].tolist())

@@ -1,0 +1,144 @@
+"""Cuts a batch into pieces, by its rows or with the user's ``split_batch``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_memguard.recovery.batch import cost_of
+from lightning_memguard.recovery.rows import Rows
+
+SplitBatch = Callable[[Any, int], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Piece(ABC):
+    """A part of a batch, or all of it.
+
+    Attributes:
+        cost: Its share of the batch's element count.
+    """
+
+    cost: float
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows it has, if that is known."""
+        return None
+
+    @property
+    def size(self) -> float:
+        """Its weight in a mean over rows."""
+        return self.rows or self.cost
+
+    @abstractmethod
+    def data(self) -> Any:
+        """The piece as a batch. It shares its tensors with the whole."""
+
+    @abstractmethod
+    def split(self, count: int) -> list["Piece"]:
+        """About ``count`` pieces, in order; only itself if it cannot get smaller."""
+
+    def within(self, allowance: float) -> list["Piece"]:
+        """The fewest pieces that cost at most ``allowance`` each, or else the smallest."""
+        if self.cost <= allowance:
+            return [self]
+        pieces = self.split(self._count_for(allowance))
+        if len(pieces) == 1:
+            return pieces
+        return [part for piece in pieces for part in piece.within(allowance)]
+
+    def _count_for(self, allowance: float) -> int:
+        return int(-(-self.cost // max(allowance, 1)))
+
+    def sample(self, rows: int) -> "Piece":
+        """A part of about ``rows`` rows that can still be halved."""
+        sample: Piece = self
+        while len(halves := sample.split(2)) > 1 and len(halves[0].split(rows)) >= rows:
+            sample = halves[0]
+        return sample
+
+
+@dataclass(frozen=True)
+class Whole(Piece):
+    """A batch that is not split."""
+
+    batch: Any
+
+    @override
+    def data(self) -> Any:
+        return self.batch
+
+    @override
+    def split(self, count: int) -> list[Piece]:
+        return [self]
+
+
+@dataclass(frozen=True)
+class RowRange(Piece):
+    """Consecutive rows of a batch. No piece of it has fewer than ``min_rows``."""
+
+    batch: Any
+    layout: Rows
+    start: int
+    stop: int
+    min_rows: int
+
+    @property
+    @override
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @override
+    def data(self) -> Any:
+        return self.layout.take(self.batch, self.start, self.stop)
+
+    @override
+    def split(self, count: int) -> list[Piece]:
+        count = max(1, min(count, self.rows // self.min_rows))
+        # The larger pieces come first, so that a failure comes early.
+        edges = [self.start - (-self.rows * index // count) for index in range(count + 1)]
+        return [self._part(start, stop) for start, stop in pairwise(edges)]
+
+    @override
+    def _count_for(self, allowance: float) -> int:
+        rows_each = max(1, int(allowance * self.rows / self.cost + 1e-6))
+        return -(-self.rows // rows_each)
+
+    @override
+    def sample(self, rows: int) -> Piece:
+        return self._part(self.start, min(self.stop, self.start + max(rows, 2 * self.min_rows)))
+
+    def _part(self, start: int, stop: int) -> "RowRange":
+        return replace(self, cost=self.cost * (stop - start) / self.rows, start=start, stop=stop)
+
+
+@dataclass(frozen=True)
+class UserPiece(Piece):
+    """A batch that the user's function splits."""
+
+    batch: Any
+    split_batch: SplitBatch
+
+    @override
+    def data(self) -> Any:
+        return self.batch
+
+    @override
+    def split(self, count: int) -> list[Piece]:
+        parts = self.split_batch(self.batch, count)
+        if not isinstance(parts, list | tuple):
+            raise TypeError(
+                f"split_batch must return a list of batches; got {type(parts).__name__}"
+            )
+        costs = [cost_of(part) for part in parts]
+        # A part as large as the whole would be split for ever.
+        if len(parts) < 2 or max(costs) >= cost_of(self.batch) > 1:
+            return [self]
+        return [
+            UserPiece(self.cost * cost / sum(costs), part, self.split_batch)
+            for part, cost in zip(parts, costs, strict=True)
+        ]

@@ -1,0 +1,148 @@
+"""Runs a few rows together and apart, to find out whether and how a step can be split."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_memguard._compat.modules import uses_batch_statistics
+from lightning_memguard.recovery.collectives import CollectiveError
+from lightning_memguard.recovery.effects import Changes
+from lightning_memguard.recovery.failures import describe
+from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules, learn
+from lightning_memguard.recovery.passes import StepFunction, dry_run
+from lightning_memguard.recovery.pieces import Piece
+from lightning_memguard.recovery.randomness import RandomState, SameDraws
+from lightning_memguard.recovery.rules import Kind
+from lightning_memguard.recovery.run import Run
+from lightning_memguard.recovery.stage import Profile, Stage
+
+_ROWS = 4
+_NOT_A_MEAN = (
+    "the loss of some rows together is neither the mean nor the sum of their losses apart, as with "
+    "a contrastive loss or with terms that are averaged in different ways"
+)
+
+
+def norm_layers(module: nn.Module) -> dict[nn.Module, str]:
+    """The layers that would normalise by the batch, with their names."""
+    return {layer: name for name, layer in module.named_modules() if uses_batch_statistics(layer)}
+
+
+def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
+    """Profile a step. It leaves no trace, in the random generators either."""
+    draws = RandomState(run.device)
+    rows = run.state.probe_rows.get(stage.name, _ROWS)
+    try:
+        while rows > 1 and len(halves := (sample := batch.sample(rows)).split(2)) > 1:
+            profile = _Probe(run, stage, step, draws).profile([sample, *halves])
+            if profile is not None:
+                return profile
+            rows = run.state.probe_rows[stage.name] = rows // 2
+    finally:
+        draws.restore()
+    return Profile(Rules(), _norm_coupling(list(norm_layers(run.module).values())))
+
+
+def _norm_coupling(names: list[str]) -> str | None:
+    return f"BatchNorm ({names[0]}) normalises each piece by its own statistics" if names else None
+
+
+class _Probe:
+    def __init__(self, run: Run, stage: Stage, step: StepFunction, draws: RandomState) -> None:
+        self._run, self._stage, self._step, self._draws = run, stage, step, draws
+        self._norms: list[str] = []
+
+    def profile(self, pieces: list[Piece]) -> Profile | None:
+        """Compare the first piece with the others, its halves. ``None`` if they do not fit."""
+        # A step may differentiate inside, or may reject the draws that make its rows alike.
+        ways = [(False, True), (True, True), (True, False)]
+        if self._stage.name != "train":
+            ways = [(torch.is_grad_enabled(), same_draws) for same_draws in (True, False)]
+        problem = ""
+        for grad, same_draws in ways:
+            try:
+                found = self._outcomes(pieces, grad, same_draws)
+            except CollectiveError:
+                raise
+            except Exception as error:
+                problem = describe(error)
+                continue
+            return None if found is None else self._compare(*found, grad, same_draws)
+        return Profile(Rules(), error=f"the step fails on a part of it ({problem})")
+
+    def _outcomes(
+        self, pieces: list[Piece], grad: bool, same_draws: bool
+    ) -> tuple[list[Outcome], Changes] | None:
+        outcomes, changes = [], {}
+        for piece in pieces:
+            self._draws.restore()
+            found = dry_run(self._run, self._stage, piece, self._step, self._mode(grad, same_draws))
+            if found is None:
+                return None
+            outcomes.append(found[0])
+            changes.update(found[1])
+        return outcomes, changes
+
+    @contextmanager
+    def _mode(self, grad: bool, same_draws: bool) -> Iterator[None]:
+        with torch.set_grad_enabled(grad), ExitStack() as stack:
+            for layer, name in norm_layers(self._run.module).items():
+                stack.enter_context(self._on_running_statistics(layer, name))
+            if same_draws:
+                stack.enter_context(SameDraws())
+            yield
+
+    @contextmanager
+    def _on_running_statistics(self, layer: nn.Module, name: str) -> Iterator[None]:
+        """Note whether a norm layer couples the rows, and stop it, to see the loss behind it."""
+        was_training = layer.training
+
+        def before(*_: Any) -> None:
+            if uses_batch_statistics(layer):
+                self._norms.append(name)
+                layer.training = False
+
+        try:
+            with layer.register_forward_pre_hook(before):
+                yield
+        finally:
+            layer.training = was_training
+
+    def _compare(
+        self, outcomes: list[Outcome], changes: Changes, grad: bool, same_draws: bool
+    ) -> Profile:
+        whole, *halves = outcomes
+        rules = learn(whole, halves, self._tolerance(), self._loss_kinds())
+        is_tested = self._stage.name != "train" or LOSS in rules.by_path
+        by_chance = self._draws.has_moved_outside_torch() if same_draws else self._draws.has_moved()
+        if rules.unexplained and by_chance:
+            known = {p: rule for p, rule in rules.by_path.items() if p not in rules.unexplained}
+            rules, is_tested = Rules(known), False
+        coupling = _norm_coupling(self._norms)
+        if LOSS in rules.unexplained:
+            coupling = coupling or _NOT_A_MEAN
+        for name, change in changes.items():
+            if change.role == "buffer" and ("state", name) in rules.unexplained:
+                coupling = coupling or f"the step updates the buffer {name} from all its rows"
+        return Profile(rules, coupling, is_tested, needs_grad=grad)
+
+    def _loss_kinds(self) -> list[Kind]:
+        given = self._run.options.loss_weight
+        if given is None:
+            return ["counted", "sum", "rows"]
+        return ["given" if callable(given) else "rows" if given == "mean" else "sum"]
+
+    def _tolerance(self) -> float:
+        """The relative error by which a row's result may depend on the size of its batch."""
+        run = self._run
+        halves = (torch.float16, torch.bfloat16)
+        if "16" in str(run.trainer.precision) or any(
+            p.dtype in halves for p in run.module.parameters()
+        ):
+            return 2e-2
+        # Accelerators choose kernels by size, and some of those round to ten bits.
+        is_exact = run.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
+        return 2e-5 if is_exact else 1e-3

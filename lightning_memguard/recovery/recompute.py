@@ -1,0 +1,147 @@
+"""Trades time for memory: repeated blocks forget their activations and compute them again."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_memguard._compat.modules import (
+    buffers_of,
+    has_input_hook,
+    is_metric,
+    keeps_statistics,
+)
+from lightning_memguard._compat.seams import Patch
+from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.recovery.effects import Snapshot, holders_of
+from lightning_memguard.recovery.randomness import RandomState
+from lightning_memguard.recovery.tree import leaves
+
+_SMALL_BUFFER = 65_536
+# A block that is mostly smaller blocks, such as a ResNet's stage, gives way to them.
+_MOSTLY = 0.8
+
+
+class RecomputeError(Exception):
+    """A block cannot be run a second time."""
+
+
+def find_blocks(root: nn.Module) -> list[nn.Module]:
+    """The modules to recompute: repeated composite blocks, and Hugging Face models."""
+    listed = {
+        child
+        for parent in root.modules()
+        if isinstance(parent, nn.Sequential | nn.ModuleList)
+        for child in parent.children()
+        if list(child.children()) and _size(child) and not isinstance(child, nn.ModuleList)
+    }
+    kinds = Counter(map(type, listed))
+
+    def under(module: nn.Module) -> list[nn.Module]:
+        if is_metric(module) or getattr(module, "is_gradient_checkpointing", False) is True:
+            return []
+        if _checkpoints_itself(module):
+            return [module]
+        inner = [block for child in module.children() for block in under(child)]
+        is_block = module in listed and kinds[type(module)] > 1
+        return [module] if is_block and sum(map(_size, inner)) < _MOSTLY * _size(module) else inner
+
+    return list(dict.fromkeys(under(root)))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _checkpoints_itself(module: nn.Module) -> bool:
+    return getattr(module, "supports_gradient_checkpointing", False) is True
+
+
+@contextmanager
+def recomputing(blocks: list[nn.Module], device: torch.device) -> Iterator[None]:
+    """Recompute the blocks in the passes that run inside."""
+    with ExitStack() as stack:
+        for block in blocks:
+            if _checkpoints_itself(block):
+                stack.enter_context(_own_checkpointing(block))
+            else:
+                stack.callback(Patch(block, "forward", partial(_forward, block, device)).remove)
+        yield
+
+
+@contextmanager
+def _own_checkpointing(model: Any) -> Iterator[None]:
+    """A Hugging Face model must know, or it would fill its cache of keys twice."""
+    had_hook = has_input_hook(model)
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    # Only reentrant checkpointing needs the embeddings' output to require a gradient.
+    if has_input_hook(model) and not had_hook:
+        model.disable_input_require_grads()
+    try:
+        yield
+    finally:
+        model.gradient_checkpointing_disable()
+
+
+def _forward(
+    block: nn.Module, device: torch.device, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    inputs = [leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    versions = list(map(version_of, inputs))
+    again = partial(_as_before, block, _copy_buffers(block), RandomState(device), device)
+    output = checkpoint(
+        partial(forward, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (ExitStack(), _Reusable(again)),
+    )
+    if versions != list(map(version_of, inputs)):
+        raise RecomputeError(f"{type(block).__name__} edits its input in place")
+    return output
+
+
+class _Reusable(ExitStack):
+    """A context that can be entered again, as a backward pass that retains its graph does."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> "_Reusable":
+        self.enter_context(self._make())
+        return self
+
+
+Buffers = list[tuple[dict[str, Any], str, Tensor]]
+
+
+def _copy_buffers(block: nn.Module) -> Buffers:
+    return [
+        (buffers_of(module), name, buffer.detach().clone())
+        for module in block.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if keeps_statistics(module) or buffer.numel() <= _SMALL_BUFFER
+    ]
+
+
+@contextmanager
+def _as_before(
+    block: nn.Module, buffers: Buffers, draws: RandomState, device: torch.device
+) -> Iterator[None]:
+    """Run a block from the state of its first run, and leave no trace of the second."""
+    now, later_draws = Snapshot(holders_of(block), set()), RandomState(device)
+    for table, name, buffer in buffers:
+        table[name] = buffer.clone()
+    draws.restore()
+    try:
+        yield
+    finally:
+        later_draws.restore()
+        now.roll_back()

@@ -1,0 +1,174 @@
+"""Finds the rows of a batch, or refuses to guess."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_memguard.recovery.batch import Array, arrays_within, cost_of
+from lightning_memguard.recovery.tree import Path, children, leaves, rebuild, spell
+
+# Fields that point into other fields, as in batches of graphs and of packed sequences.
+_INDEX_FIELDS = ("edge_index", "cu_seq", "offsets", "senders")
+
+
+class UnsplittableError(Exception):
+    """A batch cannot be split safely. The message says why."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How many rows a batch has, and which of its fields hold them."""
+
+    count: int
+    paths: frozenset[Path]
+
+    def take(self, node: Any, start: int, stop: int, path: Path = ()) -> Any:
+        """Slice the fields that hold rows, and pass the others on whole."""
+        if path in self.paths:
+            if isinstance(node, Array):
+                return node[start:stop]
+            return rebuild(node, dict(enumerate(node[start:stop])))
+        items = children(node)
+        if items is None:
+            return node
+        return rebuild(
+            node, {key: self.take(item, start, stop, (*path, key)) for key, item in items.items()}
+        )
+
+
+def find_rows(batch: Any, expected: int | None) -> Rows:
+    """Find the batch dimension.
+
+    Args:
+        batch: What the step gets.
+        expected: The loader's batch size, if it is known and this batch is full.
+
+    Raises:
+        UnsplittableError: If the batch dimension is unclear.
+    """
+    fields = _fields(batch, (), expected)
+    if not fields:
+        raise UnsplittableError("it holds no tensor or list of rows")
+    count = _vote(fields, expected)
+    fields = _fields(batch, (), count)
+    sliced = {path: field for path, field in fields.items() if len(field) == count}
+    if not sliced:
+        raise UnsplittableError("its fields do not agree on the number of rows")
+    bulk = max(map(cost_of, sliced.values()))
+    for path, field in fields.items():
+        _check(path, field, count, path in sliced, bulk, expected)
+    has_array = any(isinstance(field, Array) for field in sliced.values())
+    for path, field in sliced.items():
+        if has_array and count > 1 and _lead(field) == count and not isinstance(field, Array):
+            raise UnsplittableError(f"{spell('batch', path)} could be a list of rows or of fields")
+    return Rows(count, frozenset(sliced))
+
+
+def _fields(node: Any, path: Path, rows: int | None) -> dict[Path, Any]:
+    """The arrays and the lists that may hold one entry a row."""
+    name = spell("batch", path)
+    if isinstance(node, PackedSequence):
+        raise UnsplittableError(f"{name} is a packed sequence")
+    if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
+        raise UnsplittableError(f"{name} is a sparse or nested tensor")
+    if isinstance(node, Array):
+        if path and any(word in str(path[-1]) for word in _INDEX_FIELDS):
+            raise UnsplittableError(f"{name} points into other fields")
+        return {path: node} if node.ndim else {}
+    items = children(node)
+    if items is None:
+        if any(True for _ in arrays_within(node)):
+            raise UnsplittableError(f"{name} is a {type(node).__name__}, whose layout is unknown")
+        return {}
+    if _is_list_of_rows(node, path, rows):
+        return {path: node}
+    return {
+        found: field
+        for key, item in items.items()
+        for found, field in _fields(item, (*path, key), rows).items()
+    }
+
+
+def _is_list_of_rows(node: Any, path: Path, rows: int | None) -> bool:
+    if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not node:
+        return False
+    if len({_kind(item) for item in node if item is not None}) > 1:
+        return False
+    lead = _lead(node)
+    if not path:
+        # A top-level [x, y] is no batch of two.
+        texts = all(isinstance(item, str) for item in node)
+        return texts or (len(node) == rows and lead != rows and not _holds_lists(node, rows))
+    if len(node) == rows:
+        return True
+    return lead is None and not _holds_lists(node, rows)
+
+
+def _holds_lists(node: Any, rows: int | None) -> bool:
+    """Whether each entry is itself a list of ``rows`` entries, as in ``(images, targets)``."""
+    return all(isinstance(item, list | tuple) and len(item) == rows for item in node)
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, Array):
+        return item.ndim, item.dtype
+    if isinstance(item, int | float):
+        return float
+    if isinstance(item, list | tuple):
+        return type(item), frozenset(map(_kind, item))
+    return type(item), frozenset(children(item) or ())
+
+
+def _lead(node: Any) -> int | None:
+    """The first dimension, if all the arrays in a container have the same."""
+    arrays = [leaf for _, leaf in leaves(node) if isinstance(leaf, Array)]
+    leads = {len(array) if array.ndim else None for array in arrays}
+    return leads.pop() if len(leads) == 1 else None
+
+
+def _vote(fields: dict[Path, Any], expected: int | None) -> int:
+    votes = Counter(map(len, fields.values()))
+    if expected is not None and expected in votes:
+        return expected
+    # In a list of images of one size, the channels look like a batch dimension.
+    lists = Counter(
+        max(path[depth] for path in fields if path[:depth] == parent) + 1
+        for parent, depth in {(path[:n], n) for path in fields for n in range(1, len(path))}
+        if all(isinstance(path[depth], int) for path in fields if path[:depth] == parent)
+    )
+    rows_lists = [len(field) for field in fields.values() if not isinstance(field, Array)]
+    if rows_lists and len(set(rows_lists)) == 1 and rows_lists[0] in lists:
+        return rows_lists[0]
+
+    def support(length: int) -> tuple[int, int]:
+        arrays = [f for f in fields.values() if isinstance(f, Array) and len(f) == length]
+        return votes[length], sum(map(cost_of, arrays))
+
+    best = max(votes, key=support)
+    rivals = {length for length in votes if length != best and votes[length] == votes[best]}
+    for path, field in fields.items():
+        if len(field) == best and _second(field) in rivals:
+            raise UnsplittableError(f"{spell('batch', path)} may be time-first")
+    return best
+
+
+def _second(field: Any) -> int | None:
+    return field.shape[1] if isinstance(field, Array) and field.ndim > 1 else None
+
+
+def _check(
+    path: Path, field: Any, rows: int, sliced: bool, bulk: int, expected: int | None
+) -> None:
+    """Refuse the layouts in which a slice of the first dimension is no set of examples."""
+    name, second = spell("batch", path), _second(field)
+    if sliced:
+        if expected is not None and rows != expected and second == expected:
+            raise UnsplittableError(f"{name} is time-first")
+    elif second == rows and rows > 1 and cost_of(field) > bulk:
+        raise UnsplittableError(f"{name} has its rows in its second dimension")
+    elif second is not None and len(field) == 2 and "int" in str(field.dtype) and field.ndim == 2:
+        raise UnsplittableError(f"{name} looks like the edges of a graph")

@@ -1,0 +1,219 @@
+"""Joins recovery to a Trainer for one run, and takes it out again."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_memguard._compat.seams import (
+    Patch,
+    TrainingParts,
+    forget_optimizer_step,
+    loader_batch_size,
+    optimization_loop,
+    patch_closures,
+    places_of,
+    takes_iterator,
+)
+from lightning_memguard.events import EventKind
+from lightning_memguard.probes.allocator import device_memory
+from lightning_memguard.recovery.amp import AmpUnavailableError, Fp16, check_amp, has_native_bf16
+from lightning_memguard.recovery.backward import Parameters
+from lightning_memguard.recovery.ddp import why_unsupported
+from lightning_memguard.recovery.failures import can_retry, describe
+from lightning_memguard.recovery.giving_up import Scene
+from lightning_memguard.recovery.narration import tell_amp
+from lightning_memguard.recovery.run import Options, Run
+from lightning_memguard.recovery.stage import Stage
+from lightning_memguard.recovery.state import RecoveryState
+from lightning_memguard.recovery.step import EvalStep
+from lightning_memguard.recovery.train_ladder import SwitchToFp16, TrainLadder
+from lightning_memguard.recovery.train_step import TrainStep
+
+_HOOKS = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+
+
+class Session:
+    """Recovery in one call of ``fit``, ``validate``, ``test`` or ``predict``.
+
+    Make it once the model is on its device and the checkpoint is loaded.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        options: Options,
+        state: RecoveryState,
+        emit: Callable[[EventKind, str], None],
+    ) -> None:
+        self._run = run = Run(trainer, options, state, emit)
+        self._parts = TrainingParts(trainer)
+        self._parameters = Parameters(run.module, run.ranks.needs_hooks)
+        self._patches: list[Patch] = []
+        self._not_retried: dict[str, str] = {}
+        self._fp16: Fp16 | None = None
+        self._fp16_on_trial = False
+        self._closures_begun = self._closures_done = 0
+        self._current: Stage | None = None
+        self._stages: dict[str, Stage] = {}
+        memory = device_memory(run.device)
+        state.move_to(memory.limit_bytes if memory else None)
+
+    def begin(self, name: str) -> None:
+        """Guard a stage's steps from now on. Call it again at each of its epochs."""
+        run = self._run
+        if name in self._stages:
+            self._stages[name].survey_again()
+            return
+        self._stages[name] = stage = Stage(name, run.module)
+        if (reason := self._why_not_retried(name)) is not None:
+            self._not_retried[name] = reason
+            if run.trainer.is_global_zero:
+                message = f"steps that run out of memory are not retried: {reason}."
+                run.emit_once(reason, "notice", message)
+        elif name == "train":
+            self._patches.append(patch_closures(run.trainer, self._make_closure))
+            if not has_native_bf16(run.device):
+                loop = optimization_loop(run.trainer)
+                self._patches.append(Patch(loop, "run", self._run_batch))
+            self._resume_amp()
+        else:
+            guarded = partial(self._evaluate, stage)
+            self._patches.append(Patch(run.trainer.strategy, _HOOKS[name], guarded))
+
+    def close(self) -> None:
+        """Leave the Trainer as it was."""
+        self.sync_state()
+        while self._patches:
+            self._patches.pop().remove()
+        self._parameters.close()
+        self._remove_fp16()
+
+    def sync_state(self) -> None:
+        """Bring the state up to date for a checkpoint."""
+        if self._fp16 is not None:
+            self._run.state.scaler = self._fp16.scaler_state()
+
+    def micro_batch(self) -> int | None:
+        """How many rows ran together in the last step."""
+        stage = self._current
+        if stage is None or stage.micro_batch is not None:
+            return stage and stage.micro_batch
+        return None if not stage.shape else loader_batch_size(self._run.trainer) or stage.shape[0]
+
+    def scene(self, error: BaseException, leak: str | None) -> Scene:
+        """Where an error that ends the run has struck."""
+        places, trainer = places_of(error), self._run.trainer
+        in_update = "optimizer" in places and "before_update" not in places
+        if "train" not in self._not_retried:
+            # An optimizer such as LBFGS moves the weights between its calls of the closure.
+            in_update = "optimizer" in places and (
+                self._closures_begun > 1 or (in_update and self._closures_done == 1)
+            )
+        name = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
+        shapes = self._current.describe_shapes() if self._current else ""
+        if places & {"transfer", "loader"}:
+            shapes = ""
+        return Scene(
+            self._run.account, places, shapes, in_update, self._not_retried.get(name), leak
+        )
+
+    def _why_not_retried(self, name: str) -> str | None:
+        run = self._run
+        if name == "train" and not run.module.automatic_optimization:
+            return "the module uses manual optimization, so its step also updates the weights"
+        if takes_iterator(run.module, _HOOKS[name]):
+            return "a step that takes dataloader_iter draws its own batches"
+        unsupported = why_unsupported(run.trainer)
+        return unsupported and f"recovery does not support {unsupported}; all else works"
+
+    def _is_tuning(self) -> bool:
+        """Lightning's batch size finder takes the callbacks away while it provokes failures."""
+        return not vars(self._run.trainer)["callbacks"]
+
+    def _evaluate(self, stage: Stage, original: Callable[..., Any], *args: Any) -> Any:
+        if self._is_tuning():
+            return original(*args)
+        self._current = stage
+        return EvalStep(self._run, stage, args, original)()
+
+    def _make_closure(
+        self, original: Callable[..., Any], kwargs: dict[str, Any], optimizer: Optimizer, index: int
+    ) -> Any:
+        if self._is_tuning():
+            return original(kwargs, optimizer, index)
+        self._closures_begun = self._closures_done = 0
+        return self._parts.closure(partial(self._train, tuple(kwargs.values()), optimizer, index))
+
+    def _train(self, args: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> Any:
+        run = self._run
+        self._current = stage = self._stages["train"]
+        self._closures_begun += 1
+        result = TrainStep(run, stage, args, self._parts, self._parameters, optimizer, batch_idx)()
+        if self._fp16_on_trial and result.loss is not None and not math.isfinite(result.loss):
+            raise FloatingPointError("the loss is not finite")
+        self._closures_done += 1
+        if (warning := run.allocator.thrash_warning()) is not None:
+            run.emit("allocator_pressure", warning)
+        return result
+
+    def _run_batch(
+        self, original: Callable[..., Any], optimizer: Optimizer, index: int, kwargs: dict[str, Any]
+    ) -> Any:
+        """Run a batch, and run it anew if its ladder asks for fp16."""
+        try:
+            return original(optimizer, index, kwargs)
+        except SwitchToFp16 as switch:
+            ladder: TrainLadder = switch.ladder
+        run = self._run
+        forget_optimizer_step(run.trainer)
+        self._fp16, self._fp16_on_trial, run.account = Fp16(run.trainer, {}), True, None
+        try:
+            output = original(optimizer, index, {**kwargs, "batch": ladder.batch()})
+        except Exception as error:
+            self._remove_fp16()
+            if self._closures_done:
+                raise
+            problem = "it did not fit" if can_retry(error) else f"the step raised {describe(error)}"
+            ladder.fail_amp(problem)
+        finally:
+            self._fp16_on_trial = False
+        run.state.recoveries += 1
+        tell_amp(ladder)
+        return output
+
+    def _remove_fp16(self) -> None:
+        if self._fp16 is not None:
+            self._fp16.remove()
+            self._fp16 = None
+
+    def _resume_amp(self) -> None:
+        """Go on in the precision that an earlier run has switched on."""
+        run, state = self._run, self._run.state
+        if state.amp is None:
+            return
+        try:
+            if not run.options.amp:
+                raise AmpUnavailableError("amp=False")
+            if state.amp == "bf16" and not has_native_bf16(run.device):
+                raise AmpUnavailableError("this GPU has no bf16")
+            check_amp(run.trainer, state.amp)
+        except AmpUnavailableError as reason:
+            run.emit("notice", f"the {state.amp} that recovery had switched on is off: {reason}.")
+            state.amp = None
+            return
+        if state.amp == "fp16":
+            self._fp16 = Fp16(run.trainer, state.scaler)
+        run.emit(
+            "amp_enabled",
+            f"mixed precision ({state.amp}) stays on, as it was switched on earlier in this "
+            "training to fit in memory. OOMRecovery(amp=False) switches it off.",
+        )

@@ -1,0 +1,50 @@
+"""Decides whether and how far a run's batch may be split, and says why not."""
+
+from lightning_memguard._compat.seams import loader_batch_size
+from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.pieces import Piece, RowRange, UserPiece
+from lightning_memguard.recovery.probe import norm_layers
+from lightning_memguard.recovery.rows import find_rows
+from lightning_memguard.recovery.run import Run
+
+
+def as_piece(run: Run, kept: KeptBatch, loader_rows: int | None) -> Piece:
+    """The whole batch as a piece that can be split.
+
+    Raises:
+        UnsplittableError: If its rows cannot be found.
+    """
+    if run.options.split_batch is not None:
+        return UserPiece(kept.cost, kept.original, run.options.split_batch)
+    rows = find_rows(kept.original, loader_rows)
+    smallest = max(run.options.min_micro_batch, 2 if norm_layers(run.module) else 1)
+    return RowRange(kept.cost, kept.original, rows, 0, rows.count, smallest)
+
+
+def doubtful_layout(run: Run, batch: Piece) -> str | None:
+    """For rows that turned out to depend on each other: why they may not be rows at all."""
+    if batch.rows is None or batch.rows == loader_batch_size(run.trainer):
+        return None
+    time_first = any(getattr(m, "batch_first", None) is False for m in run.module.modules())
+    return "its first dimension may be time" if time_first else None
+
+
+def describe_size(piece: Piece, batch: Piece) -> str:
+    """Such as ``4 rows``."""
+    if piece.rows is None:
+        return f"1/{batch.cost / piece.cost:.0f} of the batch"
+    return "1 row" if piece.rows == 1 else f"{piece.rows} rows"
+
+
+def split_limit(no_split: str | None, piece: Piece) -> str:
+    """Why a piece that failed is not halved."""
+    if no_split is not None:
+        return (
+            f"the batch cannot be split safely, since {no_split}; pass "
+            "OOMRecovery(split_batch=...), a function from (batch, count) to that many batches"
+        )
+    if not isinstance(piece, RowRange):
+        return "split_batch gives no smaller piece"
+    if piece.rows == 1:
+        return "one row does not fit"
+    return f"{piece.rows} rows do not fit, and min_micro_batch or BatchNorm forbids fewer than {piece.min_rows}"

@@ -1,0 +1,144 @@
+"""What is known about the steps of one stage: their usual batch, and what they change."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from torch import nn
+
+from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.effects import (
+    Changes,
+    Holder,
+    Snapshot,
+    always_changes,
+    holders_of,
+)
+from lightning_memguard.recovery.outcomes import Rules
+
+_FIRST_STEPS = 2
+
+
+@dataclass
+class Profile:
+    """What a probe has found out about a step.
+
+    Attributes:
+        rules: How its values merge.
+        coupling: Why its rows depend on each other, if they do.
+        is_tested: Whether the rules were checked against rows that ran together.
+        needs_grad: Whether the step fails without gradients.
+        error: Why the step cannot run on a part of its batch.
+    """
+
+    rules: Rules
+    coupling: str | None = None
+    is_tested: bool = False
+    needs_grad: bool = False
+    error: str | None = None
+
+
+class Stage:
+    """Training, validation, test or prediction.
+
+    Recording every module at every step would be slow. So the first steps of an epoch record them
+    all, and the others only the LightningModule, metrics, norm layers and what was seen to change.
+
+    Attributes:
+        name: ``train``, ``validate``, ``test`` or ``predict``.
+        large: The names of the large tensors that the step changes.
+        profile: What the last probe found.
+        splits: How many batches have left the ordinary path.
+        next_probe: The count of those at which to probe again.
+        micro_batch: The rows of the last batch's largest piece, if it was split.
+    """
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.large: set[str] = set()
+        self.profile: Profile | None = None
+        self.splits = self.next_probe = 0
+        self.micro_batch: int | None = None
+        self._module = module
+        self._steps = 0
+        self._surveying = True
+        self._watched: dict[str, Holder] = {}
+        self._edits_batch = False
+        self._shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
+
+    @property
+    def is_surveying(self) -> bool:
+        """Whether this step records everything."""
+        return self._surveying or self._steps < _FIRST_STEPS
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether a split is known to change the result."""
+        return self.profile is not None and self.profile.coupling is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the last batch's largest tensor."""
+        return self._shapes[-1][1] if self._shapes else ()
+
+    def survey_again(self) -> None:
+        """Have the next step record everything, since the model may have changed."""
+        self._surveying = True
+
+    def keep(self, batch: object, *, sparing: bool = False) -> KeptBatch:
+        """Keep the batch before a step; ``sparing`` copies no large tensor."""
+        copy_large = not sparing and (self._edits_batch or self._steps < _FIRST_STEPS)
+        kept = KeptBatch(batch, copy_large)
+        self._shapes.append((kept.cost, kept.shape))
+        return kept
+
+    def snapshot(self) -> Snapshot:
+        """Record the module before a step."""
+        if not self.is_surveying:
+            return Snapshot(self._watched.values(), self.large)
+        holders = holders_of(self._module)
+        self._watched = {
+            holder.name: holder
+            for holder in holders
+            if always_changes(holder) or holder.name in self._watched
+        }
+        return Snapshot(holders, self.large)
+
+    def learn_from_step(self, kept: KeptBatch, before: Snapshot) -> None:
+        """Note what a step that succeeded has changed."""
+        if not self._edits_batch:
+            self._edits_batch = kept.was_edited(compare=self._steps < _FIRST_STEPS)
+        if self.is_surveying:
+            self.watch(before.changes())
+            self._surveying = False
+        self._steps += 1
+
+    def watch(self, changes: Changes) -> list[str]:
+        """Record these at every step from now on.
+
+        Returns:
+            The buffers among them that the step's first attempt changed beyond recall.
+        """
+        missed = [
+            name
+            for name, change in changes.items()
+            if change.role == "buffer"
+            and not (change.can_undo and (self.is_surveying or change.holder.name in self._watched))
+        ]
+        for name, change in changes.items():
+            self._watched[change.holder.name] = change.holder
+            if not change.can_undo:
+                self.large.add(name)
+        return missed
+
+    def describe_shapes(self) -> str:
+        """The last batch against the median, such as ``16 x 2048; the usual is 16 x 310``."""
+        if not self.shape:
+            return ""
+        *earlier, (_, shape) = self._shapes
+        text = " x ".join(map(str, shape))
+        if not earlier:
+            return f"a batch of {text}"
+        usual = sorted(earlier)[len(earlier) // 2][1]
+        if usual == shape:
+            return f"a batch of {text}, as usual"
+        return f"a batch of {text}; the usual is {' x '.join(map(str, usual))}"

@@ -1,0 +1,161 @@
+"""One batch's ordinary path: run it as Lightning would, ready to undo that if it fails."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_memguard._compat.logs import LogCall, LogTap, commit
+from lightning_memguard._compat.seams import places_of
+from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.effects import Changes, Snapshot, holders_of, redo
+from lightning_memguard.recovery.eval_ladder import EvalLadder
+from lightning_memguard.recovery.failures import (
+    Failure,
+    UnrecoverableError,
+    can_retry,
+    drop_frames,
+)
+from lightning_memguard.recovery.gradients import Counts
+from lightning_memguard.recovery.ladder import Ladder
+from lightning_memguard.recovery.narration import tell_evaluation
+from lightning_memguard.recovery.randomness import TorchRandomState
+from lightning_memguard.recovery.run import Run
+from lightning_memguard.recovery.stage import Stage
+
+
+class Step(ABC):
+    """One call of a step. It runs the batch whole unless the plan says that would fail."""
+
+    def __init__(self, run: Run, stage: Stage, args: tuple[Any, ...]) -> None:
+        self._run, self._stage, self._args = run, stage, args
+        self._tap = LogTap(run.trainer, hold=False)
+        self._phase = "forward"
+        self._has_started = False
+        self._places: set[str] = set()
+        self._undone: Changes = {}
+
+    def __call__(self) -> Any:
+        """The step's result."""
+        run, stage = self._run, self._stage
+        run.ranks.start_step()
+        stage.micro_batch = None
+        plan = run.state.plan(stage.name)
+        kept = before = draws = failure = None
+        allowance = 0.0
+        try:
+            kept = stage.keep(self._args[0])
+            allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
+            if allowance >= kept.cost or self._must_run_whole():
+                before, draws = stage.snapshot(), TorchRandomState(run.device)
+                self._has_started = True
+                result = self._whole()
+        except Exception as error:
+            self._places = places_of(error)
+            if not can_retry(error) or "after_backward" in self._places:
+                raise
+            drop_frames(error)
+            failure = Failure(error, self._phase)
+        if failure is None and kept is not None and before is not None:
+            for call in self._tap.held:
+                commit(run.trainer, call)
+            plan.fitted(kept.cost, whole=True)
+            self._learn(kept, before)
+            return result
+
+        # From here on the failed attempt's traceback holds no tensor.
+        self._let_go()
+        self._tap.undo()
+        if before is not None and draws is not None:
+            self._undone = before.roll_back()
+            draws.restore()
+        return self._recover(kept or stage.keep(self._args[0], sparing=True), failure, allowance)
+
+    def _learn(self, kept: KeptBatch, before: Snapshot) -> None:
+        try:
+            self._stage.learn_from_step(kept, before)
+        except Exception as error:
+            # The step is done. The next one can be studied instead.
+            if not can_retry(error):
+                raise
+
+    def _must_run_whole(self) -> bool:
+        return False
+
+    def _let_go(self) -> None:
+        """Drop what is kept of the failed attempt's graph."""
+
+    @abstractmethod
+    def _whole(self) -> Any:
+        """Run the batch as Lightning would."""
+
+    @abstractmethod
+    def _recover(self, kept: KeptBatch, failure: Failure | None, allowance: float) -> Any:
+        """Run the batch with the ladder, after a failure or instead of one."""
+
+    def _check(self, ladder: Ladder, kept: KeptBatch, failure: Failure | None) -> None:
+        """Give up if the failed attempt cannot be taken back."""
+        try:
+            self._check_attempt()
+            if kept.is_lost():
+                raise UnrecoverableError(
+                    "the step had edited its batch in place, which it does not always do, so no "
+                    "copy was kept; edit a clone instead"
+                )
+        except UnrecoverableError as error:
+            ladder.give_up(str(error), failure)
+        for name, change in self._undone.items():
+            if change.role == "buffer" and not change.can_undo:
+                ladder.flaws.append(f"the step changes the buffer {name}, which was not undone")
+
+    def _check_attempt(self) -> None:
+        self._run.ranks.check_place(self._places, recording=False)
+
+    @contextmanager
+    def _metrics_kept(self, keep: bool) -> Iterator[None]:
+        """Undo the pieces' updates of metrics if the batch fails, or else unless ``keep``."""
+        metrics = [holder for holder in holders_of(self._run.module) if holder.role == "metric"]
+        before = Snapshot(metrics, set())
+        try:
+            yield
+        except BaseException:
+            before.roll_back()
+            raise
+        if not keep:
+            before.roll_back()
+
+    def _commit(self, calls: list[LogCall], *, collective: bool) -> None:
+        for call in calls:
+            if call.is_collective == collective:
+                commit(self._run.trainer, call)
+
+
+class EvalStep(Step):
+    """A step of validation, test or prediction."""
+
+    def __init__(
+        self, run: Run, stage: Stage, args: tuple[Any, ...], function: Callable[..., Any]
+    ) -> None:
+        super().__init__(run, stage, args)
+        self._function = function
+
+    @override
+    def _whole(self) -> Any:
+        with self._tap:
+            return self._function(*self._args)
+
+    @override
+    def _recover(self, kept: KeptBatch, failure: Failure | None, allowance: float) -> Any:
+        function, rest = self._function, self._args[1:]
+        ladder = EvalLadder(self._run, self._stage, kept, lambda batch: function(batch, *rest))
+        self._check(ladder, kept, failure)
+        with self._metrics_kept(True):
+            joined = ladder.climb(failure, allowance, Counts())
+        redo(joined.changes)
+        self._commit(joined.logs, collective=False)
+        self._commit(joined.logs, collective=True)
+        self._run.account = None
+        tell_evaluation(ladder, joined)
+        return joined.values["output"]

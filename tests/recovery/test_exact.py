@@ -1,0 +1,243 @@
+"""A split run ends on the free run's weights."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_memguard import OOMRecovery
+from tests.support.steps import (
+    Limit,
+    Net,
+    assert_exact,
+    compare,
+    distance,
+    kinds,
+    loader,
+    masked_mean,
+    messages,
+    token_losses,
+    token_mean,
+)
+
+CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 3.0, 0.5], dtype=torch.float64)
+LOSSES = {
+    "mean": lambda z, y: F.mse_loss(z, torch.ones_like(z)),
+    "sum": partial(token_mean, reduction="sum"),
+    "sum over a constant": lambda z, y: token_mean(z, y, reduction="sum") / 50,
+    "sum over rows": lambda z, y: token_mean(z, y, reduction="sum") / len(y),
+    "mean times rows": lambda z, y: z.square().mean() * len(y),
+    "ignore_index": token_mean,
+    "ignore_index in two dimensions": lambda z, y: nn.CrossEntropyLoss()(z.transpose(1, 2), y),
+    "class weights": partial(token_mean, weight=CLASS_WEIGHTS),
+    "label smoothing": partial(token_mean, label_smoothing=0.1),
+    "masked by hand": lambda z, y: masked_mean(token_losses(z, y), y >= 0),
+    "masked, as a number": lambda z, y: masked_mean(token_losses(z, y), y >= 0, torch.Tensor.item),
+    "masked, by reciprocal": lambda z, y: token_losses(z, y).sum() * (1 / (y >= 0).double().sum()),
+    "masked before the sum": lambda z, y: (token_losses(z, y) / (y >= 0).sum()).sum(),
+    "selected": lambda z, y: token_losses(z, y)[y >= 0].mean(),
+    "a mean of each row": lambda z, y: torch.stack([*map(F.cross_entropy, z, y)]).mean(),
+    "two heads": lambda z, y: torch.stack([token_mean(z, y), token_mean(-z, y)]).mean(),
+}
+
+
+@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 3)])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_kind_of_loss(loss, phase, accumulate):
+    make = partial(Net, loss=LOSSES[loss])
+    guard, *_ = assert_exact(make, Limit(3, phase), accumulate_grad_batches=accumulate)
+    assert set(kinds(guard)) == {"oom_recovered"}
+    assert "The update is unchanged." in guard.events[0].message
+
+
+@pytest.mark.parametrize("loss", ["mean", "sum", "ignore_index", "masked by hand"])
+def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss):
+    guard, *_ = assert_exact(partial(Net, loss=LOSSES[loss]), Limit(1, without_grad=1))
+    (notice,) = messages(guard, "notice")
+    assert "loss_weight" in notice
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        token_mean,
+        lambda z, y: masked_mean(token_losses(z, y), y >= 0),
+        lambda z, y: masked_mean(token_losses(z, y), y >= 0, lambda n: n.clamp(min=1)),
+        lambda z, y: masked_mean(token_losses(z, y), y >= 0, lambda n: max(n.item(), 1)),
+        lambda z, y: token_mean(z, y) if (y >= 0).any() else z.sum() * 0,
+    ],
+)
+def test_a_piece_with_no_target_adds_nothing(loss, rows, accumulate):
+    data = loader(empty_rows=True)
+    assert_exact(partial(Net, loss=loss), Limit(rows), data, accumulate_grad_batches=accumulate)
+
+
+class Regularised(Net):
+    def training_step(self, batch, batch_idx):
+        penalty = sum(p.square().sum() for p in self.parameters())
+        return super().training_step(batch, batch_idx) + 0.01 * penalty
+
+
+class Scheduled(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.7)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class QuasiNewton(Net):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=2)
+
+
+class KeepsZeros(Net):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+class Tied(Net):
+    reentrant = None
+
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.shared = nn.Linear(6, 6).double()
+
+    def forward(self, x):
+        block = self.shared
+        if self.reentrant is not None:
+            block = partial(checkpoint, self.shared, use_reentrant=self.reentrant)
+        return self.last(block(self.limit(block(self.first(x)).tanh())))
+
+
+class Checkpointed(Tied):
+    reentrant = False
+
+
+class Reentrant(Tied):
+    reentrant = True
+
+
+class Unfrozen(Net):
+    def configure_optimizers(self):
+        self.last.requires_grad_(False)
+        return torch.optim.SGD(self.first.parameters(), lr=0.1)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and self.current_epoch == 0:
+            self.last.requires_grad_(True)
+            self.trainer.optimizers[0].add_param_group({"params": self.last.parameters()})
+
+
+class EditsGradients(Net):
+    def on_before_backward(self, loss):
+        if self.last.weight.grad is not None:
+            self.last.weight.grad.mul_(0.9)
+
+    def on_after_backward(self):
+        self.first.weight.grad.mul_(0.5)
+
+
+class GradientPenalty(Net):
+    def training_step(self, batch, batch_idx):
+        x = batch[0].requires_grad_()
+        (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+
+class Annealed(Net):
+    """Its loss depends on a counter that each call advances."""
+
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.calls = 0
+        self.register_buffer("warmth", torch.zeros((), dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        self.calls += 1
+        self.warmth += 0.25
+        return token_mean(self(batch[0]) * self.calls * self.warmth, batch[1])
+
+
+class SpectralNorm(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.first = nn.utils.parametrizations.spectral_norm(self.first)
+
+
+class ChangesItsLoss(Net):
+    def training_step(self, batch, batch_idx):
+        z, y = self(batch[0]), batch[1]
+        return token_mean(z, y) + (token_mean(-z, y) if self.current_epoch else 0)
+
+
+class EditsItsBatch(Net):
+    def training_step(self, batch, batch_idx):
+        y = batch.pop()
+        return token_mean(self(batch[0].mul_(0.5)), y)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 2), ("backward", 1), ("backward", 2)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(Regularised, Scheduled, QuasiNewton, KeepsZeros, Tied, Checkpointed, Reentrant),
+        *(Unfrozen, EditsGradients, GradientPenalty, Annealed, SpectralNorm, ChangesItsLoss),
+        EditsItsBatch,
+    ],
+)
+def test_ways_to_train(make, phase, accumulate):
+    options = {"accumulate_grad_batches": accumulate, "gradient_clip_val": 0.3, "max_epochs": 2}
+    assert_exact(make, Limit(4, phase), **options)
+
+
+class Shrinking(Limit):
+    """Holds one row fewer at each pass, so that pieces fail after others have succeeded."""
+
+    def __call__(self, hidden):
+        if self.rows is not None:
+            self.rows = 11 - len(self.passes) % 11
+        return super().__call__(hidden)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("make", [Net, Reentrant])
+def test_failures_in_later_pieces(make, accumulate):
+    limit = Shrinking(11, "backward")
+    assert_exact(make, limit, loader(12), accumulate_grad_batches=accumulate)
+    assert limit.failures > 3
+
+
+def opaque_token_mean(z, y):
+    with torch._C.DisableTorchFunction():
+        return token_mean(z, y)
+
+
+def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
+    make = partial(Net, loss=opaque_token_mean)
+    guard, limited, free = compare(make, Limit(3))
+    assert distance(limited, free) > 1e-4
+    assert "weighted by rows" in messages(guard, "notice")[0]
+
+    guard = OOMRecovery(loss_weight=lambda batch: (batch[1] >= 0).sum())
+    assert_exact(make, Limit(3), guard=guard)
+    assert set(kinds(guard)) == {"oom_recovered"}
+
+
+@pytest.mark.parametrize("name", ["mean", "sum"])
+def test_loss_weight_by_name(name):
+    guard = OOMRecovery(loss_weight=name)
+    assert_exact(partial(Net, loss=LOSSES[name]), Limit(1, without_grad=1), guard=guard)
+    assert set(kinds(guard)) == {"oom_recovered"}
+
+
+def test_min_micro_batch_bounds_every_piece():
+    limit = Limit(5)
+    assert_exact(Net, limit, guard=OOMRecovery(min_micro_batch=3))
+    assert min(limit.passes) >= 3
