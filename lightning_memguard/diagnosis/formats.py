@@ -43,3 +43,15 @@ class Format:
     @property
     def on_host(self) -> bool:
         return self.device in ("cpu", "shm")
+
+
+def known(
+    kind: Kind,
+    device: Device,
+    *patterns: str,
+    retry: bool = False,
+    doubt: str | None = None,
+    echo: bool = False,
+) -> Format:
+    """A row of the catalog."""
+    return Format(kind, device, patterns, retry, doubt, echo)

@@ -1,8 +1,8 @@
 """Turns a log, as people save or paste it, into text that patterns can be run on.
 
-Every phrase of interest is ASCII, so a log is never decoded: bytes that cannot be part of a phrase
-are dropped, which covers UTF-8, UTF-16 and the legacy code pages alike. What remains is *squeezed*:
-lower case, with no line prefixes, blanks or line breaks.
+Nearly every phrase of interest is ASCII, so a log is never decoded: bytes that cannot be part of a
+phrase are dropped, which covers UTF-8, UTF-16 and the legacy code pages alike. What remains is
+*squeezed*: lower case, with no line prefixes, blanks or line breaks.
 """
 
 import re
@@ -21,6 +21,16 @@ _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase
 # '%' is what UTF-16 leaves of a box's border; '*' and '`' are Markdown.
 _NOISE = bytes(set(range(256)) - set(range(32, 127)) - set(b"\t\n\r\x1b")) + b"%*`"
 _BLANKS = b" \t\n\r\x1b|\\"
+_DIGITS_ALIKE = bytes.maketrans(string.digits.encode(), b"0" * 10)
+_LETTERS_ONLY = {code: " " for code in range(128) if not chr(code).islower()}
+# A failed import on Windows gives no error number, only these words in the system's language.
+_PAGING_FILE = (
+    "页面文件太小",
+    "分頁檔太小",
+    "ページング ファイルが小さすぎ",
+    "페이징 파일이 너무 작",
+    "Файл подкачки слишком мал",
+)
 
 _COLOUR = re.compile(rb"\x1b\[[\d;?]{0,32}[a-z]")
 # An escape character as JSON, repr(), `cat -v` and syslog spell it, or lost in a paste.
@@ -36,7 +46,7 @@ _PREFIX = re.compile(
         \[(?:rank|default)\ ?(?P<rank>\d{1,5})\]:?      # torch.distributed, torchrun --tee
       | (?P<task>\d{1,5}):(?=\ |[\r\n])                 # srun --label
       | \[\d,(?P<mpi>\d{1,5})\]<std(?:err|out)>:        # mpirun --tag-output
-      | \([\w.\ ]{0,40}pid=(?P<pid>\d{1,8})[^)\n]{0,40}\)  # Ray
+      | \([\w.\ ]{0,40}pid=(?P<pid>\d{1,8})[^)\r\n]{0,40}\)  # Ray
       | (?:[a-z]{4,8}\ (?=\d\d-))?                      # a time, with or without date and level
         \[?(?:(?:\d{4}[-/])?\d\d[-/]\d\d[t\ ])?\d\d:\d\d:\d\d
         (?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?
@@ -52,21 +62,33 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 _BREAK = re.compile(rb"[\r\n]")
+_NO_LETTERS = re.compile(rb"[^a-z\0]+")
 
 
 def _clean(raw: bytes) -> bytes:
     """Drop colour codes and foreign bytes. A break that starts no line of the file becomes CR."""
+    if b"DLL load failed" in raw:
+        for words in _PAGING_FILE:
+            raw = raw.replace(words.encode(), b"paging file is too small")
     text = _COLOUR.sub(b"", raw.translate(_LOWER, _NOISE))
     if _COLOUR_CUE.search(text):
         text = _SPELLED_COLOUR.sub(b"", text)
     if b'"evalue"' in text:
         text = _NOTEBOOK_COPY.sub(b"\n", text)
-    text = _STRING_END.sub(b"", text)
-    return _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
+    if b'"' in text:
+        text = _STRING_END.sub(b"", text)
+    if b"\\" in text:
+        text = _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
+    return text
 
 
 def _squeeze(text: bytes) -> str:
     return text.translate(None, _BLANKS).decode("ascii")
+
+
+def words_of(squeezed: str) -> str:
+    """Each run of letters once, which in a log is little text."""
+    return " ".join(set(squeezed.translate(_LETTERS_ONLY).split()))
 
 
 @dataclass(frozen=True)
@@ -114,6 +136,15 @@ class Block:
     text: bytes
     own: range
     first_number: int
+
+    def words(self) -> str:
+        """The words of `squeezed`, but quicker: lines that differ only in digits are read once."""
+        lines = self.text.translate(_DIGITS_ALIKE).splitlines()
+        distinct = list(set(lines))
+        bare = _PREFIX.sub(b"", b"".join(b"\n%b\r\0" % line for line in distinct))
+        pieces = _NO_LETTERS.sub(b" ", bare.translate(None, _BLANKS)).decode().split("\0")
+        by_line = dict(zip(distinct, pieces[:-1], strict=True))
+        return words_of("".join(map(by_line.__getitem__, lines)))
 
     def squeezed(self) -> str:
         """All of it at once: quick, but without positions."""

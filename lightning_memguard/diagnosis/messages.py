@@ -4,12 +4,12 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import BinaryIO
 
 from lightning_memguard.diagnosis.catalog import FORMATS
 from lightning_memguard.diagnosis.formats import Format
-from lightning_memguard.diagnosis.log_text import Block, Line, Voice, blocks
+from lightning_memguard.diagnosis.log_text import Block, Line, Voice, blocks, words_of
 from lightning_memguard.diagnosis.sizes import Sizes, read_request, read_sizes
 
 MESSAGE_LIMIT_CHARACTERS = 8192
@@ -42,13 +42,22 @@ class Spelling:
     """
 
     format: Format
-    regex: re.Pattern[str]
+    source: str
     cues: frozenset[str]
     starts_line: bool
     ends_line: bool
 
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.source)
 
-CUES = ("outofmemory", "memory", "alloc", "kill", "_status_", "error", "unableto", "code")
+
+def _cues(source: str) -> frozenset[str]:
+    """The runs of letters outside a pattern's escapes, classes, groups and repeats."""
+    source = re.sub(r"\[.*?\]", " ", re.sub(r"\\.", " ", source))
+    while "(" in source:
+        source = re.sub(r"\([^()]*\)", " ", source)
+    return frozenset(re.findall("[a-z]+", re.sub("[a-z][?*+{]", " ", source)))
 
 
 @cache
@@ -57,16 +66,13 @@ def spellings() -> list[Spelling]:
 
     def ready(known: Format, pattern: str) -> Spelling:
         source = pattern.replace(" ", "").removeprefix("^").removesuffix("$")
-        required = re.sub(r"\(.*\)", "|", source)
-        cues = frozenset(cue for cue in CUES if cue in required)
-        return Spelling(known, re.compile(source), cues, pattern[0] == "^", pattern[-1] == "$")
+        return Spelling(known, source, _cues(source), pattern[0] == "^", pattern[-1] == "$")
 
     return [ready(known, pattern) for known in FORMATS for pattern in known.patterns]
 
 
-def _candidates(text: str) -> list[Spelling]:
-    present = {cue for cue in CUES if cue in text}
-    return [spelling for spelling in spellings() if spelling.cues <= present]
+def _candidates(words: str) -> list[Spelling]:
+    return [spelling for spelling in spellings() if all(cue in words for cue in spelling.cues)]
 
 
 def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Format]]:
@@ -82,7 +88,9 @@ def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Forma
 
 def _openings(voice: Voice) -> list[tuple[int, Format]]:
     """Where messages start. Of two that overlap the earlier wins; an echo, only over its like."""
-    matches = [m for spelling in _candidates(voice.text) for m in _matches(spelling, voice)]
+    matches = [
+        m for spelling in _candidates(words_of(voice.text)) for m in _matches(spelling, voice)
+    ]
     openings, taken_until = [], 0
     echo_until: dict[Format, int] = {}
     for start, end, known in sorted(matches, key=lambda match: match[0]):
@@ -121,15 +129,16 @@ def _sizes(known: Format, text: str) -> Sizes:
 def scan(stream: BinaryIO) -> Iterator[Message]:
     """Every known message in a log, look-alikes included, in the log's order."""
     for block in blocks(stream):
-        text = block.squeezed()
-        if any(spelling.regex.search(text) for spelling in _candidates(text)):
+        candidates = _candidates(block.words())
+        text = block.squeezed() if candidates else ""
+        if any(spelling.regex.search(text) for spelling in candidates):
             found = [m for voice in block.voices() for m in _messages_of(voice, block)]
             yield from sorted(found, key=lambda message: message.line.offset)
 
 
 def scan_text(text: str) -> Iterator[Message]:
     """`scan` for a string."""
-    return scan(io.BytesIO(text.encode("ascii", "ignore")))
+    return scan(io.BytesIO(text.encode("utf-8", "ignore")))
 
 
 def worth_telling(messages: Iterable[Message]) -> list[Message]:

@@ -19,7 +19,8 @@ def _field(*patterns: str) -> _Field:
 _REQUESTED = _field(
     "to allocate (?:more than)? SIZE",
     "requested:? SIZE",
-    "(?:buffer size:|to mmap|allocation of|cuda [cm]alloc (?:async)?) SIZE",
+    "(?:buffer size:|to mmap|allocation of|cuda (?:host|[cm])alloc (?:async)?) SIZE",
+    "(?:allocating|to reallocate) SIZE",
 )
 _TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit:? SIZE")
 _FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\):? SIZE")
@@ -83,7 +84,8 @@ def _read(message: str, patterns: _Field, at_most: int | None = None) -> int | N
 
 def read_request(message: str) -> int | None:
     """The size of the allocation that failed."""
-    return _read(message, _REQUESTED)
+    # CuPy groups digits. Old torch rounds down to whole GB, so its zero says nothing.
+    return _read(message.replace(",", ""), _REQUESTED) or None
 
 
 def read_sizes(message: str) -> Sizes:
