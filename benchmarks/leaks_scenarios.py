@@ -328,9 +328,10 @@ def cached_method_in_persistent_workers(callbacks, rng):
 def copy_on_write_list(callbacks, rng):
     class Captions(Rows):
         def __getitem__(self, index):
-            sum(len(self.texts[i]) for i in rng.integers(len(self.texts), size=128))
+            sum(len(self.texts[i]) for i in rng.integers(len(self.texts), size=rows))
             return super().__getitem__(index)
 
+    rows = int(rng.integers(100, 600))
     dataset = Captions(rng, 300)
     dataset.texts = [f"{i:400}" for i in range(int(rng.integers(200_000, 300_000)))]
     trainer(callbacks).fit(Lit(), loader(dataset, workers=2))

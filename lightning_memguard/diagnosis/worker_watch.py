@@ -60,6 +60,8 @@ class WorkerWatch:
             self._records[crew.pids[0]] = record
             leaks.append(self._check_kept(scene, crew, record))
             leaks.append(self._check_copied(scene, crew, record) if read_copies else None)
+        # Copying can be over in a hundred batches, so its readings must come on time.
+        self.growing |= 0 < self._copy_due - scene.stage_batch <= _COPY_INTERVAL
         while len(self._records) > _MOST_CREWS:
             del self._records[next(iter(self._records))]
         return [leak for leak in leaks if leak is not None]
@@ -71,10 +73,7 @@ class WorkerWatch:
         total = one * len(crew.pids)
         self.kept_bytes += total
         growth = record.trend.add(scene.stage_batch, scene.step, total)
-        copying = (
-            len(record.copied) > 1 and 0 < self._copy_due - scene.stage_batch <= _COPY_INTERVAL
-        )
-        self.growing |= growth is not None or copying
+        self.growing |= growth is not None
         if growth is None or not self._is_due("kept", scene, crew, growth, self._patience):
             return None
         if record.caches is None:
