@@ -114,10 +114,10 @@ def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
 
 
 def _check_shapes(sizes: Sizes) -> str:
-    elements = (sizes.requested or 0) // 4
+    makes = f", which makes {sizes.requested // 4:,} float32 values" if sizes.requested else ""
     return (
-        f"print(a.shape, b.shape)  # at the failing line, which makes {elements:,} float32 "
-        "values: (N, 1) with (N,) broadcasts to (N, N), and attention grows with length squared"
+        f"print(a.shape, b.shape)  # at the failing line{makes}: "
+        "(N, 1) with (N,) broadcasts to (N, N), and attention grows with length squared"
     )
 
 

@@ -9,6 +9,29 @@ from lightning_memguard.diagnosis.device_formats import DEVICE_FORMATS
 from lightning_memguard.diagnosis.formats import known
 from lightning_memguard.diagnosis.host_formats import HOST_FORMATS
 
+_ANYWHERE = (
+    known(
+        "overflow",
+        "unknown",
+        "storage size calculation overflowed",
+        r"alloc_cpu\(\) seems to have been called with",
+        r"array is too big; arr\.size",  # NumPy
+    ),
+    # The last resort, for the wordings of other libraries.
+    known(
+        "unplaced",
+        "unknown",
+        r"(failed|unable|tried) to allocate [\d.]+ (bytes|[kmgt]i?b)",
+        "(failed to|unable to|could not|can.?t) allocate (the|enough|device|host)? memory",
+        r"could not allocate tensor with \d+ bytes",
+        "memory allocation fail",
+        "allocatememory failed",
+        "error: (out of|not enough|insufficient) memory",
+        "^out of memory[.!]?$",
+        echo=True,
+    ),
+)
+
 # Each of these explains a doubtful message in the same log. After the first kind, CUDA is dead.
 _LOOK_ALIKES = (
     known(
@@ -32,4 +55,4 @@ _LOOK_ALIKES = (
     ),
 )
 
-FORMATS = DEVICE_FORMATS + HOST_FORMATS + _LOOK_ALIKES
+FORMATS = DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES

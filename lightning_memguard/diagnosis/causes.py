@@ -26,6 +26,7 @@ _ABSURD_TIMES_TOTAL = 10
 _ABSURD_BYTES = 1024 * GIB
 # What a process's CUDA context and library handles take beside torch's allocator.
 _CONTEXT_BYTES = GIB
+_XPU_BLOCK_BYTES = 4 * GIB
 # A full device always has some cache and some neighbours. These shares make them the cause.
 _CACHE_SHARE = 0.08
 _OUTSIDE_SHARE = 0.2
@@ -42,6 +43,8 @@ _BY_KIND: dict[Kind, Verdict] = {
     "job_killed": ("host_memory", "The process was ended from outside, as when RAM runs out."),
     "shm_full": ("shared_memory", "Shared memory (/dev/shm), which carries batches, is full."),
     "shm_mapping": ("shared_memory", "The process could not map one more shared tensor."),
+    "overflow": ("absurd_request", "One tensor's size overflowed: a shape is probably wrong."),
+    "unplaced": ("unknown", "There was no room for {request}; the message does not say where."),
     "look_alike": ("unknown", "This is no memory error."),
 }
 
@@ -105,7 +108,7 @@ def find_cause(message: Message) -> Verdict:
                 f"{'there is' if room else 'a step can plausibly use'}: a shape is probably wrong."
             )
         if known.kind == "allocator":
-            judge = _on_mps if known.device == "mps" else _on_gpu
+            judge = {"mps": _on_mps, "xpu": _on_xpu}.get(known.device, _on_gpu)
             if verdict := judge(sizes, requested):
                 return verdict
     cause, summary = _BY_KIND[known.kind]
@@ -125,6 +128,17 @@ def _on_mps(sizes: Sizes, requested: int) -> Verdict:
         f"The step needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
         f"Metal {format_bytes(sizes.untracked or 0)} of the {format_bytes(sizes.allowed)} allowed."
     )
+
+
+def _on_xpu(sizes: Sizes, requested: int) -> Verdict | None:
+    verdict = _on_gpu(sizes, requested)
+    had_room = sizes.total is not None and (verdict is None or verdict[0] == "host_memory")
+    if had_room and requested >= _XPU_BLOCK_BYTES:
+        return "too_large", (
+            f"One tensor needed {format_bytes(requested)}, and many Intel GPUs refuse "
+            f"{format_bytes(_XPU_BLOCK_BYTES)} in one piece, however much is free."
+        )
+    return verdict
 
 
 def _on_gpu(sizes: Sizes, requested: int) -> Verdict | None:

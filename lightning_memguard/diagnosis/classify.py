@@ -21,7 +21,7 @@ class Oom:
     """An out-of-memory error.
 
     Attributes:
-        device: ``cuda``, ``hip``, ``mps``, ``xpu``, ``cpu`` or ``shm``.
+        device: ``cuda``, ``hip``, ``mps``, ``xpu``, ``cpu``, ``shm`` or ``unknown``.
         retry_safe: Whether the step can be run again in this process.
         error: The error itself, without any wrapper.
     """
@@ -87,6 +87,8 @@ def _with_type(message: Message | None, by_type: Format) -> Message:
     """The type settles that it is memory. The text adds the device and the sizes."""
     if message is None:
         return Message(by_type, Sizes(), Line(1, 0, None))
+    if message.format.kind == "unplaced":
+        return replace(message, format=by_type)
     known = message.format
     retry_safe = by_type.retry_safe and (known.retry_safe or known.kind in ("allocator", "host"))
     return replace(message, format=replace(known, doubt=None, retry_safe=retry_safe))

@@ -34,6 +34,7 @@ DEVICE_FORMATS = (
         r"out of memory\. tried to allocate",
         "cuda (is|runs?|ran|running) out of memory",
         "cuda out-of-memory",
+        "cuda out of the memory",
         retry=True,
         echo=True,
     ),
@@ -81,6 +82,7 @@ DEVICE_FORMATS = (
         "cuda",
         r"out of memory allocating [\d,]+ bytes \(allocated so far",  # CuPy
         "oom when allocating tensor",  # TensorFlow
+        "ran out of memory (?=trying to allocate)",
         "resource_?exhausted: out of memory",  # XLA
         r"cudasuccess \(2 vs\. 0\) out of memory",
         "std::bad_alloc: (out_of_memory|cuda|rmm|temporary_buffer)",  # RMM, Thrust
@@ -102,6 +104,9 @@ DEVICE_FORMATS = (
         "error=2: out of memory",
         "failed (with error|to synchronize)?:? out of memory",
         "runtimeerror: out of memory",
+        "out of (cuda|gpu) memory",
+        "gpu out of memory",
+        "allocate (cuda|gpu) memory",
         echo=True,
     ),
     known(
@@ -131,6 +136,9 @@ DEVICE_FORMATS = (
         "cusparse_status_insufficient_resources",
         "insufficient resources when calling cusparse",
         doubt=_EARLIER,
+    ),
+    known(
+        "driver", "cuda", "(fail(ed)? to|not) create cu(blas|dnn) handle", doubt=_EARLIER, echo=True
     ),
     known(
         "nvml",
@@ -167,6 +175,7 @@ DEVICE_FORMATS = (
         "driver",
         "mps",
         "callbackerroroutofmemory",
+        r"\[(metal::)?malloc(_or_wait)?\] (unable|attempting) (?=to allocate)",  # MLX
         "failed to allocate (private|shared)? mtlbuffer",
         r"insufficient memory \(ioaf code 8",
     ),

@@ -31,7 +31,7 @@ class Diagnosis:
         summary: The reasoning, with the figures.
         advice: Remedies, best first.
         ambiguous: Whether the message can also mean something other than memory.
-        device: ``cuda``, ``hip``, ``mps``, ``xpu``, ``cpu`` or ``shm``.
+        device: ``cuda``, ``hip``, ``mps``, ``xpu``, ``cpu``, ``shm`` or ``unknown``.
         requested: The allocation that failed.
         total: The device's capacity.
         allocated: What live tensors held.

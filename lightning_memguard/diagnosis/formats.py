@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Device = Literal["cuda", "hip", "mps", "xpu", "cpu", "shm"]
+Device = Literal["cuda", "hip", "mps", "xpu", "cpu", "shm", "unknown"]
 Kind = Literal[
     "allocator",  # torch's own device allocator, which reports sizes
     "driver",  # a driver or a library that allocates beside it
@@ -16,6 +16,8 @@ Kind = Literal[
     "job_killed",
     "shm_full",
     "shm_mapping",
+    "overflow",  # a size that no integer holds
+    "unplaced",  # says neither whose memory it is nor who asked
     "look_alike",
 ]
 

@@ -151,6 +151,8 @@ def worth_telling(messages: Iterable[Message]) -> list[Message]:
         if m.format.kind != "look_alike" and not (m.format.doubt and m.format.on_host in explained)
     ]
 
+    kept = [m for m in kept if m.format.kind != "unplaced"] or kept
+
     def quality(message: Message) -> tuple[bool, ...]:
         sized = message.sizes.requested is not None
         return (not message.is_echo, sized, message.format.doubt is None)

@@ -34,6 +34,7 @@ _ALLOWED = _field(
 )
 _OWN = _field("this process has SIZE")
 _UNTRACKED = _field("other allocations: SIZE")
+_NEGATIVE = re.compile(r"negativenumber:(\d{1,24})")
 (_PROCESS,) = _field(r"process (\d{1,10}) has SIZE")
 
 
@@ -84,6 +85,8 @@ def _read(message: str, patterns: _Field, at_most: int | None = None) -> int | N
 
 def read_request(message: str) -> int | None:
     """The size of the allocation that failed."""
+    if wrapped := _NEGATIVE.search(message):
+        return int(wrapped[1])
     # CuPy groups digits. Old torch rounds down to whole GB, so its zero says nothing.
     return _read(message.replace(",", ""), _REQUESTED) or None
 

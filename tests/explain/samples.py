@@ -351,6 +351,62 @@ SAMPLES = {
         "shm",
         8256,
     ),
+    "XPU block limit": Sample(
+        new("5.00 GiB", "16.00 GiB", "15.50 GiB", "0 bytes", "0 bytes", device="XPU"),
+        "too_large",
+        "xpu",
+        5 * GIB,
+    ),
+    "negative size": Sample(
+        "RuntimeError: [enforce fail at alloc_cpu.cpp:66] ((ptrdiff_t)nbytes) >= 0. alloc_cpu() "
+        f"seems to have been called with negative number: {2**64 - 4096}",
+        "absurd_request",
+        "unknown",
+        2**64 - 4096,
+    ),
+    "another library's words": Sample(
+        "RuntimeError: arena: failed to allocate 4096 bytes", "unknown", "unknown", 4096
+    ),
+    "pinned allocator, old": Sample(
+        "RuntimeError: cuda runtime error (2) : out of memory at /src/THC/"
+        "THCCachingHostAllocator.cpp:260",
+        "host_memory",
+    ),
+    "RMM": Sample("RuntimeError: std::bad_alloc: out_of_memory: CUDA error at pool.hpp", "unknown"),
+    "CuPy": Sample(
+        "Out of memory allocating 2,147,483,648 bytes (allocated so far: 1,024 bytes).",
+        "unknown",
+        requested=2 * GIB,
+    ),
+    "cuBLAS, old": Sample(
+        "RuntimeError: cublas runtime error : resource allocation failed at THCGeneral.cpp:216",
+        "unknown",
+        ambiguous=True,
+    ),
+    "hipBLAS": Sample(
+        "RuntimeError: CUDA error: HIPBLAS_STATUS_ALLOC_FAILED", "unknown", "hip", ambiguous=True
+    ),
+    "CPU, old": Sample(
+        "RuntimeError: [enforce fail at CPUAllocator.cpp:56] posix_memalign(&data, gAlignment, "
+        "nbytes) == 0. 12 vs 0",
+        "host_memory",
+        "cpu",
+    ),
+    "mapped weights": Sample(
+        "RuntimeError: unable to mmap 8589934592 bytes from file <weights.safetensors>: Cannot "
+        "allocate memory (12)",
+        "host_memory",
+        "cpu",
+        8 * GIB,
+    ),
+    "Lightning's launcher": Sample(
+        "[rank: 1] Child process with PID 640 terminated with code -9. Forcefully terminating all "
+        "other processes to avoid zombies",
+        "host_memory",
+        "cpu",
+        ambiguous=True,
+    ),
+    "SIGBUS": Sample("Bus error (core dumped)", "shared_memory", "shm", ambiguous=True),
 }
 
 LOOK_ALIKES = [
@@ -373,6 +429,8 @@ LOOK_ALIKES = [
     "ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 'invalid argument'",
     'if "CUDA out of memory" in str(error):\n    except torch.cuda.OutOfMemoryError:\nKeyError: 1',
     '{\n  "OOMKilled": false,\n  "killed": false\n}',
+    "RuntimeError: DataLoader worker (pid 5120) exited unexpectedly with exit code 1.",
+    "OSError: failed to allocate 2 ports",
     "killed: 0\nfailed (exitcode: -11) local_rank: 1",
     "GPU available: True (cuda), used: True\nstep 412: out of memory in backward; ran it in pieces",
 ]

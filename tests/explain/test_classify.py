@@ -25,6 +25,7 @@ def caused(error, cause):
         *((name, True) for name in ("async, cut by torch", "MemoryError", "NumPy")),
         *((name, False) for name in ("NCCL", "pinning", "cuFFT internal", "Level Zero", "fork")),
         *((name, False) for name in ("worker killed", "worker lost", "bus error", "shm full")),
+        *((name, False) for name in ("negative size", "another library's words", "RMM")),
     ],
 )
 def test_by_text(name, retry_safe):
@@ -40,6 +41,8 @@ def test_by_text(name, retry_safe):
         (torch.OutOfMemoryError("Allocation on device "), "cuda", True),
         (torch.OutOfMemoryError(SAMPLES["fragmented, HIP"].text), "hip", True),
         (MemoryError(), "cpu", True),
+        (MemoryError("failed to allocate 64 bytes"), "cpu", True),
+        (torch.OutOfMemoryError("failed to allocate 64 bytes"), "cuda", True),
         (MemoryError("std::bad_alloc"), "cpu", True),
         (OSError(errno.ENOMEM, "Nicht genügend Hauptspeicher verfügbar"), "cpu", False),
     ],
@@ -54,6 +57,13 @@ def test_a_real_allocator_failure(empty):
     with pytest.raises((RuntimeError, MemoryError)) as raised:
         empty(2**58)
     assert classify(raised.value) == Oom("cpu", True, raised.value)
+    assert explain(raised.value).cause == "absurd_request"
+
+
+def test_a_real_overflow_is_explained_and_not_retried():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**40, 2**40)
+    assert not classify(raised.value).retry_safe
     assert explain(raised.value).cause == "absurd_request"
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,11 @@ from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.diagnosis.messages import spellings
 from lightning_memguard.units import GIB, KIB, MIB
 from tests.explain.samples import LOOK_ALIKES, SAMPLES, new
+
+if sys.version_info >= (3, 11):
+    from re._parser import parse
+else:
+    from sre_parse import parse
 
 
 def advice(name, **facts):
@@ -152,6 +159,8 @@ def test_any_sizes_cut_anywhere_get_advice(text, length):
 def test_no_cue_is_optional_in_its_pattern():
     """A cue that a match can lack would hide that match."""
     for spelling in spellings():
-        source = spelling.regex.pattern
-        assert "|" not in source.partition("(")[0] + source.rpartition(")")[2], source
-        assert not any(f"{cue}{mark}" in source for cue in spelling.cues for mark in "?*{"), source
+        required = "".join(
+            chr(value) if op.name == "LITERAL" else " " for op, value in parse(spelling.source)
+        )
+        assert spelling.cues, spelling.source
+        assert all(cue in required for cue in spelling.cues), spelling.source

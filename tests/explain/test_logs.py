@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import textwrap
 import tracemalloc
 from itertools import zip_longest
@@ -131,6 +132,26 @@ def test_a_message_that_is_cut_takes_no_sizes_from_the_next():
 
 def test_a_mention_gives_way_to_the_message():
     assert explain(f"Why do I get CUDA out of memory?\n{TOO_LARGE}") == explain(TOO_LARGE)
+
+
+def test_vague_words_give_way_to_any_known_message():
+    vague, known = SAMPLES["another library's words"].text, SAMPLES["CPU"].text
+    assert [f.diagnosis for f in findings(f"{vague}\n{known}")] == [explain(known)]
+
+
+@pytest.mark.parametrize(
+    "words", ["页面文件太小", "Файл подкачки слишком мал", "Die Auslagerungsdatei ist zu klein"]
+)
+def test_the_paging_file_in_the_systems_language(words):
+    assert "paging file" in explain(f"ImportError: DLL load failed: {words}").summary
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_quick_look_misses_no_word(form):
+    for name, sample in SAMPLES.items():
+        log = FORMS[form](BEFORE + sample.text)
+        for block in log_text.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())):
+            assert set(block.words().split()) == set(re.findall("[a-z]+", block.squeezed())), name
 
 
 def test_a_message_without_its_opening():
