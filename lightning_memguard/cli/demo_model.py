@@ -1,0 +1,65 @@
+"""The demo's model and batches. They know nothing of MemGuard."""
+
+import random
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from typing_extensions import override
+
+from lightning_memguard.cli.demo_text import paragraphs
+
+STEPS, ROWS = 16, 16
+_LONG_STEPS = (7, 13)
+_USUAL_CHARACTERS, _MOST_CHARACTERS = 96, 768
+_PADDING, _ALPHABET, _WIDTH = 0, 128, 64
+
+
+def make_batches() -> list[Tensor]:
+    """Padded paragraphs, as ASCII codes. Two batches hold a long one."""
+    shuffler = random.Random(0)
+    texts = shuffler.choices(paragraphs(20, _USUAL_CHARACTERS), k=STEPS * ROWS)
+    longest = sorted(paragraphs(20, _MOST_CHARACTERS), key=len)
+    for step in _LONG_STEPS:
+        texts[step * ROWS + shuffler.randrange(ROWS)] = longest.pop()
+    rows = [torch.tensor(list(text.encode("ascii", "replace"))) for text in texts]
+    return [
+        pad_sequence(rows[start : start + ROWS], batch_first=True, padding_value=_PADDING)
+        for start in range(0, len(rows), ROWS)
+    ]
+
+
+class NextCharacter(LightningModule):
+    """A small causal transformer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(_ALPHABET, _WIDTH)
+        self.positions = nn.Embedding(_MOST_CHARACTERS, _WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(_WIDTH, 2, 4 * _WIDTH, 0.0, "gelu", batch_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Linear(_WIDTH, _ALPHABET)
+
+    @override
+    def forward(self, text: Tensor) -> Tensor:
+        length = text.shape[1]
+        hidden = self.characters(text) + self.positions.weight[:length]
+        future = hidden.new_full((length, length), -torch.inf).triu(1)
+        for block in self.blocks:
+            hidden = block(hidden, future, is_causal=True)
+        logits: Tensor = self.head(hidden)
+        return logits
+
+    @override
+    def training_step(self, batch: Tensor) -> Tensor:
+        logits, targets = self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
+        loss = nn.functional.cross_entropy(logits, targets, ignore_index=_PADDING)
+        self.log("loss", loss)
+        return loss
+
+    @override
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
