@@ -15,6 +15,9 @@ class OperationFilter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+
     def handle(
         self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:

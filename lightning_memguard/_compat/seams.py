@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
 
@@ -39,7 +40,7 @@ def check_lightning(trainer: Trainer) -> None:
     """Refuse a Lightning that has moved what recovery relies on, rather than train wrongly."""
     if missing := _missing_names(trainer):
         raise RuntimeError(
-            f"OOMRecovery does not work with Lightning {pl.__version__}, which has changed "
+            f"OOMRecovery does not work with Lightning {version('lightning')}, which has changed "
             f"{', '.join(missing)}. It supports Lightning {SUPPORTED_VERSIONS}. Install one of "
             "those, upgrade lightning-memguard, or use MemGuard(recovery=False)."
         )
@@ -208,11 +209,11 @@ def loader_batch_size(trainer: Trainer) -> int | None:
 
 
 # Lightning's and torch's functions that show, in a traceback, where a run was.
+_PACKAGES = ("lightning.", "pytorch_lightning.", "torch.nn.par", "torch.amp", "torch.utils.data")
 _PLACES = {
     "_pre_forward": "before_ddp_forward",
     "_post_forward": "after_ddp_forward",
     "pre_backward": "before_backward",
-    "post_backward": "after_backward",
     "_after_closure": "before_update",
     "unscale_": "before_update",
     "optimizer_step": "optimizer",
@@ -225,18 +226,13 @@ _PLACES = {
 
 def places_of(error: BaseException) -> set[str]:
     """The parts of Lightning's loop that an error has passed through."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return {
-        _PLACES[frame.f_code.co_name]
-        for frame in frames
-        if frame.f_code.co_name in _PLACES
-        and frame.f_globals.get("__name__", "").startswith(
-            (
-                "lightning.",
-                "pytorch_lightning.",
-                "torch.nn.parallel",
-                "torch.amp",
-                "torch.utils.data",
-            )
-        )
-    }
+    names = [
+        frame.f_code.co_name
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(_PACKAGES)
+    ]
+    places = {_PLACES[name] for name in names if name in _PLACES}
+    # Only once it calls the hooks can the finished gradients have been used.
+    if "post_backward" in names[:-1]:
+        places.add("after_backward")
+    return places

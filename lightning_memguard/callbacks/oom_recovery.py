@@ -70,12 +70,14 @@ class OOMRecovery(GuardCallback):
         self._options = Options(amp, recompute, min_micro_batch, split_batch, loss_weight)
         self._state = RecoveryState()
         self._session: Session | None = None
-        self._module: weakref.ref[LightningModule] | None = None
+        # What was found out holds for one model only.
+        self._module: Callable[[], LightningModule | None] | None = None
         self._half_updated: list[int | None] | None = None
         self._batches_done = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_module": None, "_half_updated": None}
+        module = None if self._module is None else _no_module
+        return {**vars(self), "_session": None, "_module": module}
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -137,8 +139,7 @@ class OOMRecovery(GuardCallback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         try:
-            # Under ddp_spawn the parent hears of its children's errors too.
-            if self._module is not None and classify(exception) is not None:
+            if classify(exception) is not None:
                 self._give_up(trainer, pl_module, exception)
         finally:
             self._close()
@@ -184,6 +185,10 @@ class OOMRecovery(GuardCallback):
         session, self._session = self._session, None
         if session is not None:
             session.close()
+
+
+def _no_module() -> None:
+    """Stands for a model that did not come along when the callback was pickled."""
 
 
 def _versions(module: LightningModule) -> list[int | None]:

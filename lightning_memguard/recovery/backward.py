@@ -69,7 +69,7 @@ class Backward:
         self.last_loss: Tensor | None = None
 
     def clear_once(self) -> None:
-        """Clear the gradients if this batch starts a window. Lightning does so after the forward."""
+        """Clear the gradients if this batch starts a window: after a forward, as in Lightning."""
         if self._zero_grad is not None:
             self._zero_grad()
             self._zero_grad = None

@@ -18,7 +18,7 @@ from lightning_memguard._compat.modules import parameters_of
 from lightning_memguard._compat.tensors import alias_of
 from lightning_memguard.recovery.checkpoint import is_sharded
 from lightning_memguard.recovery.failures import UnrecoverableError
-from lightning_memguard.recovery.gradients import Counts, HookLedger, forbid_gradients, reachable
+from lightning_memguard.recovery.gradients import Counts, accumulator, forbid_gradients, reachable
 from lightning_memguard.recovery.tree import leaves
 
 
@@ -147,9 +147,10 @@ class Ranks:
             # An unused parameter stays untouched: a zero gradient would start its weight decay.
             awaited = Counts(self._static_visits or visited.keys())
             ddp.arm_reducer(self._trainer, [_view(parameters[index]) for index in awaited])
-        while awaited:
-            _touch([parameters[index] for index in awaited])
-            awaited = awaited - Counts(awaited.keys())
+        # In the order of a real backward pass, from which DDP lays out its buckets.
+        for index in {**visited, **awaited}:
+            for _ in range(awaited[index]):
+                _touch(parameters[index])
         ddp.check_reduced(self._wrapper)
 
 
@@ -157,12 +158,7 @@ def _view(parameter: Tensor) -> Tensor:
     return parameter.view_as(parameter)
 
 
-def _touch(parameters: list[Tensor]) -> None:
-    """Run the parameters' hooks, and add nothing to their gradients."""
-    ledger = HookLedger(parameters)
-    ledger.drop_first(dict.fromkeys(range(len(parameters)), 1))
-    try:
-        nothing = [parameter.new_zeros(()).expand_as(parameter) for parameter in parameters]
-        torch.autograd.backward(parameters, nothing)
-    finally:
-        ledger.close()
+def _touch(parameter: Tensor) -> None:
+    """Run a parameter's hooks, and add nothing to its gradient."""
+    with accumulator(parameter).register_prehook(lambda _: (None,)):
+        torch.autograd.backward(parameter, parameter.new_zeros(()).expand_as(parameter))

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -45,7 +44,7 @@ class DenominatorTrace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tensors = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._tensors = WeakIdKeyDictionary()
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
         self._integers: dict[int, Terms] = {}

@@ -228,7 +228,7 @@ class Snapshot:
         for group, flat in zip(self._copied.values(), self._copies, strict=True):
             if _is_equal(flat, _copy([entry[3] for entry in group])):
                 continue
-            olds = flat.split([entry[4].numel() for entry in group])
+            olds = torch.split(flat, [entry[4].numel() for entry in group])
             for (holder, role, name, tensor, shape), old in zip(group, olds, strict=True):
                 if not _is_equal(old.view(shape), tensor):
                     new = tensor.detach().clone()

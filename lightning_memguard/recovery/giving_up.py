@@ -52,7 +52,11 @@ def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     """Save the last completed step if that is safe, and say what happened and what to do."""
     account = scene.account
     shapes = account.shapes if account else scene.shapes
-    lines = [f"out of memory in {_phase(trainer, scene)}{f' ({shapes})' if shapes else ''}."]
+    diagnosis = explain_run(error, _facts(trainer, scene))
+    # A worker can be killed for other reasons.
+    is_sure = diagnosis and not diagnosis.ambiguous and "DataLoader worker" not in str(error)
+    what = "out of memory" if is_sure else "an error that may mean a lack of memory,"
+    lines = [f"{what} in {_phase(trainer, scene)}{f' ({shapes})' if shapes else ''}."]
     if account is not None:
         if account.tried:
             lines.append(f"Tried: {', '.join(account.tried)}.")
@@ -63,7 +67,7 @@ def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
         lines.append("It struck where a step cannot safely be run again.")
     if trainer.state.fn == "fit":
         lines.append(_save(trainer, error, scene))
-    if (diagnosis := explain_run(error, _facts(trainer, scene))) is not None:
+    if diagnosis is not None:
         lines.append(str(diagnosis))
     return "\n".join(lines)
 
@@ -104,7 +108,7 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     instead = f" Resume from {earlier}." if earlier else ""
     if scene.in_update:
         return f"Some weights may be half updated, so no checkpoint was saved.{instead}"
-    if not trainer.optimizers or not trainer.fit_loop.epoch_progress.total.started:
+    if not trainer.optimizers or not trainer.fit_loop.epoch_progress.total.ready:
         return "Training had not started, so no checkpoint was saved."
     if not can_save_alone(trainer):
         return f"One rank cannot save a sharded run alone, so no checkpoint was saved.{instead}"

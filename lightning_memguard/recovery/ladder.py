@@ -253,9 +253,9 @@ class Ladder(ABC):
             if job.piece is not self._root:
                 self.run.emit(
                     "notice",
-                    f"{describe(error)} was raised on a piece of {describe_size(job.piece, self._root)}, "
-                    "after the batch was split to fit in memory. If the step needs its batch laid "
-                    "out in some way, pass split_batch.",
+                    f"{describe(error)} was raised on a piece of "
+                    f"{describe_size(job.piece, self._root)}, after the batch was split to fit in "
+                    "memory. If the step needs its batch laid out in some way, pass split_batch.",
                 )
 
     def _prepare(self) -> None:

@@ -9,7 +9,7 @@ from lightning_memguard.recovery.tree import Path, spell
 STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 _WEIGHTING = {
     "rows": "weighted by rows",
-    "counted": "weighted by their share of what the loss averages over",
+    "counted": "weighted by their counted targets",
     "given": "weighted by loss_weight",
     "sum": "with their losses summed",
 }
@@ -23,8 +23,8 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
         state.recompute = True
         run.emit(
             "recompute_enabled",
-            f"activations are now recomputed in {_count(len(ladder.blocks), 'block')} "
-            f"({type(ladder.blocks[0]).__name__}), for the batches that would not fit otherwise. "
+            f"activations are now recomputed in {_blocks(ladder)}, "
+            "for the batches that would not fit otherwise. "
             "Those take longer, and recomputing does not change their update.",
         )
     is_new_amp = ladder.plans_before_amp is not None
@@ -122,6 +122,11 @@ def _pieces(ladder: Ladder) -> str:
     return f"{text} of {'up to ' if len(sizes) > 1 else ''}{_count(max(sizes), 'row')}"
 
 
+def _blocks(ladder: TrainLadder) -> str:
+    name = type(ladder.blocks[0]).__name__
+    return name if len(ladder.blocks) == 1 else f"{len(ladder.blocks)} blocks such as {name}"
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
@@ -130,7 +135,8 @@ def _inexact_training(ladder: TrainLadder, flaw: str) -> str:
     why_split = ""
     if ladder.profile.coupling:
         reason = ladder.run.no_recompute
-        why_split = f" Recomputing activations {f'is not possible: {reason}' if reason else 'was not enough'}."
+        outcome = f"is not possible: {reason}" if reason else "was not enough"
+        why_split = f" Recomputing activations {outcome}."
     remedy = "Lower the batch size until batches fit whole"
     if flaw.startswith("BatchNorm"):
         remedy += ", use GroupNorm, or freeze the layers with .eval()"

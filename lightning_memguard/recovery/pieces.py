@@ -100,7 +100,8 @@ class RowRange(Piece):
     def split(self, count: int) -> list[Piece]:
         count = max(1, min(count, self.rows // self.min_rows))
         # The larger pieces come first, so that a failure comes early.
-        edges = [self.start - (-self.rows * index // count) for index in range(count + 1)]
+        each, extra = divmod(self.rows, count)
+        edges = [self.start + index * each + min(index, extra) for index in range(count + 1)]
         return [self._part(start, stop) for start, stop in pairwise(edges)]
 
     @override

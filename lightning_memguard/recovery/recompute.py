@@ -43,7 +43,7 @@ def find_blocks(root: nn.Module) -> list[nn.Module]:
     kinds = Counter(map(type, listed))
 
     def under(module: nn.Module) -> list[nn.Module]:
-        if is_metric(module) or getattr(module, "is_gradient_checkpointing", False) is True:
+        if is_metric(module) or _checkpoints_already(module):
             return []
         if _checkpoints_itself(module):
             return [module]
@@ -59,7 +59,19 @@ def _size(module: nn.Module) -> int:
 
 
 def _checkpoints_itself(module: nn.Module) -> bool:
-    return getattr(module, "supports_gradient_checkpointing", False) is True
+    return _hugging_face(module, "supports_{}") is True
+
+
+def _checkpoints_already(module: nn.Module) -> bool:
+    return _hugging_face(module, "is_{}") is True
+
+
+def _hugging_face(model: nn.Module, pattern: str) -> Any:
+    """An attribute of Hugging Face's checkpointing, which has two names, or ``None``."""
+    for feature in ("activation_checkpointing", "gradient_checkpointing"):
+        if hasattr(type(model), name := pattern.format(feature)):
+            return getattr(model, name)
+    return None
 
 
 @contextmanager
@@ -78,14 +90,14 @@ def recomputing(blocks: list[nn.Module], device: torch.device) -> Iterator[None]
 def _own_checkpointing(model: Any) -> Iterator[None]:
     """A Hugging Face model must know, or it would fill its cache of keys twice."""
     had_hook = has_input_hook(model)
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    _hugging_face(model, "{}_enable")({"use_reentrant": False})
     # Only reentrant checkpointing needs the embeddings' output to require a gradient.
     if has_input_hook(model) and not had_hook:
         model.disable_input_require_grads()
     try:
         yield
     finally:
-        model.gradient_checkpointing_disable()
+        _hugging_face(model, "{}_disable")()
 
 
 def _forward(

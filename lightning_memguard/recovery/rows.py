@@ -50,10 +50,7 @@ def find_rows(batch: Any, expected: int | None) -> Rows:
     Raises:
         UnsplittableError: If the batch dimension is unclear.
     """
-    fields = _fields(batch, (), expected)
-    if not fields:
-        raise UnsplittableError("it holds no tensor or list of rows")
-    count = _vote(fields, expected)
+    count = _count_rows(batch, expected)
     fields = _fields(batch, (), count)
     sliced = {path: field for path, field in fields.items() if len(field) == count}
     if not sliced:
@@ -103,9 +100,9 @@ def _is_list_of_rows(node: Any, path: Path, rows: int | None) -> bool:
         # A top-level [x, y] is no batch of two.
         texts = all(isinstance(item, str) for item in node)
         return texts or (len(node) == rows and lead != rows and not _holds_lists(node, rows))
-    if len(node) == rows:
-        return True
-    return lead is None and not _holds_lists(node, rows)
+    if rows is not None:
+        return len(node) == rows
+    return lead is None and all(item is not None for item in node)
 
 
 def _holds_lists(node: Any, rows: int | None) -> bool:
@@ -130,19 +127,17 @@ def _lead(node: Any) -> int | None:
     return leads.pop() if len(leads) == 1 else None
 
 
-def _vote(fields: dict[Path, Any], expected: int | None) -> int:
-    votes = Counter(map(len, fields.values()))
-    if expected is not None and expected in votes:
+def _count_rows(batch: Any, expected: int | None) -> int:
+    if expected is not None and expected in map(len, _fields(batch, (), expected).values()):
         return expected
-    # In a list of images of one size, the channels look like a batch dimension.
-    lists = Counter(
-        max(path[depth] for path in fields if path[:depth] == parent) + 1
-        for parent, depth in {(path[:n], n) for path in fields for n in range(1, len(path))}
-        if all(isinstance(path[depth], int) for path in fields if path[:depth] == parent)
-    )
-    rows_lists = [len(field) for field in fields.values() if not isinstance(field, Array)]
-    if rows_lists and len(set(rows_lists)) == 1 and rows_lists[0] in lists:
-        return rows_lists[0]
+    fields = _fields(batch, (), None)
+    if not fields:
+        raise UnsplittableError("it holds no tensor or list of rows")
+    # In a list of images of one size the channels look like rows, but a ragged list settles it.
+    for length in (len(field) for field in fields.values() if not isinstance(field, Array)):
+        if set(map(len, _fields(batch, (), length).values())) == {length}:
+            return length
+    votes = Counter(map(len, fields.values()))
 
     def support(length: int) -> tuple[int, int]:
         arrays = [f for f in fields.values() if isinstance(f, Array) and len(f) == length]

@@ -77,7 +77,7 @@ class Rule:
             return stacked.amax(0) if self.kind == "max" else stacked.amin(0)
         counts = [self.counts(sample) for sample in samples]
         weights = [c[0] for c in counts] if all(counts) else [sample.size for sample in samples]
-        if not (total := sum(weights)):
+        if not (total := sum(weights)) or bool((stacked == stacked[0]).all()):
             return values[-1]
         wide = stacked if stacked.is_floating_point() else stacked.float()
         # A piece with nothing to count has the value NaN.
@@ -144,6 +144,9 @@ def explain_value(
         # Rounding can flip a predicted class, and sequences may differ in length.
         return rule, not target.is_floating_point() or _error(rule, target, parts) <= 10 * tolerance
     rules = [rule for kind in kinds for rule in _variants(kind, whole, parts)]
+    if any(rule.kind == "counted" for rule in rules) and kinds[0] == "counted":
+        # A contrastive loss starts at log(rows), and log(4) is also the sum of log(2) and log(2).
+        rules = [rule for rule in rules if rule.kind != "sum"]
     errors = [_error(rule, target, parts) for rule in rules]
     for rule, error in zip(rules, errors, strict=True):
         if error <= (tolerance if target.is_floating_point() else 0):

@@ -106,7 +106,7 @@ class Session:
         """How many rows ran together in the last step."""
         stage = self._current
         if stage is None or stage.micro_batch is not None:
-            return stage and stage.micro_batch
+            return None if stage is None else stage.micro_batch
         return None if not stage.shape else loader_batch_size(self._run.trainer) or stage.shape[0]
 
     def scene(self, error: BaseException, leak: str | None) -> Scene:

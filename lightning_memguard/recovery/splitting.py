@@ -47,4 +47,7 @@ def split_limit(no_split: str | None, piece: Piece) -> str:
         return "split_batch gives no smaller piece"
     if piece.rows == 1:
         return "one row does not fit"
-    return f"{piece.rows} rows do not fit, and min_micro_batch or BatchNorm forbids fewer than {piece.min_rows}"
+    return (
+        f"{piece.rows} rows do not fit, and min_micro_batch or BatchNorm forbids fewer than "
+        f"{piece.min_rows}"
+    )

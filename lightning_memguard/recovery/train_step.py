@@ -163,4 +163,4 @@ def _moved(before: dict[str, str], after: dict[str, str]) -> str | None:
 def _with_loss(joined: Joined) -> Mapping[str, Any] | Tensor | None:
     """The joined output, with the loss that the gradient belongs to."""
     output, loss = joined.values["output"], joined.values["loss"]
-    return {**output, "loss": loss} if isinstance(output, Mapping) else loss  # type: ignore[no-any-return]
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss

@@ -182,7 +182,9 @@ class EditsItsBatch(Net):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 2), ("backward", 1), ("backward", 2)])
+@pytest.mark.parametrize(
+    ("phase", "accumulate"), [("forward", 2), ("backward", 1), ("backward", 2)]
+)
 @pytest.mark.parametrize(
     "make",
     [

@@ -115,6 +115,10 @@ def loader(batches=4, batch_size=11, **options):
     return DataLoader(padded_data(batches * batch_size, **options), batch_size=batch_size)
 
 
+def as_loader(batches):
+    return DataLoader(batches, batch_size=None)
+
+
 def weights(module):
     return torch.cat([value.flatten().double() for value in module.state_dict().values()])
 
@@ -131,10 +135,10 @@ def messages(guard, kind):
     return [event.message for event in guard.events if event.kind == kind]
 
 
-def fit(model, data=None, *callbacks, **options):
+def fit(model, data=None, *callbacks, ckpt_path=None, **options):
     trainer = quiet_trainer(*callbacks, **options)
     torch.manual_seed(2)
-    trainer.fit(model, loader() if data is None else data)
+    trainer.fit(model, loader() if data is None else data, ckpt_path=ckpt_path)
     return trainer
 
 
@@ -162,3 +166,40 @@ def quick_collections():
         yield
     finally:
         gc.unfreeze()
+
+
+class EveryOperation(pl.Callback):
+    """Fails the last batch of epoch n at the n-th operation of its closure, with no plan made.
+
+    Attributes:
+        struck: The operation that failed in each epoch, or None if the step had fewer.
+    """
+
+    def __init__(
+        self,
+        guard,
+    ):
+        self.guard, self.struck = guard, []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.guard._state.plans.clear()
+        if batch_idx + 1 < trainer.num_training_batches:
+            return
+        loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        original, fault = loop._make_closure, FailAt(trainer.current_epoch + 1)
+
+        def make_closure(*args):
+            loop._make_closure = original
+            closure = original(*args)
+            step = closure._step_fn
+
+            def failing_step():
+                with fault:
+                    result = step()
+                self.struck.append(fault.operation)
+                return result
+
+            closure._step_fn = failing_step
+            return closure
+
+        loop._make_closure = make_closure

@@ -1,0 +1,251 @@
+"""Under DDP a rank recovers alone, or raises at once."""
+
+import contextlib
+import gc
+from functools import partial
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from lightning_memguard import MemGuard, OOMRecovery
+from tests.recovery.test_recompute import Deep
+from tests.support.isolation import run_isolated
+from tests.support.ranks import free_port, run_ranks
+from tests.support.steps import Limit, Net, kinds, loader, token_mean, weights
+from tests.support.trainers import quiet_trainer
+
+
+class Synced(Net):
+    """Has a buffer that differs between ranks, and logs across them."""
+
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.register_buffer("shift", torch.zeros((), dtype=torch.float64))
+        self.logged = []
+
+    def forward(self, x):
+        return super().forward(x + self.shift)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("loss", loss, sync_dist=True, on_epoch=True)
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.shift += 0.1 * (self.global_rank + 1)
+        self.logged.append(float(self.trainer.callback_metrics["loss"]))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", token_mean(self(batch[0]), batch[1]), sync_dist=True, on_step=True)
+
+    def on_validation_end(self):
+        self.logged.append(float(self.trainer.callback_metrics["val"]))
+
+
+class Unused(Synced):
+    """One head is never used, one only on rank 1, and one only by an output beside the loss."""
+
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.never, self.rank_1, self.beside = (nn.Linear(4, 4).double() for _ in range(3))
+
+    def forward(self, x):
+        z = super().forward(x)
+        return self.rank_1(z) if self.global_rank else z
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return {"loss": loss, "beside": self.beside(batch[0][:, :4, 0])}
+
+
+class LateLimit(Limit):
+    """Leaves the first step alone."""
+
+    def __call__(self, hidden):
+        return super().__call__(hidden) if self.passes else self.passes.append(0) or hidden
+
+
+def train(model, *callbacks, accumulate=1, batches=8, epochs=2, **ddp):
+    # Tiny buckets, so that a failure leaves some all-reduces begun and others not.
+    strategy = DDPStrategy(bucket_cap_mb=1e-4, **ddp)
+    trainer = quiet_trainer(
+        *callbacks,
+        strategy=strategy,
+        devices=2,
+        max_epochs=epochs,
+        accumulate_grad_batches=accumulate,
+    )
+    before = collectives()
+    trainer.fit(model, loader(batches), loader(2) if isinstance(model, Synced) else None)
+    return collectives() - before
+
+
+def collectives():
+    return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0
+
+
+def connect():
+    gc.freeze()
+    train(Net(), batches=2, epochs=1)
+    return dist.get_rank()
+
+
+VARIANTS = {
+    "plain": (Synced, Limit, {}),
+    "accumulation": (Synced, Limit, {"accumulate": 3}),
+    "bucket views": (Synced, Limit, {"gradient_as_bucket_view": True}),
+    "bucket views, accumulation": (
+        Synced,
+        Limit,
+        {"gradient_as_bucket_view": True, "accumulate": 2},
+    ),
+    "unused": (Unused, Limit, {"find_unused_parameters": True}),
+    "unused, accumulation": (Unused, Limit, {"find_unused_parameters": True, "accumulate": 2}),
+    "static graph": (Synced, LateLimit, {"static_graph": True}),
+}
+# For each rank, what it holds and where it fails.
+FAULTS = [
+    [None, None],
+    [(3, "forward", 4), None],
+    [None, (3, "backward")],
+    [(6, "backward"), (2, "forward")],
+]
+
+
+class Forgets(pl.Callback):
+    """Makes every batch fail anew, rather than only the first."""
+
+    def __init__(self, guard):
+        self.guard = guard
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.current_epoch == 0:
+            self.guard._state.plans.clear()
+
+
+def against_the_free_run(variant):
+    rank, (make, limit, options) = connect(), VARIANTS[variant]
+    free = make(Limit())
+    expected = train(free, **options)
+    results = []
+    for faults in FAULTS:
+        guard, model = OOMRecovery(), make(limit(*faults[rank] or ()))
+        added = train(model, guard, Forgets(guard), **options) - expected
+        gap = float((weights(model) - weights(free)).abs().max())
+        logs_agree = np.allclose(model.logged, free.logged, rtol=1e-6)
+        results.append((gap, logs_agree, added, {(e.kind, e.rank) for e in guard.events}))
+    return results
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_any_ranks_recover_with_no_added_collective(variant):
+    ranks = run_ranks(against_the_free_run, variant, timeout=90)
+    for faults, *results in zip(FAULTS, *ranks, strict=True):
+        for gap, logs_agree, added, _ in results:
+            assert (gap < 1e-10, logs_agree, added) == (True, True, 0), faults
+        assert results[0][3] == {("oom_recovered", rank) for rank in (0, 1) if faults[rank]}
+
+
+def recomputed():
+    rank, make = connect(), partial(Deep, extra=partial(nn.BatchNorm1d, 5))
+    free, model = make(None), make(10_000 if rank else None)
+    train(free)
+    train(model, OOMRecovery())
+    return float((weights(model) - weights(free)).abs().max())
+
+
+def test_one_rank_recomputes_batch_norm():
+    assert max(run_ranks(recomputed)) < 1e-10
+
+
+class Gathers(Net):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch[0].mean())
+        return super().training_step(batch, batch_idx)
+
+
+class ByList(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.penalised = [self.first.weight]
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.penalised[0].square().sum()
+
+
+def doomed(make, fault, options):
+    rank = connect()
+    guard, model = OOMRecovery(), make(Limit(*fault) if rank == 1 else Limit())
+    try:
+        train(model, guard, **options)
+    except Exception as error:
+        return type(error).__name__, str(error), model.global_step
+    finally:
+        # The process ending is what frees the other rank.
+        if rank == 1:
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("make", "fault", "options", "reason"),
+    [
+        (Gathers, (3,), {}, "collective"),
+        (Net, (3,), {"static_graph": True}, "static_graph"),
+        (ByList, (3, "backward"), {}, "from their modules"),
+        (Net, (0, "backward"), {}, "One row does not fit"),
+    ],
+)
+def test_what_cannot_recover_raises_at_once_and_no_rank_steps(
+    make, fault, options, reason, tmp_path
+):
+    waiting, failing = run_ranks(doomed, make, fault, options, timeout=60)
+    assert failing[0] == "OutOfMemoryError"
+    assert reason in failing[1]
+    assert waiting[2] == failing[2] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["memguard-oom-step=0-rank=1.ckpt"]
+
+
+def spawned(port):
+    import os
+
+    os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    guard, free, model = MemGuard(), Net(), Net(Limit(3, "backward"))
+    quiet_trainer(strategy="ddp_fork", devices=2).fit(free, loader(8))
+    quiet_trainer(guard, strategy="ddp_spawn", devices=2).fit(model, loader(8))
+    ranks = {event.rank for event in guard.events if event.kind == "oom_recovered"}
+    return float((weights(model) - weights(free)).abs().max()), ranks
+
+
+def test_ddp_spawn():
+    gap, ranks = run_isolated(spawned, free_port())
+    assert gap < 1e-10
+    assert ranks == {0, 1}
+
+
+class Sharded(Net):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self, mesh=self.device_mesh["data_parallel"])
+
+
+def sharded():
+    guard = MemGuard()
+    for model in (Sharded(), Sharded(Limit(3))):
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            quiet_trainer(guard, strategy=strategy, devices=2).fit(model, loader(8))
+    return [event.message for event in guard.events], kinds(guard), len(guard.history())
+
+
+def test_under_fsdp_all_but_recovery_works():
+    texts, counts, samples = run_ranks(sharded)[0]
+    assert "not retried: recovery does not support a sharded model" in texts[0]
+    assert "no checkpoint was saved" in texts[-1]
+    assert set(counts) == {"notice", "oom_fatal"}
+    assert samples > 0

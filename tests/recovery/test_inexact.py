@@ -1,0 +1,120 @@
+"""A split that changes the result is reported once, and an exact one never."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support.steps import (
+    Limit,
+    Net,
+    assert_exact,
+    compare,
+    distance,
+    kinds,
+    loader,
+    messages,
+    token_mean,
+)
+
+
+def contrastive(z, y):
+    return F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z)))
+
+
+class Teacher(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.teacher = nn.Linear(3, 6).double().requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        self.teacher.weight.data.lerp_(self.first.weight.data, 0.1)
+        return super().training_step(batch, batch_idx)
+
+
+class Queue(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.register_buffer("queue", torch.zeros(16, dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        self.queue = torch.cat([batch[0][:, 0, 0], self.queue])[:16]
+        return super().training_step(batch, batch_idx)
+
+
+CASES = {
+    "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
+    "contrastive": partial(Net, loss=contrastive),
+    "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.square().mean().sqrt()),
+    "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
+    "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
+    "teacher.weight": Teacher,
+    "buffer queue": Queue,
+}
+
+
+@pytest.mark.parametrize("reason", CASES)
+def test_one_event_names_the_reason_and_the_run_goes_on(reason):
+    guard, limited, free = compare(CASES[reason], Limit(3))
+    assert distance(limited, free) > 1e-8
+    (message,) = messages(guard, "inexact_split")
+    assert reason in message
+    assert "Lower the batch size" in message
+    assert "unchanged" not in messages(guard, "oom_recovered")[0]
+    assert limited.trainer.global_step == 4
+
+
+def test_a_contrastive_loss_at_uniform_logits_is_not_taken_for_a_sum():
+    guard, *_ = compare(partial(Net, loss=lambda z, y: contrastive(z * 1e-4, y)), Limit(3))
+    assert kinds(guard)["inexact_split"] == 1
+    assert "summed" not in messages(guard, "oom_recovered")[0]
+
+
+def test_a_contrastive_loss_is_found_behind_dropout():
+    make = partial(Net, loss=contrastive, middle=nn.Dropout)
+    assert kinds(compare(make, Limit(3))[0])["inexact_split"] == 1
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) * torch.rand(len(x), 1, 1) + torch.randint(9, x.shape)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [nn.Dropout, Noise, partial(nn.TransformerEncoderLayer, 6, 2, 8, batch_first=True)],
+)
+def test_a_random_step_is_not_called_inexact(middle):
+    guard, *_ = compare(partial(Net, middle=middle), Limit(3))
+    assert set(kinds(guard)) == {"oom_recovered"}
+    assert "random draws" in guard.events[0].message
+
+
+def with_unused_norm(limit):
+    model = Net(limit)
+    model.unused = nn.BatchNorm1d(3)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(Net, middle=lambda: nn.BatchNorm1d(5).eval()),
+        partial(Net, middle=lambda: nn.GroupNorm(1, 5)),
+        partial(Net, middle=lambda: nn.InstanceNorm1d(5)),
+        with_unused_norm,
+    ],
+)
+def test_norms_that_do_not_couple_rows_are_exact(make):
+    assert_exact(make, Limit(3))
+
+
+@pytest.mark.parametrize("batch_size", [5, 7, 9])
+def test_batch_norm_never_gets_one_row_and_counts_each_batch_once(batch_size):
+    limit = Limit(3)
+    _, model, _ = compare(CASES["BatchNorm (middle)"], limit, loader(4, batch_size))
+    assert min(limit.passes) >= 2
+    assert model.middle.num_batches_tracked == 4
+    assert model.middle.training
