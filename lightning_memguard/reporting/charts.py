@@ -93,7 +93,7 @@ def charts(samples: pd.DataFrame, events: pd.DataFrame) -> list[Chart]:
         events = events.assign(seconds=events["time"] - start)
     drawn = []
     for panel in _PANELS:
-        columns = [name for name in panel.series if name in samples and samples[name].gt(0).any()]
+        columns = [name for name in panel.series if name in samples and samples[name].ge(1).any()]
         if columns:
             with _figure() as figure:
                 _draw(figure, panel, columns, samples, events, axis)

@@ -1,6 +1,10 @@
-"""Callbacks that emit events on cue."""
+"""A callback and a model that cause events on cue."""
 
 import threading
+
+import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+from torch.utils.data import DataLoader
 
 from lightning_memguard.callbacks.base import GuardCallback
 
@@ -21,3 +25,19 @@ class Speaker(GuardCallback):
             thread.join()
         else:
             self._emit(trainer, *self.script[batch_idx])
+
+
+class OutOfMemory(BoringModel):
+    """Has batches of 4 rows, and on one rank memory for only `rows` of them."""
+
+    def __init__(self, rows, rank=0):
+        super().__init__()
+        self.rows, self.rank = rows, rank
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(24 * 32.0).reshape(24, 32) / 1000, batch_size=4)
+
+    def training_step(self, batch, batch_idx):
+        if len(batch) > self.rows and self.global_rank == self.rank:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return self(batch).square().mean()

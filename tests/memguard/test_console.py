@@ -3,6 +3,7 @@ import logging
 import pickle
 import sys
 
+import lightning
 import pytest
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -69,6 +70,8 @@ def _fit_with_bar(bar):
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
 def test_events_stand_above_one_whole_progress_bar(bar):
+    if bar is RichProgressBar and lightning.__version__.startswith("2.4."):
+        pytest.skip("Lightning 2.4's Rich bar does not start under a current rich")
     screen = screen_after(_fit_with_bar, bar)
     assert screen[-5:-1] == [
         "[memguard] step 0: first line",
