@@ -2,7 +2,8 @@
 
 Patterns run on squeezed text (see `log_text`): lower case, with no blanks or line breaks, so that
 it does not matter where a terminal wrapped a message. The blanks below are for the reader only.
-A pattern that starts with plain text is searched ten times faster than one that does not.
+A pattern is tried only on text that holds all its words outside groups. Give it one that is rare
+in a healthy log: `memory` alone makes every training log slow to read.
 """
 
 from lightning_memguard.diagnosis.device_formats import DEVICE_FORMATS
@@ -22,9 +23,13 @@ _ANYWHERE = (
         "unplaced",
         "unknown",
         r"(failed|unable|tried) to allocate [\d.]+ (bytes|[kmgt]i?b)",
-        "(failed to|unable to|could not|can.?t) allocate (the|enough|device|host)? memory",
+        "(failed to|unable to|could not|can.?t) allocate memory",
+        "(failed|unable) to allocate (the|enough|device|host) memory",
+        "could not allocate (the|enough|device|host) memory",
         r"could not allocate tensor with \d+ bytes",
         "memory allocation fail",
+        "insufficient (graphics?|gpu|video|device) memory",
+        "not enough (graphics?|gpu|video|device) memory",
         "allocatememory failed",
         "error: (out of|not enough|insufficient) memory",
         "^out of memory[.!]?$",

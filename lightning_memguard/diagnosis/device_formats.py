@@ -31,6 +31,7 @@ DEVICE_FORMATS = (
         "outofmemoryerror: allocation on device",
         "message: allocation on device$",
         "^allocation on device$",
+        "^outofmemoryerror traceback",  # IPython
         r"out of memory\. tried to allocate",
         "cuda (is|runs?|ran|running) out of memory",
         "cuda out-of-memory",
@@ -60,6 +61,7 @@ DEVICE_FORMATS = (
         "cuda(hostalloc|mallochost|hostregister) .{0,120}? out of memory",
         "failed to cuda host alloc",
     ),
+    known("pinned", "hip", "hiphost(malloc|alloc|register) .{0,120}? out of memory"),
     known("nccl", "cuda", r"cuda failure:? \d* [:']? out of memory"),
     known(
         "nccl", "cuda", "failed to cuda [cm]alloc", "nccl error .{0,200}? out of memory", echo=True
@@ -85,6 +87,9 @@ DEVICE_FORMATS = (
         "ran out of memory (?=trying to allocate)",
         "resource_?exhausted: out of memory",  # XLA
         r"cudasuccess \(2 vs\. 0\) out of memory",
+        r"cufft_success \(2 vs\. 0\)",
+        r"cufft (batched)? plan: 2(?!\d)",
+        "memoryerror: (bad allocation|std::bad_alloc): (out_of_memory|cuda|rmm)",
         "std::bad_alloc: (out_of_memory|cuda|rmm|temporary_buffer)",  # RMM, Thrust
         "failed to allocate memory for requested buffer of size",  # ONNX Runtime
         "error out of memory at line",  # bitsandbytes
@@ -104,9 +109,11 @@ DEVICE_FORMATS = (
         "error=2: out of memory",
         "failed (with error|to synchronize)?:? out of memory",
         "runtimeerror: out of memory",
-        "out of (cuda|gpu) memory",
+        "out of cuda memory",
+        "out of gpu memory",
         "gpu out of memory",
-        "allocate (cuda|gpu) memory",
+        "allocate cuda memory",
+        "allocate gpu memory",
         echo=True,
     ),
     known(
@@ -138,7 +145,13 @@ DEVICE_FORMATS = (
         doubt=_EARLIER,
     ),
     known(
-        "driver", "cuda", "(fail(ed)? to|not) create cu(blas|dnn) handle", doubt=_EARLIER, echo=True
+        "driver",
+        "cuda",
+        "(fail(ed)? to|not) create cu(blas|dnn) handle",
+        "failed to create cufft",
+        "failed to get convolution algorithm",
+        doubt=_EARLIER,
+        echo=True,
     ),
     known(
         "nvml",
@@ -161,7 +174,8 @@ DEVICE_FORMATS = (
     known(
         "driver",
         "hip",
-        "hiperroroutofmemory",
+        "hip_?error_?outofmemory",
+        "failed to allocate .{0,40}? from device: hip",
         "hipmalloc .{0,200}? out of memory",
         "rocm error: out of memory",
         r"triton error \[hip\] .{0,30}? out of memory",

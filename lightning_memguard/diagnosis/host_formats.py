@@ -8,6 +8,7 @@ HOST_FORMATS = (
         "cpu",
         "defaultcpuallocator: (can|not enough memory)",
         "torch: not enough memory",
+        "memoryerror: (bad allocation|std::bad_alloc)",
         r"posix_memalign\( .{0,40}? ==0\. 12 vs 0",
         r"unable to allocate (?=[\d.]+ [a-z]{3,5} for (an)? array|array with)",  # NumPy
         retry=True,

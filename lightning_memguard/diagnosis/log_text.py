@@ -31,6 +31,8 @@ _PAGING_FILE = (
     "페이징 파일이 너무 작",
     "Файл подкачки слишком мал",
 )
+# All that a shell says of a kill, often at the end of a progress bar.
+_KILLED = ("已杀死", "強制終了", "Убито", "Getötet")
 
 _COLOUR = re.compile(rb"\x1b\[[\d;?]{0,32}[a-z]")
 # An escape character as JSON, repr(), `cat -v` and syslog spell it, or lost in a paste.
@@ -62,7 +64,6 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 _BREAK = re.compile(rb"[\r\n]")
-_NO_LETTERS = re.compile(rb"[^a-z\0]+")
 
 
 def _clean(raw: bytes) -> bytes:
@@ -70,6 +71,8 @@ def _clean(raw: bytes) -> bytes:
     if b"DLL load failed" in raw:
         for words in _PAGING_FILE:
             raw = raw.replace(words.encode(), b"paging file is too small")
+    for words in _KILLED:
+        raw = raw.replace(words.encode(), b"\rkilled")
     text = _COLOUR.sub(b"", raw.translate(_LOWER, _NOISE))
     if _COLOUR_CUE.search(text):
         text = _SPELLED_COLOUR.sub(b"", text)
@@ -142,7 +145,7 @@ class Block:
         lines = self.text.translate(_DIGITS_ALIKE).splitlines()
         distinct = list(set(lines))
         bare = _PREFIX.sub(b"", b"".join(b"\n%b\r\0" % line for line in distinct))
-        pieces = _NO_LETTERS.sub(b" ", bare.translate(None, _BLANKS)).decode().split("\0")
+        pieces = _squeeze(bare).split("\0")
         by_line = dict(zip(distinct, pieces[:-1], strict=True))
         return words_of("".join(map(by_line.__getitem__, lines)))
 

@@ -72,7 +72,8 @@ def spellings() -> list[Spelling]:
 
 
 def _candidates(words: str) -> list[Spelling]:
-    return [spelling for spelling in spellings() if all(cue in words for cue in spelling.cues)]
+    present = cache(words.__contains__)
+    return [spelling for spelling in spellings() if all(map(present, spelling.cues))]
 
 
 def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Format]]:

@@ -21,11 +21,12 @@ _REQUESTED = _field(
     "requested:? SIZE",
     "(?:buffer size:|to mmap|allocation of|cuda (?:host|[cm])alloc (?:async)?) SIZE",
     "(?:allocating|to reallocate) SIZE",
+    r"to allocate (\d{1,9}\.\d\d)([kmgt])(?=\(|from)",  # TensorFlow's "7.36G"
 )
 _TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit:? SIZE")
 _FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\):? SIZE")
 _ALLOCATED = _field(
-    "memory SIZE is allocated by", "; SIZE already allocated", "(?:currently|mps) allocated:? SIZE"
+    "memory SIZE is allocated by", "; SIZE already alloc", "(?:currently|mps) allocated:? SIZE"
 )
 _RESERVED = _field("; SIZE reserved in total")
 _CACHED = _field("and SIZE is reserved by pytorch but", "; SIZE cached")
@@ -34,7 +35,7 @@ _ALLOWED = _field(
 )
 _OWN = _field("this process has SIZE")
 _UNTRACKED = _field("other allocations: SIZE")
-_NEGATIVE = re.compile(r"negativenumber:(\d{1,24})")
+_WITHOUT_UNIT = re.compile(r"(?:negativenumber:|allocatebuffer:|allocofsize)(\d{1,24})")
 (_PROCESS,) = _field(r"process (\d{1,10}) has SIZE")
 
 
@@ -85,8 +86,8 @@ def _read(message: str, patterns: _Field, at_most: int | None = None) -> int | N
 
 def read_request(message: str) -> int | None:
     """The size of the allocation that failed."""
-    if wrapped := _NEGATIVE.search(message):
-        return int(wrapped[1])
+    if bare := _WITHOUT_UNIT.search(message):
+        return int(bare[1])
     # CuPy groups digits. Old torch rounds down to whole GB, so its zero says nothing.
     return _read(message.replace(",", ""), _REQUESTED) or None
 

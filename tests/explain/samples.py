@@ -406,6 +406,23 @@ SAMPLES = {
         "cpu",
         ambiguous=True,
     ),
+    "Thrust": Sample(
+        "MemoryError: bad allocation: cudaErrorMemoryAllocation: out of memory", "unknown"
+    ),
+    "bad_alloc as MemoryError": Sample("MemoryError: std::bad_alloc", "host_memory", "cpu"),
+    "cuFFT by number": Sample("failed to create cuFFT batched plan:2", "unknown"),
+    "cuDNN in TensorFlow": Sample(
+        "UnknownError: Failed to get convolution algorithm.", "unknown", ambiguous=True
+    ),
+    "MIOpen": Sample(
+        "MIOpen Error: Memory not available to allocate buffer: 1048576", "unknown", "hip", MIB
+    ),
+    "HIP in TensorFlow": Sample(
+        "failed to allocate 1.50G (1610612736 bytes) from device: HIP_ERROR_OutOfMemory",
+        "unknown",
+        "hip",
+        1.5 * GIB,
+    ),
     "SIGBUS": Sample("Bus error (core dumped)", "shared_memory", "shm", ambiguous=True),
 }
 

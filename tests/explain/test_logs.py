@@ -146,12 +146,23 @@ def test_the_paging_file_in_the_systems_language(words):
     assert "paging file" in explain(f"ImportError: DLL load failed: {words}").summary
 
 
+def test_a_kill_in_the_systems_language():
+    assert explain(f"{BAR}已杀死\n$ ") == explain("Killed")
+    assert explain("已杀死 3 processes\n") is None
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_quick_look_misses_no_word(form):
     for name, sample in SAMPLES.items():
         log = FORMS[form](BEFORE + sample.text)
         for block in log_text.blocks(io.BytesIO(log if isinstance(log, bytes) else log.encode())):
             assert set(block.words().split()) == set(re.findall("[a-z]+", block.squeezed())), name
+
+
+def test_a_healthy_log_is_never_searched(monkeypatch):
+    monkeypatch.delattr(log_text.Block, "squeezed")
+    metrics = "[rank1]: memory/device_allocated_mib=812.5 GPU available: True (cuda), used: True"
+    assert findings(f"{BAR}\n{metrics}\n" * 3) == []
 
 
 def test_a_message_without_its_opening():
