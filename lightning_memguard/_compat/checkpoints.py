@@ -4,44 +4,62 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_memguard._compat.namespaces import lightning_module
+
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """What ``Trainer.save_checkpoint`` would write, without its barrier."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def rewind_to_last_step(checkpoint: dict[str, Any], accumulation: int) -> int:
+def rewind_to_last_step(
+    checkpoint: dict[str, Any], accumulation: int, *, fetched: bool
+) -> int | None:
     """Forget the batches whose gradients have not reached the weights.
 
+    Args:
+        checkpoint: What ``dump_checkpoint`` gave.
+        accumulation: The batches in a step.
+        fetched: Whether a batch was drawn that Lightning has not counted yet.
+
     Returns:
-        How many batches of the epoch a resumed run must pass over. That is none if the epoch is
+        How many batches of the epoch a resumed run must pass over. ``None`` if the epoch is
         complete, or if the loader restores its own position.
     """
     loop = checkpoint["loops"]["fit_loop"]
-    progress = loop["epoch_loop.batch_progress"]
+    progress, epoch = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
     current = progress["current"]
-    in_batch = current["ready"] > current["processed"]
+    if epoch["ready"] > epoch["started"]:
+        # The counts are still those of the epoch before.
+        current.update(dict.fromkeys(current, 0))
+        progress["is_last_batch"], fetched = False, True
+    in_batch = fetched or current["ready"] > current["processed"]
     if progress["is_last_batch"] and not in_batch:
-        return 0
+        return None
     pending = current["processed"] % accumulation
     if in_batch or pending:
         for tracker in (current, progress["total"]):
             tracker.update(dict.fromkeys(tracker, tracker["processed"] - pending))
         progress["is_last_batch"] = False
-    return 0 if "combined_loader" in loop["state_dict"] else int(current["processed"])
-
-
-def forget_fetch(trainer: Trainer) -> None:
-    """Take back the end of the epoch that fetching a batch announced, if it never started."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.is_last_batch = False
+        # A loader that keeps its own position is past the batches that must run again.
+        loop["state_dict"].pop("combined_loader", None)
+    return None if "combined_loader" in loop["state_dict"] else int(current["processed"])
 
 
 def pass_over_batches(trainer: Trainer, count: int) -> None:
-    """Draw and drop the first batches of the epoch, which Lightning would run a second time."""
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
+    """Start the loaders on this epoch's order, and drop the batches that have been trained on."""
+    loop = trainer.fit_loop
+    fetcher: Any = loop._data_fetcher
+    set_epoch = lightning_module(trainer, "loops.fit_loop")._set_sampler_epoch
+    for loader in fetcher.combined_loader.flattened:
+        set_epoch(loader, loop.epoch_progress.current.processed)
+    iter(fetcher)
     for _ in range(count):
         next(fetcher, None)
     # The loop adds the checkpoint's count by itself.
     fetcher.fetched -= count
+
+
+def align_logged_step(trainer: Trainer) -> None:
+    """Lightning counts a step too many when it resumes right after a validation."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +28,9 @@ def unsupported_feature(wrapper: DistributedDataParallel) -> str | None:
 def broadcast_buffers(wrapper: Any) -> None:
     """Do now the broadcast that the next forward pass would start with."""
     if wrapper.require_forward_param_sync and wrapper._check_sync_bufs_pre_fwd():
+        # The forward pass would rebuild the buckets first, which is a collective too.
+        if torch.is_grad_enabled():
+            wrapper.reducer._rebuild_buckets()
         wrapper._sync_buffers()
         wrapper.require_forward_param_sync = False
 

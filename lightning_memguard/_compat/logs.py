@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LogCall:
     """One call of ``self.log``.
 
@@ -25,11 +25,6 @@ class LogCall:
     value: Any
     batch_size: int
     metric: Any
-
-    @property
-    def name(self) -> str:
-        """The name that the user gave."""
-        return str(self.sums.meta.name)
 
     @property
     def reduction(self) -> Literal["sum", "max", "min"] | None:
@@ -51,26 +46,25 @@ class LogTap:
 
     Args:
         trainer: A Trainer in a step.
-        hold: Whether to hold every call back. Collectives always are: a rank that ran one
-            and then retried its step would run it twice.
+        hold: Whether to hold the calls back from Lightning.
 
     Attributes:
         calls: The calls so far.
-        held: Those of them that have not reached Lightning.
+        is_torn: Whether a call has failed around its collective.
     """
 
     def __init__(self, trainer: Trainer, *, hold: bool) -> None:
         self._results: Any = trainer._results
         self._hold = hold
-        self._known = 0
+        self._known = 0 if self._results is None else len(self._results)
         self._registered: list[str] = []
         self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
+        self._standing: list[tuple[str, Any, dict[str, Any]]] = []
         self.calls: list[LogCall] = []
-        self.held: list[LogCall] = []
+        self.is_torn = False
 
     def __enter__(self) -> "LogTap":
         if self._results is not None:
-            self._known = len(self._results)
             self._results.update_metrics = self._intercept
         return self
 
@@ -81,29 +75,58 @@ class LogTap:
                 self._registered = list(self._results)[self._known :]
 
     def _intercept(self, key: str, value: Any, batch_size: int) -> None:
-        sums = self._results[key]
+        results = self._results
+        sums = results[key]
         if isinstance(value, torch.Tensor):
             call = LogCall(key, sums, value, batch_size, None)
         else:
             on_batch = value._forward_cache if sums.meta.on_step else None
             call = LogCall(key, sums, on_batch, batch_size, value)
         self.calls.append(call)
-        if self._hold or call.is_collective:
-            self.held.append(call)
+        if self._hold:
             return
         if key not in self._before:
             # Lightning rebinds these attributes and never edits them in place.
             self._before[key] = (sums, vars(sums).copy())
-        type(self._results).update_metrics(self._results, key, value, batch_size)
+        try:
+            type(results).update_metrics(results, key, value, batch_size)
+        except BaseException:
+            self.is_torn = call.is_collective
+            raise
 
     def undo(self) -> None:
         """Leave Lightning as if nothing had been logged."""
+        if not self._hold:
+            done = [call for call in self.calls if call.is_collective]
+            self._standing = [(call.key, call.sums, vars(call.sums).copy()) for call in done]
         for sums, attributes in self._before.values():
             vars(sums).update(attributes)
         self._before.clear()
-        self.held = list(self.calls)
         for key in self._registered:
             self._results.pop(key, None)
+
+    def standing(self) -> set[tuple[str, int]]:
+        """The calls that have run their collective, on the whole batch, and must not run again."""
+        return {key for key, call in by_occurrence(self.calls).items() if call.is_collective}
+
+    def commit(self, calls: list[LogCall]) -> None:
+        """After ``undo``, log the batch's values as an ordinary step would have."""
+        results, standing = self._results, self.standing()
+        for key, sums, attributes in self._standing:
+            results.setdefault(key, sums)
+            vars(sums).update(attributes)
+        for occurrence, call in by_occurrence(calls).items():
+            if occurrence in standing:
+                continue
+            results.setdefault(call.key, call.sums)
+            if call.metric is not None and call.value is not None:
+                call.metric._forward_cache = call.value
+            value = call.value if call.metric is None else call.metric
+            results.update_metrics(call.key, value, call.batch_size)
+        # Ranks match their keys by order at an epoch's end: the step's own, then the hooks'.
+        new = list(results or ())[self._known :]
+        for key in dict.fromkeys([*(call.key for call in calls if call.key in new), *new]):
+            results[key] = results.pop(key)
 
 
 def by_occurrence(calls: list[LogCall]) -> dict[tuple[str, int], LogCall]:
@@ -114,15 +137,3 @@ def by_occurrence(calls: list[LogCall]) -> dict[tuple[str, int], LogCall]:
         numbered[call.key, seen[call.key]] = call
         seen[call.key] += 1
     return numbered
-
-
-def commit(trainer: Trainer, call: LogCall) -> None:
-    """Let a call that was held back reach Lightning."""
-    results: Any = trainer._results
-    results.setdefault(call.key, call.sums)
-    if call.metric is None:
-        results.update_metrics(call.key, call.value, call.batch_size)
-    else:
-        if call.value is not None:
-            call.metric._forward_cache = call.value
-        results.update_metrics(call.key, call.metric, call.batch_size)

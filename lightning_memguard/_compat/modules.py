@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm
 
 # What Lightning, torch and torchmetrics keep on a module for themselves.
 BUILT_IN_ATTRIBUTES = frozenset(
@@ -14,8 +14,9 @@ BUILT_IN_ATTRIBUTES = frozenset(
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
-    """The live table of a module's own buffers."""
-    return module._buffers
+    """The live table of a module's own buffers. TorchScript has none, and gives a copy."""
+    buffers = module._buffers
+    return buffers if isinstance(buffers, dict) else dict(buffers.items())
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 def keeps_statistics(module: nn.Module) -> bool:
     """Whether a layer has running statistics, which change without a version count."""
-    return isinstance(module, _NormBase) and module.track_running_stats
+    return buffers_of(module).get("running_mean") is not None
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:

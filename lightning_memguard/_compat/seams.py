@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
 from operator import attrgetter
@@ -114,7 +114,7 @@ class TrainingParts:
     """The parts of Lightning's closure, to be called one by one."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer, self.world_size = trainer, trainer.world_size
         self._loop = optimization_loop(trainer)
         self._call_strategy = lightning_module(trainer, "trainer.call")._call_strategy_hook
         self._closure = lightning_module(trainer, "loops.optimization.automatic").Closure
@@ -184,6 +184,16 @@ def outside_wrapper(trainer: Trainer) -> Iterator[None]:
         yield
     finally:
         strategy._model = wrapper
+
+
+@contextmanager
+def without_autocast(trainer: Trainer) -> Iterator[None]:
+    """Have a mixed-precision plugin run the steps in the parameters' own precision."""
+    patch = Patch(trainer.precision_plugin, "forward_context", lambda _: nullcontext())
+    try:
+        yield
+    finally:
+        patch.remove()
 
 
 def takes_iterator(module: pl.LightningModule, hook: str) -> bool:

@@ -42,6 +42,22 @@ def send_to_parent(trainer: Trainer, address: ReturnAddress, results: Callable[[
     launcher.get_extra_results = collect_with_parcel
 
 
+def report_errors_here(trainer: Trainer, report: Callable[[BaseException], None]) -> None:
+    """Lightning calls ``on_exception`` only in the parent. Call ``report`` in this child too."""
+    if not hasattr(trainer.strategy.launcher, "get_extra_results"):
+        return
+    run_stage = trainer._run_stage
+
+    def run_and_report() -> Any:
+        try:
+            return run_stage()
+        except BaseException as error:
+            report(error)
+            raise
+
+    trainer._run_stage = run_and_report  # type: ignore[method-assign]
+
+
 class _Parcel:
     """Delivers itself when the parent unpickles it, as no hook of a callback runs there."""
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 
 def version_of(array: Any) -> int | None:
     """How often a tensor was edited in place. NumPy arrays and inference tensors do not count."""
-    return array._version if isinstance(array, Tensor) and not array.is_inference() else None
+    if not isinstance(array, Tensor) or is_lazy(array) or array.is_inference():
+        return None
+    return array._version
 
 
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:

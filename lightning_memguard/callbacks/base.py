@@ -1,6 +1,7 @@
 """What all the callbacks share: their events, and how they find each other."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard._compat.namespaces import Callback
-from lightning_memguard._compat.spawn import ReturnAddress, send_to_parent
+from lightning_memguard._compat.spawn import ReturnAddress, report_errors_here, send_to_parent
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.store import gather_on_rank_zero
 from lightning_memguard.events import Event, EventKind, EventLog
@@ -35,6 +36,15 @@ class GuardCallback(Callback):
         Of each kind on each rank, the first 250 and the latest 250 are kept.
         """
         return self._events.kept()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning attaches the module's methods, which would bring the whole model along.
+        return {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self in trainer.callbacks:  # type: ignore[attr-defined]
+            report_errors_here(trainer, functools.partial(self.on_exception, trainer, pl_module))
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -45,6 +45,7 @@ class Bundle(GuardCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
         self._route()

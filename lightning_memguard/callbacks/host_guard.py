@@ -54,6 +54,7 @@ class HostGuard(GuardCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._close()
         self._watch = HostWatch(
             trainer,

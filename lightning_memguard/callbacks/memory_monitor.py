@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MEASURE = "measure the footprint"
+_FIRST_STEP_HOOKS = ("on_before_backward", "on_after_backward")
 
 
 class MemoryMonitor(GuardCallback):
@@ -63,10 +64,13 @@ class MemoryMonitor(GuardCallback):
         return self._history.frame()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        for hook in _FIRST_STEP_HOOKS:
+            vars(self).pop(hook, None)
         self._follow(trainer)
         self._history.keep_rank(trainer.global_rank)
         run_files = self._run_files and not trainer.fast_dev_run  # type: ignore[attr-defined]
@@ -101,6 +105,9 @@ class MemoryMonitor(GuardCallback):
         if (not due and self._footprint.complete) or is_accumulating(trainer):
             return
         self._measure(trainer, self._measure_step, trainer)
+        if self._footprint.complete:
+            # A hook that is not callable costs nothing.
+            vars(self).update(dict.fromkeys(_FIRST_STEP_HOOKS))
         if due or self._footprint.complete:
             # The footprint goes on record at once, for a run that is killed before it logs.
             self._sample(trainer, step, log=due)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard._compat.checkpoints import pass_over_batches
 from lightning_memguard._compat.seams import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
@@ -73,11 +72,11 @@ class OOMRecovery(GuardCallback):
         # What was found out holds for one model only.
         self._module: Callable[[], LightningModule | None] | None = None
         self._half_updated: list[int | None] | None = None
-        self._batches_done = 0
+        self._batches_done: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         module = None if self._module is None else _no_module
-        return {**vars(self), "_session": None, "_module": module}
+        return {**super().__getstate__(), "_session": None, "_module": module}
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -100,23 +99,24 @@ class OOMRecovery(GuardCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         check_lightning(trainer)
         self._close()
         if self._module is not None and self._module() is not pl_module:
             self._state, self._half_updated = RecoveryState(), None
-        self._module, self._batches_done = weakref.ref(pl_module), 0
+        self._module, self._batches_done = weakref.ref(pl_module), None
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._half_updated == _versions(pl_module):
+        if self._half_updated is not None and self._half_updated == _versions(pl_module):
             raise RuntimeError(
                 "These weights were left half updated when the optimizer ran out of memory. "
                 "Resume with ckpt_path, or load a state_dict first."
             )
         self._half_updated = None
         self._begin(trainer, "train")
-        if self._batches_done:
-            pass_over_batches(trainer, self._batches_done)
+        if self._batches_done is not None and self._session is not None:
+            self._session.resume_at(self._batches_done)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -42,6 +42,7 @@ class StallWatchdog(GuardCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._close()
         emit = functools.partial(self._emit, trainer)
         self._watch = StallWatch(trainer, emit, timeout_s=self._timeout_s, abort=self._abort)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard.recovery.collectives import no_collectives
 from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
 
 
@@ -48,6 +49,8 @@ class Backward:
         parameters: Those that get the gradient.
         starts_window: Whether the gradients are cleared for this batch.
         is_announced: Whether ``on_before_backward`` has fired.
+        before_logs: Whether a collective of ``self.log`` is still held back, so that one in a hook
+            would overtake it.
         is_enabled: False while a callback such as weight averaging wants forward passes only.
         visited: The parameters that the pieces' passes have reached.
         last_loss: The loss of the last piece that has had a backward pass.
@@ -64,14 +67,18 @@ class Backward:
         self.parameters: Sequence[Tensor] = parameters
         self.starts_window = self._zero_grad is not None
         self.is_enabled = self._whole is not None
-        self.is_announced = False
+        self.is_announced = self.before_logs = False
         self.visited = Counts()
         self.last_loss: Tensor | None = None
 
     def clear_once(self) -> None:
         """Clear the gradients if this batch starts a window: after a forward, as in Lightning."""
         if self._zero_grad is not None:
-            self._zero_grad()
+            if self.before_logs:
+                with no_collectives(self._parts.world_size):
+                    self._zero_grad()
+            else:
+                self._zero_grad()
             self._zero_grad = None
 
     def whole(self, loss: Tensor, *, mark: bool) -> None:
@@ -106,13 +113,16 @@ class Backward:
 
     def piece(self, loss: Tensor, weight: float, received: Counts) -> None:
         """Add a piece's gradient, except for the additions that earlier attempts have made."""
-        scaled = self._parts.before_backward(loss, hooks=not self.is_announced)
+        with no_collectives(self._parts.world_size if self.before_logs else 1):
+            scaled = self._parts.before_backward(loss, hooks=not self.is_announced)
         self.is_announced = True
         ledger = HookLedger(self.parameters)
         ledger.drop_first(received)
         self._piece = ledger.received
         try:
-            self._parts.bare_backward(scaled if weight == 1 else scaled * weight, self._optimizer)
+            with no_collectives(self._parts.world_size):
+                weighted = scaled if weight == 1 else scaled * weight
+                self._parts.bare_backward(weighted, self._optimizer)
         finally:
             ledger.close()
             self.visited.update(ledger.visited)

@@ -1,6 +1,6 @@
 """Measures a batch, and keeps it as it was in case the step edits it and then fails."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.tensors import version_of
-from lightning_memguard.recovery.tree import children, leaves, map_leaves
+from lightning_memguard.recovery.tree import children, leaves, map_leaves, rebuild
 
 Array = Tensor | np.ndarray
 
 # Copying this many elements takes about as long as the call itself.
 _ALWAYS_COPIED_ELEMENTS = 16_384
 _OPAQUE_DEPTH = 3
+_LONG_LIST = 32
 
 
 def arrays_within(leaf: Any, depth: int = _OPAQUE_DEPTH) -> Iterator[Array]:
@@ -62,6 +63,16 @@ def fresh_copy(batch: Any) -> Any:
     return map_leaves(_copy, batch)
 
 
+def _plain_width(items: Sequence[Any]) -> int:
+    """The mean cost of a list's entries if they are numbers, texts or short lists of numbers."""
+    first = items[0]
+    if isinstance(first, str):
+        return sum([len(item) for item in items if type(item) is str]) // len(items) + 1
+    if isinstance(first, list | tuple) and 0 < len(first) <= 4:
+        return len(first) if all(isinstance(part, int | float) for part in first) else 0
+    return int(first is None or isinstance(first, int | float))
+
+
 class KeptBatch:
     """A batch as it was before the step.
 
@@ -81,10 +92,21 @@ class KeptBatch:
         self._largest = 0
         self._copy_large = copy_large
         self._large: list[tuple[Array, int | None, Array]] = []
-        self.original = map_leaves(self._keep, batch)
+        self.original = self._keep(batch)
         self.cost = self.cost or 1
 
-    def _keep(self, leaf: Any) -> Any:
+    def _keep(self, node: Any) -> Any:
+        kind = type(node)
+        if kind is list or kind is tuple:
+            if len(node) < _LONG_LIST or not (width := _plain_width(node)):
+                return kind([self._keep(item) for item in node])
+            self.cost += width * len(node)
+            return kind(node)
+        if kind is Tensor or (items := children(node)) is None:
+            return self._keep_leaf(node)
+        return rebuild(node, {key: self._keep(item) for key, item in items.items()})
+
+    def _keep_leaf(self, leaf: Any) -> Any:
         size = elements(leaf)
         self.cost += size
         if not isinstance(leaf, Array):
@@ -121,4 +143,4 @@ def _differs(live: Array, kept: Array) -> bool:
         return False
     if isinstance(live, Tensor) and isinstance(kept, Tensor):
         return live.layout == torch.strided and not live.is_nested and not torch.equal(live, kept)
-    return not np.array_equal(live, kept)
+    return live.dtype != object and not np.array_equal(live, kept)

@@ -36,19 +36,20 @@ def can_save_alone(trainer: Trainer) -> bool:
     )
 
 
-def save_checkpoint(trainer: Trainer, name: str) -> str:
+def save_checkpoint(trainer: Trainer, name: str, *, fetched: bool = False) -> str:
     """Save the last completed step under the Trainer's root folder, atomically.
 
     Args:
         trainer: A Trainer in the middle of ``fit``.
         name: The start of the file's name. The step, and the rank if there are several, follow.
+        fetched: Whether the run ends between drawing a batch and starting it.
 
     Returns:
         The checkpoint's path.
     """
     with no_collectives(trainer.world_size):
         checkpoint = dump_checkpoint(trainer)
-    done = rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches)
+    done = rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches, fetched=fetched)
     checkpoint[_KEY] = {"version": 1, "batches_done": done}
 
     rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""
@@ -73,6 +74,7 @@ def save_checkpoint(trainer: Trainer, name: str) -> str:
     return path
 
 
-def batches_done(checkpoint: dict[str, Any]) -> int:
-    """How many batches of the epoch came before a checkpoint of ``save_checkpoint``."""
-    return int(checkpoint.get(_KEY, {}).get("batches_done", 0))
+def batches_done(checkpoint: dict[str, Any]) -> int | None:
+    """How many batches of the epoch to pass over, if ``save_checkpoint`` made the checkpoint."""
+    done: int | None = checkpoint.get(_KEY, {}).get("batches_done")
+    return done

@@ -1,8 +1,8 @@
 """Keeps a rank that recovers in agreement with the others, without telling them anything.
 
-A healthy rank does, in this order: the broadcast of buffers, the rebuilding of buckets, one
-all-reduce a bucket, and the collectives of ``self.log``. A rank that recovers does each of these
-once, in the same order, and nothing else. The others wait for it in their all-reduce.
+A healthy rank does, in this order: the rebuilding of buckets, the broadcast of buffers, the
+collectives of ``self.log``, and one all-reduce a bucket. A rank that recovers does each of these
+once, in the same order, and nothing else. The others wait for it in their next collective.
 """
 
 from collections.abc import Iterator, Sequence

@@ -5,7 +5,7 @@ Values cannot show this: a mean over tokens equals a mean over rows until a row 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +20,9 @@ _RECIPROCALS = {"reciprocal", "__rtruediv__", "__rdiv__"}
 _SUMS = {"sum", "nansum", "count_nonzero"}
 # How a count of zero becomes a divisor of one.
 _FLOORS = {"clamp", "clamp_", "clamp_min", "clip", "maximum", "max", "item", "__int__", "gt", "lt"}
+_CURVES = {"sqrt", "rsqrt", "log", "log1p", "log2", "log10", "exp", "pow", "square", "abs", "relu"}
+_CURVES |= {"clamp", "clamp_min", "clip", "maximum", "minimum", "sigmoid", "tanh", "__pow__"}
+_DIFFERENCES = {"sub", "sub_", "subtract", "__sub__", "__isub__"}
 _MAX_TERMS = 256
 
 
@@ -30,10 +33,15 @@ class Term:
     Attributes:
         denominator: What its sum was divided by.
         is_mean: Whether it was divided at all.
+        is_linear: Whether the value changes in proportion to it. If not, and it runs over the
+            rows, each row's gradient depends on the others.
+        is_floored: Whether a count of zero was raised to one to divide a sum that is not zero.
     """
 
     denominator: float
     is_mean: bool
+    is_linear: bool = True
+    is_floored: bool = False
 
 
 Terms = tuple[Term, ...]
@@ -49,6 +57,7 @@ class DenominatorTrace(TorchFunctionMode):
         self._numbers: dict[int, tuple[float, Terms]] = {}
         self._integers: dict[int, Terms] = {}
         self._floored_zero = False
+        self._read: set[int] = set()
 
     def terms(self, value: Any) -> Terms:
         """The reductions behind a tensor, or behind a float that came from ``.item()``."""
@@ -61,11 +70,16 @@ class DenominatorTrace(TorchFunctionMode):
         """As ``terms``, and for an integer too, which can be recognised only by its value."""
         return self._integers.get(value, ()) if type(value) is int else self.terms(value)
 
+    def has_read(self, tensor: Tensor) -> bool:
+        """Whether a tensor that is older than the trace was used, if only for its shape."""
+        return id(tensor) in self._read
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        self._read.update(map(id, _flat(args)))
         if isinstance(result, Tensor | float | int) and args:
             self._note(getattr(func, "__name__", ""), args, kwargs, result)
         return result
@@ -87,6 +101,10 @@ class DenominatorTrace(TorchFunctionMode):
             terms = self._divided(args[0], args[1], inherited)
         elif name in _PRODUCTS and len(args) > 1:
             terms = self._multiplied(args[0], args[1], inherited)
+        elif inherited and name in _CURVES and result.numel() == 1:
+            terms = _bent(inherited)
+        elif name in _DIFFERENCES and result.numel() > 1 and (centre := self._scalar(args[-1])):
+            terms = (*self.terms(args[0]), *_bent(centre))
         elif result.numel() == 1 and (term := _reduction(name, args, kwargs)) is not None:
             terms = (*inherited, term)
         if terms or inherited:
@@ -96,18 +114,35 @@ class DenominatorTrace(TorchFunctionMode):
         terms, counted = self.terms(numerator), self.terms(divisor)
         if not (terms or counted) or (by := _number(divisor)) is None:
             return inherited
-        if self._floored_zero and by == 1 and _number(numerator) == 0:
-            by = 0.0
-        return tuple(Term(term.denominator * by, True) for term in terms) or (Term(by, True),)
+        is_floored = self._floored_zero and by == 1
+        if is_floored and _number(numerator) == 0:
+            by, is_floored = 0.0, False
+        # A divisor that is itself trained, as in a Dice loss over the batch, is no count.
+        is_count = not (counted and divisor.requires_grad if isinstance(divisor, Tensor) else False)
+        return tuple(
+            Term(term.denominator * abs(by), True, term.is_linear and is_count, is_floored)
+            for term in terms or (Term(1.0, False),)
+        )
 
     def _multiplied(self, left: Any, right: Any, inherited: Terms) -> Terms:
+        if self._scalar(left) and self._scalar(right):
+            is_trained = all(getattr(side, "requires_grad", False) for side in (left, right))
+            return _bent(inherited) if is_trained else inherited
         if self.terms(right):
             left, right = right, left
         if not inherited or self.terms(right) or (factor := _number(right)) is None:
             return inherited
         if factor == 0:
             return ()
-        return tuple(Term(term.denominator / factor, term.is_mean) for term in inherited)
+        return tuple(replace(t, denominator=t.denominator / abs(factor)) for t in inherited)
+
+    def _scalar(self, value: Any) -> Terms:
+        """The terms of a single number."""
+        return () if isinstance(value, Tensor) and value.numel() > 1 else self.terms(value)
+
+
+def _bent(terms: Terms) -> Terms:
+    return tuple(replace(term, is_linear=False) for term in terms)
 
 
 def _flat(args: Sequence[Any]) -> Iterator[Any]:
@@ -130,6 +165,8 @@ def _reduction(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Term |
         return Term(1.0, False)
     if name in ("cross_entropy", "nll_loss") and reduction == "mean":
         return Term(_counted_targets(source, args[1], kwargs), True)
+    if name in ("std", "var"):
+        return Term(source.numel(), True, is_linear=False)
     if name == "mean" or reduction in ("mean", "batchmean"):
         return Term(source.numel(), True)
     if name == "nanmean":

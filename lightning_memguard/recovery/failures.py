@@ -32,7 +32,7 @@ def can_retry(error: BaseException) -> bool:
     return oom is not None and oom.retry_safe
 
 
-def drop_frames(error: BaseException) -> None:
+def drop_frames(error: BaseException, *, lines_too: bool = False) -> None:
     """Free the tensors that an error's traceback holds, and those of the errors that it wraps."""
     seen: set[int] = set()
     pending: list[object] = [error]
@@ -40,6 +40,8 @@ def drop_frames(error: BaseException) -> None:
         if isinstance(current := pending.pop(), BaseException) and id(current) not in seen:
             seen.add(id(current))
             traceback.clear_frames(current.__traceback__)
+            if lines_too:
+                current.__traceback__ = None
             pending += [current.__cause__, current.__context__]
 
 

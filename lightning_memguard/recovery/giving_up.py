@@ -9,7 +9,6 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_memguard._compat.checkpoints import forget_fetch
 from lightning_memguard._compat.seams import Patch, active_loaders
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.recovery.batch import arrays_within
@@ -115,9 +114,8 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     try:
         drop_frames(error)
         collect(trainer.strategy.root_device)
-        if trainer.training and "transfer" in scene.places:
-            forget_fetch(trainer)
-        path = save_checkpoint(trainer, "memguard-oom")
+        fetched = trainer.training and bool(scene.places & {"transfer", "loader"})
+        path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
     except Exception as problem:
         return f"No checkpoint could be saved ({describe(problem)}).{instead}"
     return f"The last completed step is saved. Resume with trainer.fit(model, ckpt_path={path!r})."

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
@@ -126,4 +127,5 @@ def reachable(outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> set[in
 def rescale(parameters: Sequence[Tensor], factor: float) -> None:
     """Multiply the gradients in place."""
     if factor != 1:
-        scale_in_place([p.grad.detach() for p in parameters if p.grad is not None], factor)
+        with torch.no_grad():
+            scale_in_place([p.grad for p in parameters if p.grad is not None], factor)

@@ -10,8 +10,8 @@ import torch
 from lightning_memguard._compat.logs import LogCall
 from lightning_memguard._compat.seams import loader_batch_size, outside_wrapper
 from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.effects import Changes
 from lightning_memguard.recovery.failures import (
     Failure,
     UnrecoverableError,
@@ -21,11 +21,12 @@ from lightning_memguard.recovery.failures import (
     drop_frames,
 )
 from lightning_memguard.recovery.gradients import Counts
-from lightning_memguard.recovery.outcomes import Outcome, Rules, join
+from lightning_memguard.recovery.joining import Join
+from lightning_memguard.recovery.outcomes import Outcome, Rules
 from lightning_memguard.recovery.passes import Pass, StepFunction
 from lightning_memguard.recovery.pieces import Piece, Whole
 from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.probe import probe
+from lightning_memguard.recovery.probe import probe, probe_piece
 from lightning_memguard.recovery.rows import UnsplittableError
 from lightning_memguard.recovery.run import Account, Run
 from lightning_memguard.recovery.splitting import (
@@ -74,6 +75,7 @@ class Ladder(ABC):
         failures: The attempts that ran out of memory.
         outcomes: What each finished piece produced.
         flaws: Why the result differs from the whole batch's.
+        kept_flags: The flags that failed attempts have set, and that stay set.
     """
 
     def __init__(self, run: Run, stage: Stage, kept: KeptBatch, step: StepFunction) -> None:
@@ -85,10 +87,12 @@ class Ladder(ABC):
         self.pieces: list[Piece] = []
         self.flaws: list[str] = []
         self.expanded = False
+        self.kept_flags: set[str] = set()
         self.no_split: str | None = None
         self._kept = kept
         self._root: Piece = Whole(kept.cost, kept.original)
         self._queue: deque[Job] = deque()
+        self._received = Counts()
         self._probed = False
         self._changes: Changes = {}
         self._logs: dict[tuple[str, int], LogCall] = {}
@@ -112,6 +116,7 @@ class Ladder(ABC):
         """
         self.run.account = self.account
         self.stage.splits += 1
+        self._received = received
         # Compiled code would hide the loss's denominators, and recompile for each new size.
         with torch.compiler.set_stance("force_eager"), outside_wrapper(self.run.trainer):
             try:
@@ -122,11 +127,16 @@ class Ladder(ABC):
                     if failure is not None:
                         self._next_rung(failure)
                     failure = self._attempt()
+                return self._join()
             except CollectiveError as error:
                 self.give_up(f"the step runs {error}", failure)
             except UnrecoverableError as error:
                 self.give_up(str(error), failure)
-        return self._join()
+
+    def release(self) -> None:
+        """Break the cycles through the errors' tracebacks, which would keep the batch alive."""
+        for failure in self.failures:
+            drop_frames(failure.error, lines_too=True)
 
     def give_up(self, reason: str, failure: Failure | None = None) -> NoReturn:
         """Raise the last out-of-memory error, and leave the account for its message."""
@@ -134,7 +144,7 @@ class Ladder(ABC):
         self.account.limits.append(reason)
         failure = self.failures[-1] if self.failures else failure
         if failure is None:
-            raise MemoryError("a batch of this size has run out of memory before")
+            raise self.run.error_type(self.run.error_text)
         self.account.phase = failure.phase
         raise failure.error from failure.error.__cause__
 
@@ -182,6 +192,7 @@ class Ladder(ABC):
     def _next_rung(self, failure: Failure) -> None:
         """Change something, so that the job that failed is worth another try."""
         self.failures.append(failure)
+        self.run.remember(failure.error)
         self.run.allocator.forget_retries()
         collect(self.run.device)
         if self.run.allocator.expand_segments(failure.error):
@@ -240,6 +251,10 @@ class Ladder(ABC):
             self.pieces.append(job.piece)
             if missed := self.stage.watch(current.changes):
                 self.flaws.append(f"the step changes the buffer {missed[0]}, which was not undone")
+            if outcome.carried and job.piece is not self._root:
+                self.flaws.append(outcome.carried)
+            if toggled := self.kept_flags & current.changes.keys():
+                self.flaws.append(f"the step toggles {min(toggled)}, which was not undone")
             self._changes.update(current.changes)
             self._logs.update(current.logs)
             return None
@@ -267,7 +282,7 @@ class Ladder(ABC):
 
     def _settle(self, current: Pass, *, succeeded: bool) -> None:
         """Clean up after a job."""
-        current.close(keep_metrics=succeeded)
+        self.kept_flags |= current.close(keep_metrics=succeeded, failed=not succeeded)
 
     def _handles(self, error: Exception) -> bool:
         """Whether an error other than memory may be a rung's doing."""
@@ -280,8 +295,23 @@ class Ladder(ABC):
     def _rules(self) -> Rules:
         return self.profile.rules
 
+    def _learn_more(self, join: Join) -> bool:
+        """A count that was zero on the probe's rows has no rule, so probe where it is not."""
+        telling = set(map(id, join.guessed.values()))
+        pieces = zip(self.pieces, self.outcomes, strict=True)
+        piece = next((p for p, o in pieces if id(o) in telling and len(p.split(2)) > 1), None)
+        if piece is None or not self.stage.extra_probes:
+            return False
+        self.stage.extra_probes -= 1
+        self.profile.rules.adopt(probe_piece(self.run, self.stage, piece, self._step).rules)
+        return True
+
     def _join(self) -> Joined:
-        values, ragged = join(self.outcomes, self._rules())
+        is_prediction = self.stage.name == "predict"
+        join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
+        if self._learn_more(join):
+            join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
+        values = join.values
         changes = {
             name: replace(self._changes[name], new=new) for name, new in values["state"].items()
         }
@@ -291,4 +321,4 @@ class Ladder(ABC):
         ]
         if len(self.pieces) > 1:
             self.stage.micro_batch = max(piece.rows or 0 for piece in self.pieces) or None
-        return Joined(values, changes, logs, ragged)
+        return Joined(values, changes, logs, join.ragged)

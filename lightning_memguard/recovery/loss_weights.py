@@ -2,9 +2,20 @@
 
 import math
 
+from lightning_memguard.recovery.denominators import Terms
 from lightning_memguard.recovery.rules import Rule, Sample
 
 _TOLERANCE = 1e-4
+_MIXED = "the loss adds terms that are averaged over different things"
+
+
+def structural_flaw(rule: Rule, loss: Sample) -> str | None:
+    """Why one piece's loss shows, whatever its value, that the rows depend on each other."""
+    if any(term.is_floored for term in loss.terms):
+        return "the loss divides by a count that is zero on some pieces"
+    if rule.length == len(loss.terms) and not all(loss.terms[i].is_linear for i in rule.terms):
+        return "the loss is not linear in a statistic of the whole batch, as with a Dice loss"
+    return None
 
 
 class LossWeights:
@@ -30,25 +41,40 @@ class LossWeights:
         self._is_known = total is not None
         self._total = total or 0.0
         self._counted = self._rows = 0.0
-        self._ratios: list[float] | None = None
+        self._first: tuple[float, Terms] | None = None
+        self._per_row: set[float] = set()
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether the counts have been in proportion to the rows."""
+        return self.rule.kind == "counted" and len(self._per_row) == 1
 
     def count(self, loss: Sample) -> float:
         """A piece's count: its rows, its targets or the user's weight."""
-        if self.rule.kind == "sum":
-            return 1.0
-        counts = self.rule.counts(loss)
+        counts = [1.0] if self.rule.kind == "sum" else self.rule.counts(loss)
         if not counts:
             self.flaw = "the loss is computed in different ways on different pieces"
             return loss.size * (self._total or self._size) / self._size
-        if any(counts):
-            shares = [count / math.fsum(counts) for count in counts]
-            self._ratios = self._ratios or shares
-            if any(
-                abs(a - b) > _TOLERANCE * max(a, b)
-                for a, b in zip(shares, self._ratios, strict=True)
-            ):
-                self.flaw = "the loss adds terms that are averaged over different things"
-        return next(filter(None, counts), 0.0)
+        count = next(filter(None, counts), 0.0)
+        self._per_row.add(float(f"{count / loss.size:.6g}"))
+        if count:
+            self.flaw = (
+                self.flaw or structural_flaw(self.rule, loss) or self._mix(count, loss.terms)
+            )
+        return count
+
+    def _mix(self, count: float, terms: Terms) -> str | None:
+        """One weight serves only if each term's denominator follows the count, or is constant."""
+        first_count, first = self._first = self._first or (count, terms)
+        if len(first) != len(terms) or (self.rule.kind == "counted" and self.rule.length is None):
+            return None
+        for index, (term, earlier) in enumerate(zip(terms, first, strict=True)):
+            now, then = term.denominator, earlier.denominator
+            follows = math.isclose(now / count, then / first_count, rel_tol=_TOLERANCE)
+            is_constant = math.isclose(now, then, rel_tol=_TOLERANCE)
+            if not (follows or (is_constant and index not in self.rule.terms)):
+                return _MIXED
+        return None
 
     def weigh(self, count: float, size: float) -> tuple[float, float]:
         """A piece's weight, and the factor by which to rescale the gradients before it."""

@@ -40,7 +40,7 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
             "unmerged",
             "notice",
             f"in a batch that is split, {names} cannot be computed from the pieces and is only "
-            "an estimate. Training is not affected. A torchmetrics object would be exact.",
+            "an estimate. Training is not affected. A torchmetrics object fed with each row's values would be exact.",
         )
 
     result = "The update is unchanged."
@@ -54,7 +54,7 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
         result = "The update is unchanged, except that random draws such as dropout's are new."
     how = [_pieces(ladder)]
     if ladder.weights is not None:
-        how.append(_WEIGHTING[ladder.weights.rule.kind])
+        how.append(_WEIGHTING["rows" if ladder.weights.is_by_rows else ladder.weights.rule.kind])
     if ladder.blocks:
         how.append("recomputing activations")
     if is_new_amp:
@@ -78,9 +78,10 @@ def tell_evaluation(ladder: Ladder, joined: Joined) -> None:
     where, result = STAGE_WORDS[ladder.stage.name], "The results are unchanged."
     if len(ladder.pieces) > 1:
         names = _unmerged(ladder, joined)
-        flaw = ladder.profile.coupling or (names and f"{names} cannot be computed from the pieces")
+        flaw = ladder.profile.coupling or next(iter(ladder.flaws), None)
+        flaw = flaw or (names and f"{names} cannot be computed from the pieces")
         if joined.ragged:
-            flaw = f"{flaw}, whose shapes differ, and is now a list of rows"
+            flaw = f"{flaw}, so it is now a list of rows or of the pieces' values"
         if flaw:
             result = f"The results differ from the whole batch's: {flaw}."
             ladder.run.emit_once(
@@ -160,6 +161,11 @@ def _doubt(ladder: TrainLadder) -> str | None:
             f"the pieces are {_WEIGHTING[weights.rule.kind]}, but no rows could be compared "
             f"together and apart to verify that, or that rows are independent. {remedy}"
         )
+    if profile.is_rough:
+        return (
+            f"the pieces are {_WEIGHTING[weights.rule.kind]}. In half precision that could be "
+            f"verified only to within 2%, so a small term that couples rows would go unseen. {remedy}"
+        )
     if weights.rule.kind == "rows" and losses and not any(loss.terms for loss in losses):
         return (
             "the pieces are weighted by rows. That held on a few rows, but the loss's own "
@@ -180,4 +186,6 @@ def _name(path: Path, joined: Joined) -> str | None:
     if path[0] == "logs":
         return f"the logged {path[1][0].partition('.')[2]!r}" if path[2] == "value" else None
     change = joined.changes.get(path[1])
+    if change and change.role == "mean" and path[1].endswith("mean_value"):
+        return f"the mean in {change.holder.name.rstrip('.')}"
     return f"what is appended to {path[1]}" if change and change.how == "extend" else None

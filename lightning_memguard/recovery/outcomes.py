@@ -1,12 +1,8 @@
-"""Joins what the pieces returned, logged and stored into what the whole batch would have."""
+"""What one pass produces, and how to learn from a probe the way each value in it merges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-from torch import Tensor
-from torch.nn import Parameter
 
 from lightning_memguard.recovery.denominators import Terms
 from lightning_memguard.recovery.rules import (
@@ -14,12 +10,10 @@ from lightning_memguard.recovery.rules import (
     Rule,
     Sample,
     as_tensor,
-    can_merge,
     explain_value,
-    guess,
     is_numeric,
 )
-from lightning_memguard.recovery.tree import Path, children, rebuild
+from lightning_memguard.recovery.tree import Path, children
 
 LOSS: Path = ("loss",)
 
@@ -35,6 +29,7 @@ class Outcome:
         starts: What a number was before the step added to it.
         size: The piece's rows.
         given: The piece's weight by the user's ``loss_weight``.
+        carried: If the step hands a state for each row on to the next batch, a note of that.
     """
 
     values: dict[str, Any]
@@ -43,6 +38,7 @@ class Outcome:
     starts: dict[Path, Any] = field(default_factory=dict)
     size: float = 1.0
     given: float | None = None
+    carried: str | None = None
 
     def sample(self, path: Path, value: Any) -> Sample:
         """A number in the tree, less what it was before the step."""
@@ -69,6 +65,11 @@ class Rules:
     by_path: dict[Path, Rule] = field(default_factory=dict)
     unexplained: set[Path] = field(default_factory=set)
 
+    def adopt(self, other: "Rules") -> None:
+        """Take the rules of another probe for the values that have none."""
+        self.unexplained |= other.unexplained - self.by_path.keys()
+        self.by_path = {**other.by_path, **self.by_path}
+
 
 Found = Sequence[tuple[Outcome, Any]]
 
@@ -85,33 +86,28 @@ def learn(
         loss: The rules that the loss may follow.
     """
     rules = Rules()
-
-    def visit(path: Path, node: Any, found: Found) -> None:
+    pending: list[tuple[Path, Any, Found]] = [((), whole.values, [(p, p.values) for p in parts])]
+    while pending:
+        path, node, found = pending.pop()
         if len(found) < len(parts):
-            return
+            continue
         if is_numeric(node) and all(is_numeric(value) for _, value in found):
             sample = whole.sample(path, node)
             samples = [outcome.sample(path, value) for outcome, value in found]
-            if _tells_nothing(sample, samples):
-                return
-            kinds = loss if path == LOSS else _kinds(sample, whole.hints.get(path))
-            rules.by_path[path], holds = explain_value(sample, samples, tolerance, kinds)
-            if not holds:
-                rules.unexplained.add(path)
-        elif _is_list(node) and all(_is_list(value) for _, value in found):
+            if not _tells_nothing(sample, samples):
+                kinds = loss if path == LOSS else _kinds(sample, whole.hints.get(path))
+                rules.by_path[path], holds = explain_value(sample, samples, tolerance, kinds)
+                if not holds:
+                    rules.unexplained.add(path)
+            continue
+        if is_list(node) and all(is_list(value) for _, value in found):
             per_call = all(len(value) == len(node) for _, value in found)
             if node:
                 rules.by_path[path] = Rule("same" if per_call else "concat")
-            if per_call:
-                descend(path, node, found)
-        else:
-            descend(path, node, found)
-
-    def descend(path: Path, node: Any, found: Found) -> None:
-        for key, child in (children(node) or {}).items():
-            visit((*path, key), child, _under(key, found))
-
-    visit((), whole.values, [(part, part.values) for part in parts])
+            if not per_call:
+                continue
+        items = (children(node) or {}).items()
+        pending += [((*path, key), child, under(key, found)) for key, child in items]
     return rules
 
 
@@ -136,89 +132,12 @@ def _kinds(sample: Sample, hint: Kind | None) -> list[Kind]:
     return [*kinds, "same", "sum", "max", "min"]
 
 
-def _is_list(node: Any) -> bool:
+def is_list(node: Any) -> bool:
+    """Whether a node is a sequence whose positions have no names."""
     return isinstance(node, list | tuple) and not hasattr(node, "_fields")
 
 
-def _under(key: Any, found: Found) -> Found:
+def under(key: Any, found: Found) -> Found:
+    """Each piece's entry under a key, for the pieces that have one."""
     holders = [(outcome, children(value) or {}) for outcome, value in found]
     return [(outcome, items[key]) for outcome, items in holders if key in items]
-
-
-def join(outcomes: Sequence[Outcome], rules: Rules) -> tuple[dict[str, Any], list[Path]]:
-    """Merge the outcomes of a batch's pieces.
-
-    Returns:
-        The merged tree, and the paths at which the pieces' tensors would not join. Each of those
-        holds a list of the rows.
-    """
-    ragged: list[Path] = []
-
-    def visit(path: Path, found: Found) -> Any:
-        found = [(outcome, value) for outcome, value in found if value is not None] or found
-        values = [value for _, value in found]
-        if len(found) == 1 or (isinstance(values[0], Parameter) and values[0] is values[-1]):
-            return values[0]
-        if all(map(is_numeric, values)):
-            return numbers(path, found)
-        if all(isinstance(value, np.ndarray) and value.ndim for value in values):
-            return np.concatenate(values)
-        if all(map(_is_list, values)) and _holds_rows(found, rules.by_path.get(path)):
-            return rebuild(values[0], dict(enumerate(item for value in values for item in value)))
-        items = [children(value) for value in values]
-        if any(item is None for item in items):
-            return values[-1]
-        keys = dict.fromkeys(key for item in items for key in item or ())
-        return rebuild(values[0], {key: visit((*path, key), _under(key, found)) for key in keys})
-
-    def numbers(path: Path, found: Found) -> Any:
-        first, last = found[0][0], found[-1][1]
-        rule = rules.by_path.get(path)
-        if (rule and rule.kind == "concat") or any(path not in o.starts for o, _ in found):
-            found = [(replace(outcome, starts={}), value) for outcome, value in found]
-        samples = [outcome.sample(path, value) for outcome, value in found]
-        if rule is None or (rule.kind == "same" and _integers_differ(samples)):
-            rule = guess(samples, first.hints.get(path))
-        # An average of two queues, say, would be worse than either.
-        is_state = path[0] == "state" and rule.kind != "concat"
-        if rule.kind == "same" or (is_state and path in rules.unexplained):
-            return last
-        if not can_merge(rule, samples):
-            ragged.append(path)
-            return [row for _, value in found for row in (value if np.ndim(value) else [value])]
-        merged = rule.merge(samples)
-        if path in found[0][0].starts:
-            merged = merged + as_tensor(first.starts[path])
-        return _like(last, merged)
-
-    return visit((), [(outcome, outcome.values) for outcome in outcomes]), ragged
-
-
-def _integers_differ(samples: Sequence[Sample]) -> bool:
-    values = [as_tensor(sample.value) for sample in samples]
-    return not values[0].is_floating_point() and not all(v.equal(values[0]) for v in values)
-
-
-def _holds_rows(found: Found, rule: Rule | None) -> bool:
-    if rule is not None:
-        return rule.kind == "concat"
-    if len({len(value) for _, value in found}) > 1:
-        return True
-    # One entry from a piece of one row is a row, unless it has a batch dimension of its own.
-    return all(
-        len(value) == outcome.size and (len(value) > 1 or not _is_batch_of_one(value[0]))
-        for outcome, value in found
-    )
-
-
-def _is_batch_of_one(entry: Any) -> bool:
-    items = children(entry)
-    if items is not None:
-        return bool(items) and all(map(_is_batch_of_one, items.values()))
-    return isinstance(entry, Tensor | np.ndarray) and (entry.ndim == 0 or len(entry) == 1)
-
-
-def _like(model: Any, merged: Tensor) -> Any:
-    if isinstance(model, Tensor):
-        return merged.to(model.dtype) if model.is_floating_point() else merged
-    return merged.numpy()[()] if isinstance(model, np.ndarray | np.generic) else merged.item()

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lightning_memguard._compat.logs import LogCall, LogTap, by_occurrence
 from lightning_memguard.recovery.batch import fresh_copy
+from lightning_memguard.recovery.changes import ABSENT, Changes
 from lightning_memguard.recovery.collectives import no_collectives
 from lightning_memguard.recovery.denominators import DenominatorTrace
-from lightning_memguard.recovery.effects import Changes, Snapshot, holders_of
+from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.failures import can_retry, collect, drop_frames
 from lightning_memguard.recovery.outcomes import Outcome
 from lightning_memguard.recovery.pieces import Piece
@@ -46,7 +47,7 @@ class Pass:
             Its output, with the graph, and all that it produced, without.
         """
         run = self._run
-        self._before = Snapshot(holders_of(run.module), self._stage.large)
+        self._before = self._stage.snapshot_all()
         batch = fresh_copy(self._piece.data())
         given = given_weight(run, self._piece)
         # The trace turns off attention's fast path, and a prediction has no mean to weigh.
@@ -54,7 +55,9 @@ class Pass:
         tracing = nullcontext() if self._stage.name == "predict" else trace
         with self._tap, no_collectives(run.trainer.world_size), tracing:
             output = step(batch)
-        changes = {n: c for n, c in self._before.changes().items() if c.role != "metric"}
+        changes = self._before.changes()
+        self._stage.large.update(name for name, change in changes.items() if change.how == "edit")
+        changes = {name: change for name, change in changes.items() if change.role != "metric"}
         logs = by_occurrence(self._tap.calls)
         values = {
             "output": output,
@@ -71,17 +74,26 @@ class Pass:
         terms |= {("logs", key, "rows"): () for key in logs}
         self.changes = {name: replace(change, new=None) for name, change in changes.items()}
         self.logs = {key: replace(call, value=None) for key, call in logs.items()}
+        carried = _carried(changes, trace, self._piece.rows)
         hints, starts = _hints(logs, changes), _starts(changes)
-        return output, Outcome(detached(values), terms, hints, starts, self._piece.size, given)
+        return output, Outcome(
+            detached(values), terms, hints, starts, self._piece.size, given, carried
+        )
 
-    def close(self, *, keep_metrics: bool) -> None:
-        """Undo its effects. Metrics add up by themselves, so those of a real piece can stay."""
+    def close(self, *, keep_metrics: bool, failed: bool = False) -> set[str]:
+        """Undo its effects. Metrics add up by themselves, so those of a real piece can stay.
+
+        Returns:
+            The flags that stay raised after a failure.
+        """
         self._tap.undo()
         self._tap.calls.clear()
-        self._tap.held.clear()
-        if self._before is not None:
-            self._before.roll_back(keep_metrics=keep_metrics)
-        self._before = None
+        before, self._before = self._before, None
+        if before is None:
+            return set()
+        flags = before.keep_lone_flags() if failed else set()
+        before.roll_back(keep_metrics=keep_metrics)
+        return flags
 
 
 def given_weight(run: Run, piece: Piece) -> float | None:
@@ -94,6 +106,19 @@ def given_weight(run: Run, piece: Piece) -> float | None:
     return weight
 
 
+def _carried(changes: Changes, trace: DenominatorTrace, rows: int | None) -> str | None:
+    """Find a state like a recurrent net's: read, and replaced by one of this piece's size."""
+    for name, change in changes.items():
+        if change.how != "set":
+            continue
+        for (_, old), (_, new) in zip(leaves(change.old), leaves(change.new), strict=False):
+            if isinstance(old, Tensor) and isinstance(new, Tensor) and trace.has_read(old):
+                sizes = zip(old.shape, new.shape, strict=False)
+                if any(after != before and rows in (None, after) for before, after in sizes):
+                    return f"the step carries {name}, with an entry for each row, between batches"
+    return None
+
+
 def _hints(logs: dict[tuple[str, int], LogCall], changes: Changes) -> dict[Path, Kind]:
     hints: dict[Path, Kind] = {
         ("logs", key, "value"): call.reduction for key, call in logs.items() if call.reduction
@@ -101,6 +126,8 @@ def _hints(logs: dict[tuple[str, int], LogCall], changes: Changes) -> dict[Path,
     for name, change in changes.items():
         if change.role == "buffer" and isinstance(change.new, Tensor):
             hints["state", name] = "rows" if change.new.is_floating_point() else "same"
+        elif change.role == "mean" and not name.endswith("_forward_cache"):
+            hints["state", name] = "sum"
     return hints
 
 
@@ -108,7 +135,9 @@ def _starts(changes: Changes) -> dict[Path, Any]:
     """The old values of the numbers that a step may have added to."""
     starts = {}
     for name, change in changes.items():
-        if is_numeric(change.old) and is_numeric(change.new):
+        if change.old is ABSENT and change.how == "set" and type(change.new) in (int, float):
+            starts["state", name] = torch.zeros((), dtype=torch.int64)
+        elif change.how != "grow" and is_numeric(change.old) and is_numeric(change.new):
             old, new = as_tensor(change.old).detach(), as_tensor(change.new)
             is_alike = old.shape == new.shape and torch.bool not in (old.dtype, new.dtype)
             if is_alike and old.isfinite().all():

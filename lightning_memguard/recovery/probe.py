@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from lightning_memguard._compat.modules import uses_batch_statistics
+from lightning_memguard._compat.seams import without_autocast
+from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.effects import Changes
 from lightning_memguard.recovery.failures import describe
+from lightning_memguard.recovery.loss_weights import structural_flaw
 from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules, learn
 from lightning_memguard.recovery.passes import StepFunction, dry_run
 from lightning_memguard.recovery.pieces import Piece
@@ -20,6 +23,7 @@ from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Profile, Stage
 
 _ROWS = 4
+_HALF_PRECISION = 2e-2
 _NOT_A_MEAN = (
     "the loss of some rows together is neither the mean nor the sum of their losses apart, as with "
     "a contrastive loss or with terms that are averaged in different ways"
@@ -46,8 +50,23 @@ def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
     return Profile(Rules(), _norm_coupling(list(norm_layers(run.module).values())))
 
 
+def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile:
+    """Profile a step on all the rows of a piece that is known to fit."""
+    draws = RandomState(run.device)
+    try:
+        return _Probe(run, stage, step, draws).profile([piece, *piece.split(2)]) or Profile(Rules())
+    finally:
+        draws.restore()
+
+
 def _norm_coupling(names: list[str]) -> str | None:
     return f"BatchNorm ({names[0]}) normalises each piece by its own statistics" if names else None
+
+
+class _Way(NamedTuple):
+    grad: bool
+    same_draws: bool
+    autocast: bool
 
 
 class _Probe:
@@ -57,29 +76,35 @@ class _Probe:
 
     def profile(self, pieces: list[Piece]) -> Profile | None:
         """Compare the first piece with the others, its halves. ``None`` if they do not fit."""
-        # A step may differentiate inside, or may reject the draws that make its rows alike.
-        ways = [(False, True), (True, True), (True, False)]
-        if self._stage.name != "train":
-            ways = [(torch.is_grad_enabled(), same_draws) for same_draws in (True, False)]
         problem = ""
-        for grad, same_draws in ways:
+        for way in self._ways():
             try:
-                found = self._outcomes(pieces, grad, same_draws)
+                found = self._outcomes(pieces, way)
             except CollectiveError:
                 raise
             except Exception as error:
                 problem = describe(error)
                 continue
-            return None if found is None else self._compare(*found, grad, same_draws)
+            return None if found is None else self._compare(*found, way)
         return Profile(Rules(), error=f"the step fails on a part of it ({problem})")
 
-    def _outcomes(
-        self, pieces: list[Piece], grad: bool, same_draws: bool
-    ) -> tuple[list[Outcome], Changes] | None:
+    def _ways(self) -> list[_Way]:
+        """The most telling way first. A step may need autocast, its gradients or its own draws."""
+        run = self._run
+        is_mixed = "mixed" in str(run.trainer.precision)
+        # A lazy layer would be filled with the one draw.
+        same = not any(map(is_lazy, run.module.parameters()))
+        grad = torch.is_grad_enabled()
+        first = grad and self._stage.name != "train"
+        ways = [(first, same, False), (first, same, is_mixed), (grad, same, False)]
+        ways += [(grad, same, is_mixed), (grad, False, is_mixed)]
+        return [_Way(*way) for way in dict.fromkeys(ways)]
+
+    def _outcomes(self, pieces: list[Piece], way: _Way) -> tuple[list[Outcome], Changes] | None:
         outcomes, changes = [], {}
         for piece in pieces:
             self._draws.restore()
-            found = dry_run(self._run, self._stage, piece, self._step, self._mode(grad, same_draws))
+            found = dry_run(self._run, self._stage, piece, self._step, self._mode(way))
             if found is None:
                 return None
             outcomes.append(found[0])
@@ -87,11 +112,13 @@ class _Probe:
         return outcomes, changes
 
     @contextmanager
-    def _mode(self, grad: bool, same_draws: bool) -> Iterator[None]:
-        with torch.set_grad_enabled(grad), ExitStack() as stack:
+    def _mode(self, way: _Way) -> Iterator[None]:
+        with torch.set_grad_enabled(way.grad), ExitStack() as stack:
             for layer, name in norm_layers(self._run.module).items():
                 stack.enter_context(self._on_running_statistics(layer, name))
-            if same_draws:
+            if not way.autocast and "mixed" in str(self._run.trainer.precision):
+                stack.enter_context(without_autocast(self._run.trainer))
+            if way.same_draws:
                 stack.enter_context(SameDraws())
             yield
 
@@ -111,23 +138,27 @@ class _Probe:
         finally:
             layer.training = was_training
 
-    def _compare(
-        self, outcomes: list[Outcome], changes: Changes, grad: bool, same_draws: bool
-    ) -> Profile:
+    def _compare(self, outcomes: list[Outcome], changes: Changes, way: _Way) -> Profile:
         whole, *halves = outcomes
-        rules = learn(whole, halves, self._tolerance(), self._loss_kinds())
+        tolerance = self._tolerance(way)
+        rules = learn(whole, halves, tolerance, self._loss_kinds())
         is_tested = self._stage.name != "train" or LOSS in rules.by_path
-        by_chance = self._draws.has_moved_outside_torch() if same_draws else self._draws.has_moved()
+        by_chance = (
+            self._draws.has_moved_outside_torch() if way.same_draws else self._draws.has_moved()
+        )
         if rules.unexplained and by_chance:
             known = {p: rule for p, rule in rules.by_path.items() if p not in rules.unexplained}
             rules, is_tested = Rules(known), False
         coupling = _norm_coupling(self._norms)
         if LOSS in rules.unexplained:
             coupling = coupling or _NOT_A_MEAN
+        if LOSS in rules.by_path:
+            flaws = (structural_flaw(rules.by_path[LOSS], o.loss) for o in outcomes if o.loss)
+            coupling = coupling or next(filter(None, flaws), None)
         for name, change in changes.items():
             if change.role == "buffer" and ("state", name) in rules.unexplained:
                 coupling = coupling or f"the step updates the buffer {name} from all its rows"
-        return Profile(rules, coupling, is_tested, needs_grad=grad)
+        return Profile(rules, coupling, is_tested, way.grad, is_rough=tolerance == _HALF_PRECISION)
 
     def _loss_kinds(self) -> list[Kind]:
         given = self._run.options.loss_weight
@@ -135,14 +166,12 @@ class _Probe:
             return ["counted", "sum", "rows"]
         return ["given" if callable(given) else "rows" if given == "mean" else "sum"]
 
-    def _tolerance(self) -> float:
+    def _tolerance(self, way: _Way) -> float:
         """The relative error by which a row's result may depend on the size of its batch."""
         run = self._run
         halves = (torch.float16, torch.bfloat16)
-        if "16" in str(run.trainer.precision) or any(
-            p.dtype in halves for p in run.module.parameters()
-        ):
-            return 2e-2
+        if way.autocast or any(p.dtype in halves for p in run.module.parameters()):
+            return _HALF_PRECISION
         # Accelerators choose kernels by size, and some of those round to ten bits.
         is_exact = run.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
         return 2e-5 if is_exact else 1e-3

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard._compat.modules import (
@@ -18,7 +19,8 @@ from lightning_memguard._compat.modules import (
 )
 from lightning_memguard._compat.seams import Patch
 from lightning_memguard._compat.tensors import version_of
-from lightning_memguard.recovery.effects import Snapshot, holders_of
+from lightning_memguard.recovery.effects import Snapshot
+from lightning_memguard.recovery.holders import holders_of
 from lightning_memguard.recovery.randomness import RandomState
 from lightning_memguard.recovery.tree import leaves
 
@@ -43,7 +45,7 @@ def find_blocks(root: nn.Module) -> list[nn.Module]:
     kinds = Counter(map(type, listed))
 
     def under(module: nn.Module) -> list[nn.Module]:
-        if is_metric(module) or _checkpoints_already(module):
+        if is_metric(module) or isinstance(module, ScriptModule) or _checkpoints_already(module):
             return []
         if _checkpoints_itself(module):
             return [module]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_memguard.events import EventKind
@@ -69,7 +70,14 @@ class Run:
         self.allocator = Allocator(self.device)
         self.account: Account | None = None
         self.no_recompute = None if options.recompute else "recompute=False"
+        self.error_type: type[Exception] = torch.OutOfMemoryError
+        self.error_text = "A batch of this size has run out of memory before."
         self._told: set[object] = set()
+
+    def remember(self, error: Exception) -> None:
+        """Keep an error's words, for a later batch that is split by plan and cannot be finished."""
+        if type(error) in (torch.OutOfMemoryError, RuntimeError, MemoryError):
+            self.error_type, self.error_text = type(error), str(error)
 
     def emit_once(self, topic: object, kind: EventKind, message: str) -> None:
         """Give an event, unless one on this topic has been given in this run."""

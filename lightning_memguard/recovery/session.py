@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_memguard._compat.checkpoints import align_logged_step, pass_over_batches
 from lightning_memguard._compat.seams import (
     Patch,
     TrainingParts,
@@ -60,7 +61,7 @@ class Session:
         self._patches: list[Patch] = []
         self._not_retried: dict[str, str] = {}
         self._fp16: Fp16 | None = None
-        self._fp16_on_trial = False
+        self._fp16_on_trial = self._has_resumed = False
         self._closures_begun = self._closures_done = 0
         self._current: Stage | None = None
         self._stages: dict[str, Stage] = {}
@@ -88,6 +89,11 @@ class Session:
         else:
             guarded = partial(self._evaluate, stage)
             self._patches.append(Patch(run.trainer.strategy, _HOOKS[name], guarded))
+
+    def resume_at(self, batches_done: int) -> None:
+        """Go on from a checkpoint that was saved in the middle of an epoch."""
+        pass_over_batches(self._run.trainer, batches_done)
+        self._has_resumed = True
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
@@ -122,9 +128,10 @@ class Session:
         shapes = self._current.describe_shapes() if self._current else ""
         if places & {"transfer", "loader"}:
             shapes = ""
-        return Scene(
-            self._run.account, places, shapes, in_update, self._not_retried.get(name), leak
-        )
+        not_retried = self._not_retried.get(name)
+        if self._current is not None and self._current.unrecorded:
+            not_retried = f"the batch or the module cannot be copied ({self._current.unrecorded})"
+        return Scene(self._run.account, places, shapes, in_update, not_retried, leak)
 
     def _why_not_retried(self, name: str) -> str | None:
         run = self._run
@@ -150,6 +157,9 @@ class Session:
     ) -> Any:
         if self._is_tuning():
             return original(kwargs, optimizer, index)
+        if self._has_resumed:
+            align_logged_step(self._run.trainer)
+            self._has_resumed = False
         self._closures_begun = self._closures_done = 0
         return self._parts.closure(partial(self._train, tuple(kwargs.values()), optimizer, index))
 

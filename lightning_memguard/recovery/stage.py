@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.effects import (
-    Changes,
-    Holder,
-    Snapshot,
-    always_changes,
-    holders_of,
-)
+from lightning_memguard.recovery.changes import Changes
+from lightning_memguard.recovery.effects import Snapshot
+from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
 
 _FIRST_STEPS = 2
@@ -27,6 +23,7 @@ class Profile:
         coupling: Why its rows depend on each other, if they do.
         is_tested: Whether the rules were checked against rows that ran together.
         needs_grad: Whether the step fails without gradients.
+        is_rough: Whether that check was made in half precision.
         error: Why the step cannot run on a part of its batch.
     """
 
@@ -34,6 +31,7 @@ class Profile:
     coupling: str | None = None
     is_tested: bool = False
     needs_grad: bool = False
+    is_rough: bool = False
     error: str | None = None
 
 
@@ -49,6 +47,8 @@ class Stage:
         profile: What the last probe found.
         splits: How many batches have left the ordinary path.
         next_probe: The count of those at which to probe again.
+        extra_probes: How many more probes may be spent on values that have no rule.
+        unrecorded: Why the batch or the module could not be recorded, if they could not.
         micro_batch: The rows of the last batch's largest piece, if it was split.
     """
 
@@ -57,6 +57,8 @@ class Stage:
         self.large: set[str] = set()
         self.profile: Profile | None = None
         self.splits = self.next_probe = 0
+        self.extra_probes = 8
+        self.unrecorded: str | None = None
         self.micro_batch: int | None = None
         self._module = module
         self._steps = 0
@@ -99,9 +101,13 @@ class Stage:
         self._watched = {
             holder.name: holder
             for holder in holders
-            if always_changes(holder) or holder.name in self._watched
+            if holder.always_changes or holder.name in self._watched
         }
-        return Snapshot(holders, self.large)
+        return Snapshot(holders, self.large, all_metrics=True)
+
+    def snapshot_all(self) -> Snapshot:
+        """Record every module, as before each pass of a batch that is being recovered."""
+        return Snapshot(holders_of(self._module), self.large, all_metrics=self.is_surveying)
 
     def learn_from_step(self, kept: KeptBatch, before: Snapshot) -> None:
         """Note what a step that succeeded has changed."""
@@ -126,7 +132,7 @@ class Stage:
         ]
         for name, change in changes.items():
             self._watched[change.holder.name] = change.holder
-            if not change.can_undo:
+            if change.how == "edit":
                 self.large.add(name)
         return missed
 

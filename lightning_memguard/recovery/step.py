@@ -1,5 +1,6 @@
 """One batch's ordinary path: run it as Lightning would, ready to undo that if it fails."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,18 +8,21 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_memguard._compat.logs import LogCall, LogTap, commit
+from lightning_memguard._compat.logs import LogTap
 from lightning_memguard._compat.seams import places_of
 from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.effects import Changes, Snapshot, holders_of, redo
+from lightning_memguard.recovery.changes import Changes, redo
+from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.eval_ladder import EvalLadder
 from lightning_memguard.recovery.failures import (
     Failure,
     UnrecoverableError,
     can_retry,
+    describe,
     drop_frames,
 )
 from lightning_memguard.recovery.gradients import Counts
+from lightning_memguard.recovery.holders import holders_of
 from lightning_memguard.recovery.ladder import Ladder
 from lightning_memguard.recovery.narration import tell_evaluation
 from lightning_memguard.recovery.randomness import TorchRandomState
@@ -36,6 +40,7 @@ class Step(ABC):
         self._has_started = False
         self._places: set[str] = set()
         self._undone: Changes = {}
+        self._flags: set[str] = set()
 
     def __call__(self) -> Any:
         """The step's result."""
@@ -44,31 +49,39 @@ class Step(ABC):
         stage.micro_batch = None
         plan = run.state.plan(stage.name)
         kept = before = draws = failure = None
-        allowance = 0.0
+        allowance = math.inf
         try:
-            kept = stage.keep(self._args[0])
-            allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
-            if allowance >= kept.cost or self._must_run_whole():
-                before, draws = stage.snapshot(), TorchRandomState(run.device)
+            try:
+                if stage.unrecorded is None:
+                    kept = stage.keep(self._args[0])
+                    allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
+                    if allowance >= kept.cost or self._must_run_whole():
+                        before, draws = stage.snapshot(), TorchRandomState(run.device)
+            except Exception as error:
+                if can_retry(error):
+                    raise
+                # Something that cannot be copied is no reason to end a healthy run.
+                stage.unrecorded, kept = describe(error), None
+            if kept is None or before is not None:
                 self._has_started = True
                 result = self._whole()
         except Exception as error:
             self._places = places_of(error)
-            if not can_retry(error) or "after_backward" in self._places:
+            if not can_retry(error) or stage.unrecorded or "after_backward" in self._places:
                 raise
             drop_frames(error)
             failure = Failure(error, self._phase)
-        if failure is None and kept is not None and before is not None:
-            for call in self._tap.held:
-                commit(run.trainer, call)
-            plan.fitted(kept.cost, whole=True)
-            self._learn(kept, before)
+        if failure is None and self._has_started:
+            if kept is not None and before is not None:
+                plan.fitted(kept.cost, whole=True)
+                self._learn(kept, before)
             return result
 
         # From here on the failed attempt's traceback holds no tensor.
         self._let_go()
         self._tap.undo()
         if before is not None and draws is not None:
+            self._flags = before.keep_lone_flags()
             self._undone = before.roll_back()
             draws.restore()
         return self._recover(kept or stage.keep(self._args[0], sparing=True), failure, allowance)
@@ -77,9 +90,9 @@ class Step(ABC):
         try:
             self._stage.learn_from_step(kept, before)
         except Exception as error:
-            # The step is done. The next one can be studied instead.
+            # The step is done. If memory was short, the next one can be studied instead.
             if not can_retry(error):
-                raise
+                self._stage.unrecorded = describe(error)
 
     def _must_run_whole(self) -> bool:
         return False
@@ -99,6 +112,8 @@ class Step(ABC):
         """Give up if the failed attempt cannot be taken back."""
         try:
             self._check_attempt()
+            if self._tap.is_torn:
+                raise UnrecoverableError("it struck in a collective of self.log")
             if kept.is_lost():
                 raise UnrecoverableError(
                     "the step had edited its batch in place, which it does not always do, so no "
@@ -106,9 +121,11 @@ class Step(ABC):
                 )
         except UnrecoverableError as error:
             ladder.give_up(str(error), failure)
+        ladder.kept_flags |= self._flags
+        self._stage.watch(self._undone)
         for name, change in self._undone.items():
-            if change.role == "buffer" and not change.can_undo:
-                ladder.flaws.append(f"the step changes the buffer {name}, which was not undone")
+            if change.role != "attribute" and not change.can_undo:
+                ladder.flaws.append(f"the step changes {name}, which was not undone")
 
     def _check_attempt(self) -> None:
         self._run.ranks.check_place(self._places, recording=False)
@@ -117,7 +134,7 @@ class Step(ABC):
     def _metrics_kept(self, keep: bool) -> Iterator[None]:
         """Undo the pieces' updates of metrics if the batch fails, or else unless ``keep``."""
         metrics = [holder for holder in holders_of(self._run.module) if holder.role == "metric"]
-        before = Snapshot(metrics, set())
+        before = Snapshot(metrics, self._stage.large)
         try:
             yield
         except BaseException:
@@ -125,11 +142,6 @@ class Step(ABC):
             raise
         if not keep:
             before.roll_back()
-
-    def _commit(self, calls: list[LogCall], *, collective: bool) -> None:
-        for call in calls:
-            if call.is_collective == collective:
-                commit(self._run.trainer, call)
 
 
 class EvalStep(Step):
@@ -154,8 +166,8 @@ class EvalStep(Step):
         with self._metrics_kept(True):
             joined = ladder.climb(failure, allowance, Counts())
         redo(joined.changes)
-        self._commit(joined.logs, collective=False)
-        self._commit(joined.logs, collective=True)
+        self._tap.commit(joined.logs)
         self._run.account = None
         tell_evaluation(ladder, joined)
+        ladder.release()
         return joined.values["output"]

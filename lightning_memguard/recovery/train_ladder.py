@@ -1,6 +1,7 @@
 """The ladder for a training batch, with its further rungs: recomputation and AMP."""
 
 import math
+from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NoReturn
@@ -14,8 +15,9 @@ from lightning_memguard._compat.seams import TrainingParts
 from lightning_memguard.recovery.amp import AmpUnavailableError, autocast, choose_amp
 from lightning_memguard.recovery.backward import Backward
 from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.effects import Changes, Snapshot, holders_of
+from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.failures import Failure, UnrecoverableError, describe
 from lightning_memguard.recovery.gradients import rescale
 from lightning_memguard.recovery.ladder import Job, Ladder
@@ -41,6 +43,10 @@ class _StaleRuleError(Exception):
     """The loss is no longer computed as it was when it was probed."""
 
 
+class _CoupledError(Exception):
+    """The first piece has shown that the rows depend on each other."""
+
+
 class TrainLadder(Ladder):
     """Carries one training batch through, and leaves its gradient on the parameters.
 
@@ -48,6 +54,7 @@ class TrainLadder(Ladder):
         blocks: The blocks that are being recomputed.
         weights: The pieces' weights, once the batch is split.
         plans_before_amp: While AMP is on trial, the plans to go back to.
+        logged: The calls of ``self.log`` whose collective has run already.
         once: What the hooks and the first backward pass changed on the module.
     """
 
@@ -67,6 +74,7 @@ class TrainLadder(Ladder):
         self.weights: LossWeights | None = None
         self.plans_before_amp: dict[str, Plan] | None = None
         self.once: list[Changes] = []
+        self.logged: set[tuple[str, int]] = set()
 
     @override
     def _plan(self) -> Plan:
@@ -156,7 +164,10 @@ class TrainLadder(Ladder):
             del output
             count, weight, factor = self._weigh(outcome)
             if not backward.is_announced or not self.once:
-                self._after_forward = Snapshot(holders_of(run.module), self.stage.large)
+                self._after_forward = self.stage.snapshot_all()
+            backward.before_logs = any(
+                call.is_collective and key not in self.logged for key, call in current.logs.items()
+            )
             backward.clear_once()
             rescale(backward.parameters, factor)
             if loss is not None and weight and backward.is_enabled:
@@ -174,10 +185,12 @@ class TrainLadder(Ladder):
             return 0.0, 1.0, 1.0
         if loss is None:
             return 0.0, 0.0, 1.0
-        has_begun = self.outcomes or any(job.received for job in self._queue)
+        has_begun = self.outcomes or any(job.received != self._received for job in self._queue)
         if not (has_begun or self._probed or weights.rule.counts(loss)):
             raise _StaleRuleError
         count = weights.count(loss)
+        if (flaw := weights.flaw or outcome.carried) and not (has_begun or self.stage.is_coupled):
+            raise _CoupledError(flaw)
         return count, *weights.weigh(count, outcome.size)
 
     @override
@@ -196,7 +209,7 @@ class TrainLadder(Ladder):
         if isinstance(error, CollectiveError | UnrecoverableError):
             return False
         return (
-            isinstance(error, _StaleRuleError)
+            isinstance(error, _StaleRuleError | _CoupledError)
             or self.plans_before_amp is not None
             or self._blames_recompute(error)
         )
@@ -213,6 +226,10 @@ class TrainLadder(Ladder):
         if isinstance(error, _StaleRuleError):
             self._study(again=True)
             self.weights = None
+        elif isinstance(error, _CoupledError):
+            self.profile.coupling, self.weights = str(error), None
+            if self._recompute():
+                self._queue = deque([Job(self._root, self._received)])
         elif self._blames_recompute(error):
             self.blocks, self.run.no_recompute = [], describe(error)
             self.run.state.recompute = False
@@ -246,3 +263,5 @@ class TrainLadder(Ladder):
             self.flaws.append("training_step returned None for some of the pieces")
         if self.weights.flaw:
             self.flaws.append(self.weights.flaw)
+            # Later batches can be recomputed instead.
+            self.profile.coupling = self.profile.coupling or self.weights.flaw

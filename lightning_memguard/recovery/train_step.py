@@ -14,8 +14,8 @@ from lightning_memguard._compat.seams import TrainingParts
 from lightning_memguard.recovery.amp import autocast
 from lightning_memguard.recovery.backward import Backward, Parameters
 from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.effects import redo
-from lightning_memguard.recovery.failures import Failure, UnrecoverableError
+from lightning_memguard.recovery.changes import redo
+from lightning_memguard.recovery.failures import Failure, UnrecoverableError, describe
 from lightning_memguard.recovery.gradients import Counts
 from lightning_memguard.recovery.ladder import Joined
 from lightning_memguard.recovery.narration import tell_training
@@ -110,6 +110,7 @@ class TrainStep(Step):
             run, self._stage, kept, lambda batch: parts.forward(batch, *rest), parts, backward
         )
         self._check(ladder, kept, failure)
+        ladder.logged = self._tap.standing()
         if not self._has_started:
             run.ranks.skip_wrapper()
         draws = RandomState(run.device)
@@ -125,15 +126,20 @@ class TrainStep(Step):
             changes, logs, output = joined.changes, joined.logs, _with_loss(joined)
         for made in (changes, *ladder.once):
             redo(made)
-        self._commit(logs, collective=False)
-        if backward.last_loss is not None:
-            run.ranks.reduce(self._parameters, self._awaited, backward.visited)
+        self._tap.commit(logs)
+        try:
+            if backward.last_loss is not None:
+                run.ranks.reduce(self._parameters, self._awaited, backward.visited)
+        except RuntimeError as error:
+            if self._awaited is None:
+                raise
+            ladder.give_up(f"DDP could not finish its reduction ({describe(error)})")
         result = parts.result(output)
         run.account = None
         if backward.last_loss is not None:
             parts.after_backward(backward.last_loss)
-        self._commit(logs, collective=True)
         tell_training(ladder, joined, is_random=is_random)
+        ladder.release()
         return result
 
     def _climb(self, ladder: TrainLadder, failure: Failure | None, allowance: float) -> Joined:

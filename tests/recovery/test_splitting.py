@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.batch import cost_of, fresh_copy
-from lightning_memguard.recovery.outcomes import Outcome, join, learn
+from lightning_memguard.recovery.joining import Join
+from lightning_memguard.recovery.outcomes import Outcome, learn
 from lightning_memguard.recovery.pieces import RowRange
 from lightning_memguard.recovery.rows import UnsplittableError, find_rows
 from lightning_memguard.recovery.tree import children
@@ -104,9 +105,9 @@ def test_the_pieces_join_to_the_batch(layout, rows, count):
     batch = whole(layout(range(rows)), rows)
     sample = batch.sample(4)
     rules = learn(outcome(sample), [outcome(half) for half in sample.split(2)], 1e-6, [])
-    joined, ragged = join([outcome(piece) for piece in batch.split(count)], rules)
-    assert not ragged
-    assert_same(joined["output"], batch.data())
+    join = Join([outcome(piece) for piece in batch.split(count)], rules)
+    assert not join.ragged
+    assert_same(join.values["output"], batch.data())
 
 
 def images(count, height=lambda i: 9):
