@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
@@ -74,6 +75,8 @@ def _train(batches: list[Tensor], cap: Cap, *callbacks: Callback, capped: bool) 
             callbacks=list(callbacks),
             accelerator=cap.accelerator,
             devices=1,
+            # One process, also inside a cluster's job of many.
+            plugins=[LightningEnvironment()],
             precision="64-true",
             max_epochs=1,
             default_root_dir=folder,

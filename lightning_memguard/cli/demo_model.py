@@ -10,8 +10,8 @@ from typing_extensions import override
 
 from lightning_memguard.cli.demo_text import paragraphs
 
-STEPS, ROWS = 16, 16
-_LONG_STEPS = (7, 13)
+STEPS, ROWS = 12, 16
+_LONG_STEPS = (7, 10)
 _USUAL_CHARACTERS, _MOST_CHARACTERS = 96, 768
 _PADDING, _ALPHABET, _WIDTH = 0, 128, 64
 
