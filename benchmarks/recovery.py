@@ -2,7 +2,7 @@
 
     pip install transformers accelerate toma torch-max-mem
     python benchmarks/recovery.py
-    python benchmarks/recovery.py --steps 36 --repeats 2 --no-peers
+    python benchmarks/recovery.py --steps 36 --no-peers
 
 The batches are 8 padded paragraphs of Python's help topics, and one batch in 12 holds a long one.
 Each run has a process of its own, with one thread, and is timed over `fit`. Its ratio is to the
@@ -183,7 +183,7 @@ def added_memory(folder):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=PERIOD)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--no-peers", action="store_true", help="run MemGuard alone")
     parser.add_argument("--quick", action="store_true", help="one round, without peers")
     args = parser.parse_args(argv)

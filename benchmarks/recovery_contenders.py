@@ -3,6 +3,7 @@
 Each takes a `Job`, trains its model, and returns a few words on how that went.
 """
 
+import gc
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,9 @@ def accelerate(job):
     @find_executable_batch_size(starting_batch_size=ROWS)
     def fit(batch_size):
         if sizes:
+            # The last attempt's optimizer state would take this one's memory.
+            job.trainer = None
+            gc.collect()
             job.model.zero_grad()
             job.model.load_state_dict(job.initial)
         sizes.append(batch_size)
