@@ -133,7 +133,8 @@ def run(contender, steps, folder, *, capped):
         result = pool.submit(train, contender, steps, folder, capped).result()
     print(
         f"  {contender}, {'capped' if capped else 'uncapped'}: {result.wall_s:.1f} s, "
-        f"{result.cpu_s:.1f} CPU s, peak {result.peak_mib:.0f} MiB",
+        f"{result.cpu_s:.1f} CPU s, peak {result.peak_mib:.0f} MiB; {result.outcome}"
+        + (f"; drift {result.drift:.1e}" if result.drift else ""),
         flush=True,
     )
     return result

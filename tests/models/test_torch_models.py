@@ -60,7 +60,7 @@ def resnet():
 def test_a_resnet_keeps_its_weights_and_running_statistics_by_recomputing():
     found = compare(resnet, headroom_mib=72)
     assert_same(found)
-    assert "26 blocks (BasicBlock)" in found.said("recompute_enabled")
+    assert "26 blocks such as BasicBlock" in found.said("recompute_enabled")
     assert "again whole" in found.said("oom_recovered")
 
 
@@ -130,7 +130,7 @@ def contrastive(blocks, log_scale=1.0):
 def test_a_contrastive_model_keeps_its_negatives_by_recomputing():
     found = compare(partial(contrastive, blocks=8), headroom_mib=72)
     assert_same(found)
-    assert "8 blocks (Residual)" in found.said("recompute_enabled")
+    assert "8 blocks such as Residual" in found.said("recompute_enabled")
 
 
 def test_a_contrastive_model_that_must_be_split_is_told_so_once():
