@@ -1,5 +1,6 @@
 """A checkpoint's contents and the progress counters inside it."""
 
+from importlib.metadata import version
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -13,7 +14,7 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 
 def rewind_to_last_step(
-    checkpoint: dict[str, Any], accumulation: int, *, fetched: bool
+    checkpoint: dict[str, Any], accumulation: int, *, fetched: bool, is_stream: bool
 ) -> int | None:
     """Forget the batches whose gradients have not reached the weights.
 
@@ -21,6 +22,7 @@ def rewind_to_last_step(
         checkpoint: What ``dump_checkpoint`` gave.
         accumulation: The batches in a step.
         fetched: Whether a batch was drawn that Lightning has not counted yet.
+        is_stream: Whether the loader has no length.
 
     Returns:
         How many batches of the epoch a resumed run must pass over. ``None`` if the epoch is
@@ -41,8 +43,14 @@ def rewind_to_last_step(
         for tracker in (current, progress["total"]):
             tracker.update(dict.fromkeys(tracker, tracker["processed"] - pending))
         progress["is_last_batch"] = False
-        # A loader that keeps its own position is past the batches that must run again.
-        loop["state_dict"].pop("combined_loader", None)
+        # A loader that keeps its own position is past the batches that must run again. An epoch
+        # can be read anew, but a stream cannot.
+        if not is_stream:
+            loop["state_dict"].pop("combined_loader", None)
+    elif checkpoint["pytorch-lightning_version"].startswith("2.4."):
+        # Later versions count by themselves the batch whose hooks were running.
+        for tracker in (current, progress["total"]):
+            tracker["completed"] = tracker["processed"]
     return None if "combined_loader" in loop["state_dict"] else int(current["processed"])
 
 
@@ -51,15 +59,32 @@ def pass_over_batches(trainer: Trainer, count: int) -> None:
     loop = trainer.fit_loop
     fetcher: Any = loop._data_fetcher
     set_epoch = lightning_module(trainer, "loops.fit_loop")._set_sampler_epoch
-    for loader in fetcher.combined_loader.flattened:
-        set_epoch(loader, loop.epoch_progress.current.processed)
-    iter(fetcher)
+    # Lightning has started the loaders already, in the order of epoch 0.
+    if fetcher.length is not None:
+        for loader in fetcher.combined_loader.flattened:
+            set_epoch(loader, loop.epoch_progress.current.processed)
+        iter(fetcher)
     for _ in range(count):
         next(fetcher, None)
     # The loop adds the checkpoint's count by itself.
     fetcher.fetched -= count
 
 
-def align_logged_step(trainer: Trainer) -> None:
-    """Lightning counts a step too many when it resumes right after a validation."""
+def is_stream(trainer: Trainer) -> bool:
+    """Whether the training loader has no length."""
+    return getattr(trainer.fit_loop._data_fetcher, "length", None) is None
+
+
+def keeps_position(trainer: Trainer) -> bool:
+    """Whether a training loader saves its own position in a checkpoint."""
+    combined = trainer.fit_loop._combined_loader
+    return combined is not None and bool(combined._state_dicts())
+
+
+def settle_resumed_loop(trainer: Trainer) -> None:
+    """Mend, at the first batch, what Lightning gets wrong when it resumes in mid-epoch."""
+    if version("lightning").startswith("2.4."):
+        # It would step the epoch's schedulers twice.
+        trainer.fit_loop._restarting = False
+    # It counts a step too many when it resumes right after a validation.
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

@@ -47,3 +47,8 @@ def alias_of(parameter: Tensor) -> nn.Parameter:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a tensor is inside ``vmap`` or its like, where its value cannot be read."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_gradient_hook(parameter: Tensor) -> bool:
+    """Whether user code sees or edits a parameter's gradient in each backward pass."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)

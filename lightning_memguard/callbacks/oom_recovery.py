@@ -177,6 +177,8 @@ class OOMRecovery(GuardCallback):
             silence_checkpoints(trainer)
         if scene.in_update:
             self._half_updated = _versions(module)
+        if scene.account is not None:
+            self._state.forget_plans()
         account = give_account(trainer, error, scene)
         attach(error, account)
         self._emit(trainer, "oom_fatal", account)

@@ -60,7 +60,10 @@ class Change:
 
     def undo(self) -> None:
         """Go back to the old value, if it is known."""
-        if self.how == "extend":
+        if self.how == "extend" and self.old is not None:
+            self.target.clear()
+            self.target.extend(self.old)
+        elif self.how == "extend":
             for _ in self.new:
                 self.target.pop()
         elif self.how == "grow":

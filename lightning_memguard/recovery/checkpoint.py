@@ -8,7 +8,7 @@ import torch
 from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.checkpoints import dump_checkpoint, rewind_to_last_step
+from lightning_memguard._compat.checkpoints import dump_checkpoint, is_stream, rewind_to_last_step
 from lightning_memguard.recovery.collectives import no_collectives
 
 _SHARDED_STRATEGIES = {
@@ -49,7 +49,9 @@ def save_checkpoint(trainer: Trainer, name: str, *, fetched: bool = False) -> st
     """
     with no_collectives(trainer.world_size):
         checkpoint = dump_checkpoint(trainer)
-    done = rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches, fetched=fetched)
+    done = rewind_to_last_step(
+        checkpoint, trainer.accumulate_grad_batches, fetched=fetched, is_stream=is_stream(trainer)
+    )
     checkpoint[_KEY] = {"version": 1, "batches_done": done}
 
     rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""

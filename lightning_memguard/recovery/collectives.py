@@ -19,7 +19,10 @@ class _NoCollectives(OperationFilter):
         self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if name.startswith(("c10d::", "_c10d_functional")):
-            raise CollectiveError(f"a collective ({name}), which the other ranks would not join")
+            raise CollectiveError(
+                f"a collective ({name}), as all_gather, SyncBatchNorm and a hook that logs with "
+                "sync_dist do, and the other ranks would not join it"
+            )
         return operation(*args, **kwargs)
 
 

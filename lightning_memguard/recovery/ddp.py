@@ -88,7 +88,8 @@ class Ranks:
                 "DDP's static_graph was recording its first step, which cannot be run again; "
                 "set static_graph=False"
             )
-        if places & {"before_ddp_forward", "after_ddp_forward"}:
+        is_armed = self.syncs and "after_ddp_forward" in places
+        if torch.is_grad_enabled() and (is_armed or "before_ddp_forward" in places):
             raise UnrecoverableError("it struck inside DDP's own forward, between collectives")
 
     def awaited(self, output: object, parameters: Sequence[Tensor], visited: Counts) -> Counts:

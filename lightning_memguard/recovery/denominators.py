@@ -3,7 +3,9 @@
 Values cannot show this: a mean over tokens equals a mean over rows until a row is padded.
 """
 
+import inspect
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,8 +22,9 @@ _RECIPROCALS = {"reciprocal", "__rtruediv__", "__rdiv__"}
 _SUMS = {"sum", "nansum", "count_nonzero"}
 # How a count of zero becomes a divisor of one.
 _FLOORS = {"clamp", "clamp_", "clamp_min", "clip", "maximum", "max", "item", "__int__", "gt", "lt"}
-_CURVES = {"sqrt", "rsqrt", "log", "log1p", "log2", "log10", "exp", "pow", "square", "abs", "relu"}
-_CURVES |= {"clamp", "clamp_min", "clip", "maximum", "minimum", "sigmoid", "tanh", "__pow__"}
+_KINKS = {"abs", "__abs__", "relu", "clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"}
+_CURVES = _KINKS | {"sqrt", "rsqrt", "log", "log1p", "log2", "log10", "exp", "sigmoid", "tanh"}
+_CURVES |= {"pow", "__pow__", "square"}
 _DIFFERENCES = {"sub", "sub_", "subtract", "__sub__", "__isub__"}
 _MAX_TERMS = 256
 
@@ -36,12 +39,14 @@ class Term:
         is_linear: Whether the value changes in proportion to it. If not, and it runs over the
             rows, each row's gradient depends on the others.
         is_floored: Whether a count of zero was raised to one to divide a sum that is not zero.
+        origin: Stands for the place in the user's code that made it.
     """
 
     denominator: float
     is_mean: bool
     is_linear: bool = True
     is_floored: bool = False
+    origin: int = 0
 
 
 Terms = tuple[Term, ...]
@@ -102,11 +107,15 @@ class DenominatorTrace(TorchFunctionMode):
         elif name in _PRODUCTS and len(args) > 1:
             terms = self._multiplied(args[0], args[1], inherited)
         elif inherited and name in _CURVES and result.numel() == 1:
-            terms = _bent(inherited)
+            # A clamp that does not bite on any piece does not bite on their mean.
+            is_idle = name in _KINKS and _number(result) == _number(args[0])
+            terms = inherited if is_idle else _bent(inherited)
         elif name in _DIFFERENCES and result.numel() > 1 and (centre := self._scalar(args[-1])):
             terms = (*self.terms(args[0]), *_bent(centre))
-        elif result.numel() == 1 and (term := _reduction(name, args, kwargs)) is not None:
-            terms = (*inherited, term)
+        elif (
+            _is_total(result, args, kwargs) and (term := _reduction(name, args, kwargs)) is not None
+        ):
+            terms = (*inherited, replace(term, origin=_call_site()))
         if terms or inherited:
             self._tensors[result] = terms[-_MAX_TERMS:]
 
@@ -120,7 +129,13 @@ class DenominatorTrace(TorchFunctionMode):
         # A divisor that is itself trained, as in a Dice loss over the batch, is no count.
         is_count = not (counted and divisor.requires_grad if isinstance(divisor, Tensor) else False)
         return tuple(
-            Term(term.denominator * abs(by), True, term.is_linear and is_count, is_floored)
+            Term(
+                term.denominator * abs(by),
+                True,
+                term.is_linear and is_count,
+                is_floored,
+                term.origin,
+            )
             for term in terms or (Term(1.0, False),)
         )
 
@@ -139,6 +154,22 @@ class DenominatorTrace(TorchFunctionMode):
     def _scalar(self, value: Any) -> Terms:
         """The terms of a single number."""
         return () if isinstance(value, Tensor) and value.numel() > 1 else self.terms(value)
+
+
+def _is_total(result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A reduction within each row gives one number on a piece of one row, but keeps a dim."""
+    return result.ndim == 0 or (result.numel() == 1 and len(args) == 1 and "dim" not in kwargs)
+
+
+def _call_site() -> int:
+    calls = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("lightning", "pytorch_lightning") and calls:
+            break
+        if package not in ("torch", "lightning_memguard"):
+            calls.append((frame.f_code.co_name, frame.f_lasti))
+    return hash(tuple(calls))
 
 
 def _bent(terms: Terms) -> Terms:

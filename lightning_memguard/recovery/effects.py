@@ -80,7 +80,8 @@ class Snapshot:
         elif depth and (isinstance(value, dict) or _is_meter(value)):
             table = value if isinstance(value, dict) else vars(value)
             if len(table) <= _SMALL_CONTAINER:
-                self._record_table((holder, role, f"{name}."), table, table, depth - 1)
+                inner: Role = role if isinstance(value, dict) else "metric"
+                self._record_table((holder, inner, f"{name}."), table, table, depth - 1)
 
     def _record_tensor(self, place: Place, tensor: Tensor) -> None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
@@ -144,6 +145,8 @@ class Snapshot:
             if before is not None and isinstance(live, list) and len(live) == length:
                 for i in replaced:
                     yield f"{name}.{i}", Change(holder, role, "set", live, i, before[i], live[i])
+            elif before and replaced and (added := _pushed(before, live)):
+                yield name, Change(holder, role, "extend", live, None, before, added)
             elif replaced or len(live) < length or (length and live[length - 1] is not last):
                 old, new = (ABSENT, live) if before is None else (before, list(live))
                 yield name, Change(holder, role, "rewrite", live, None, old, new)
@@ -165,10 +168,22 @@ class Snapshot:
                     yield name, Change(holder, role, "edit", tensor, None, old.view(shape), new)
 
 
+def _pushed(before: list[Any], live: Any) -> list[Any]:
+    """The entries that have pushed older ones out of a bounded queue."""
+    if getattr(live, "maxlen", None) is None:
+        return []
+    now, known = list(live), set(map(id, before))
+    added = [entry for entry in now if id(entry) not in known]
+    is_shift = all(a is b for a, b in zip([*before, *added][-len(now) :], now, strict=False))
+    return added if is_shift else []
+
+
 def _is_meter(value: Any) -> bool:
     """Whether a plain object gathers values, like the usual ``AverageMeter``."""
     is_plain = hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
-    return is_plain and hasattr(type(value), "update") and hasattr(type(value), "reset")
+    kind = type(value)
+    is_meter = hasattr(kind, "reset") or kind.__name__.endswith("Meter")
+    return is_plain and is_meter and hasattr(kind, "update") and "tqdm" not in kind.__module__
 
 
 def _has_grown(old: Any, new: Any) -> bool:

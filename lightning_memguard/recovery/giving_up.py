@@ -9,6 +9,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_memguard._compat.checkpoints import is_stream, keeps_position
 from lightning_memguard._compat.seams import Patch, active_loaders
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.recovery.batch import arrays_within
@@ -118,7 +119,15 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
         path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
     except Exception as problem:
         return f"No checkpoint could be saved ({describe(problem)}).{instead}"
-    return f"The last completed step is saved. Resume with trainer.fit(model, ckpt_path={path!r})."
+    caveat = ""
+    if trainer.training and not trainer.lightning_module.automatic_optimization:
+        caveat = ", with any update that the failed batch had already made"
+    if trainer.training and is_stream(trainer) and keeps_position(trainer):
+        caveat += "; the stream will go on after the batches of the failed step"
+    return (
+        f"The last completed step is saved{caveat}. "
+        f"Resume with trainer.fit(model, ckpt_path={path!r})."
+    )
 
 
 def _facts(trainer: Trainer, scene: Scene) -> RunFacts:

@@ -32,6 +32,7 @@ class Join:
         self, outcomes: Sequence[Outcome], rules: Rules, *, is_prediction: bool = False
     ) -> None:
         self._rules, self._is_prediction = rules, is_prediction
+        self._count = len(outcomes)
         self.ragged: list[Path] = []
         self.guessed: dict[Path, Outcome] = {}
         self.values: dict[str, Any] = self._visit((), [(o, o.values) for o in outcomes])
@@ -72,14 +73,15 @@ class Join:
         if adds_on and rule is not None and rule.kind == "concat":
             adds_on = False
         samples = [(o if adds_on else replace(o, starts={})).sample(path, v) for o, v in found]
-        if rule is None or (rule.kind == "same" and _integers_differ(samples)):
+        is_partial = adds_on and len(found) < self._count
+        if rule is None or (rule.kind == "same" and (is_partial or _integers_differ(samples))):
             telling = (
                 o for (o, _), s in zip(found, samples, strict=True) if as_tensor(s.value).any()
             )
             if hint is None and (outcome := next(telling, None)) is not None:
                 self.guessed[path] = outcome
             rule = self._guess(path, samples, adds_on) if hint is None else guess(samples, hint)
-        elif path[0] == "state" and rule.kind != "concat" and path in self._rules.unexplained:
+        if path[0] == "state" and rule.kind != "concat" and path in self._rules.unexplained:
             # An average of two queues, say, would be worse than either.
             rule = Rule("sum" if hint == "sum" else "same")
         if rule.kind == "same":
@@ -92,7 +94,7 @@ class Join:
 
     def _guess(self, path: Path, samples: Sequence[Sample], adds_on: bool) -> Rule:
         rule, values = guess(samples), [as_tensor(sample.value) for sample in samples]
-        is_constant = all(value.equal(values[0]) for value in values)
+        is_constant = len(values) == self._count and all(v.equal(values[0]) for v in values)
         if adds_on:
             # What has no mean behind it is a count, unless it grows alike at each call.
             return (
@@ -110,13 +112,15 @@ class Join:
     def _holds_rows(self, path: Path, found: Found) -> bool:
         if (rule := self._rules.by_path.get(path)) is not None:
             return rule.kind == "concat"
-        if len({len(value) for _, value in found}) > 1:
+        if len(found) < self._count or len({len(value) for _, value in found}) > 1:
             return True
         if any(len(value) != outcome.size for outcome, value in found):
             return False
         # One entry appended for a piece of one row is that row, unless it is a batch of one.
         is_appended = path[0] == "state" and len(path) == 2 and found[0][0].size == 1
-        return not (is_appended and all(_is_batch_of_one(value[0]) for _, value in found))
+        return not is_appended or not all(
+            outcome.terms.get((*path, 0)) or _is_batch_of_one(value[0]) for outcome, value in found
+        )
 
 
 def _integers_differ(samples: Sequence[Sample]) -> bool:

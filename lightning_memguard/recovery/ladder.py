@@ -26,7 +26,7 @@ from lightning_memguard.recovery.outcomes import Outcome, Rules
 from lightning_memguard.recovery.passes import Pass, StepFunction
 from lightning_memguard.recovery.pieces import Piece, Whole
 from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.probe import probe, probe_piece
+from lightning_memguard.recovery.probe import norm_layers, probe, probe_piece
 from lightning_memguard.recovery.rows import UnsplittableError
 from lightning_memguard.recovery.run import Account, Run
 from lightning_memguard.recovery.splitting import (
@@ -158,6 +158,7 @@ class Ladder(ABC):
     def _study(self, *, again: bool = False) -> None:
         """Probe the step at its first split, and ever more rarely after that."""
         stage = self.stage
+        again = again or self.profile.norms != norm_layers(self.run.module).keys()
         if (
             not self._probed
             and self.no_split is None
@@ -171,7 +172,7 @@ class Ladder(ABC):
             stage.next_probe = stage.splits * (_PROBE_SPACING if self._is_proven() else 2)
         self.no_split = self.no_split or self.profile.error
         if self.no_split is None and self.profile.coupling:
-            self.no_split = doubtful_layout(self.run, self._root)
+            self.no_split = doubtful_layout(self.run, self._root, self.profile.coupling)
 
     def _is_proven(self) -> bool:
         return self.profile.is_tested

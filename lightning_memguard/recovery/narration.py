@@ -1,5 +1,6 @@
 """Tells the user what was done to a batch, and what that did to the result."""
 
+from lightning_memguard._compat.tensors import has_gradient_hook
 from lightning_memguard.recovery.ladder import Joined, Ladder
 from lightning_memguard.recovery.outcomes import LOSS
 from lightning_memguard.recovery.splitting import split_limit
@@ -40,7 +41,8 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
             "unmerged",
             "notice",
             f"in a batch that is split, {names} cannot be computed from the pieces and is only "
-            "an estimate. Training is not affected. A torchmetrics object fed with each row's values would be exact.",
+            "an estimate. Training is not affected. A torchmetrics object that is given each "
+            "row's values would be exact.",
         )
 
     result = "The update is unchanged."
@@ -161,10 +163,15 @@ def _doubt(ladder: TrainLadder) -> str | None:
             f"the pieces are {_WEIGHTING[weights.rule.kind]}, but no rows could be compared "
             f"together and apart to verify that, or that rows are independent. {remedy}"
         )
+    if any(map(has_gradient_hook, ladder.run.module.parameters())):
+        return (
+            "a parameter has a hook on its gradient, which sees each piece's gradient by itself. "
+            "If it is not linear, as clipping is not, the update differs; use gradient_clip_val."
+        )
     if profile.is_rough:
         return (
             f"the pieces are {_WEIGHTING[weights.rule.kind]}. In half precision that could be "
-            f"verified only to within 2%, so a small term that couples rows would go unseen. {remedy}"
+            f"verified only to 2%, so a small term that couples rows would go unseen. {remedy}"
         )
     if weights.rule.kind == "rows" and losses and not any(loss.terms for loss in losses):
         return (

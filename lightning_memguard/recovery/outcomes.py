@@ -1,7 +1,7 @@
 """What one pass produces, and how to learn from a probe the way each value in it merges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_memguard.recovery.denominators import Terms
@@ -89,6 +89,12 @@ def learn(
     pending: list[tuple[Path, Any, Found]] = [((), whole.values, [(p, p.values) for p in parts])]
     while pending:
         path, node, found = pending.pop()
+        if path in whole.starts:
+            # A counter that a half has added nothing to does not show among its changes.
+            changed = {id(outcome) for outcome, _ in found}
+            start = whole.starts[path]
+            idle = [replace(p, starts={path: start}) for p in parts if id(p) not in changed]
+            found = [*found, *((outcome, start) for outcome in idle)]
         if len(found) < len(parts):
             continue
         if is_numeric(node) and all(is_numeric(value) for _, value in found):

@@ -20,6 +20,7 @@ from lightning_memguard.recovery.pieces import Piece
 from lightning_memguard.recovery.rules import Kind, as_tensor, is_numeric
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
+from lightning_memguard.recovery.switches import Switches
 from lightning_memguard.recovery.tree import Path, detached, leaves
 
 StepFunction = Callable[[Any], Any]
@@ -49,12 +50,17 @@ class Pass:
         run = self._run
         self._before = self._stage.snapshot_all()
         batch = fresh_copy(self._piece.data())
+        switches = Switches.of(run.module)
         given = given_weight(run, self._piece)
         # The trace turns off attention's fast path, and a prediction has no mean to weigh.
         trace = DenominatorTrace()
         tracing = nullcontext() if self._stage.name == "predict" else trace
-        with self._tap, no_collectives(run.trainer.world_size), tracing:
-            output = step(batch)
+        try:
+            with self._tap, no_collectives(run.trainer.world_size), tracing:
+                output = step(batch)
+        except BaseException:
+            switches.restore()
+            raise
         changes = self._before.changes()
         self._stage.large.update(name for name, change in changes.items() if change.how == "edit")
         changes = {name: change for name, change in changes.items() if change.role != "metric"}
@@ -112,7 +118,12 @@ def _carried(changes: Changes, trace: DenominatorTrace, rows: int | None) -> str
         if change.how != "set":
             continue
         for (_, old), (_, new) in zip(leaves(change.old), leaves(change.new), strict=False):
-            if isinstance(old, Tensor) and isinstance(new, Tensor) and trace.has_read(old):
+            if (
+                isinstance(old, Tensor)
+                and isinstance(new, Tensor)
+                and trace.has_read(old)
+                and old.numel()
+            ):
                 sizes = zip(old.shape, new.shape, strict=False)
                 if any(after != before and rows in (None, after) for before, after in sizes):
                     return f"the step carries {name}, with an entry for each row, between batches"
@@ -141,7 +152,8 @@ def _starts(changes: Changes) -> dict[Path, Any]:
             old, new = as_tensor(change.old).detach(), as_tensor(change.new)
             is_alike = old.shape == new.shape and torch.bool not in (old.dtype, new.dtype)
             if is_alike and old.isfinite().all():
-                starts["state", name] = old.to(new.device, copy=True)
+                dtype = new.dtype if new.is_floating_point() else old.dtype
+                starts["state", name] = old.to(new.device, dtype, copy=True)
     return starts
 
 

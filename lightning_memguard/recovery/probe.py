@@ -18,13 +18,15 @@ from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules, learn
 from lightning_memguard.recovery.passes import StepFunction, dry_run
 from lightning_memguard.recovery.pieces import Piece
 from lightning_memguard.recovery.randomness import RandomState, SameDraws
-from lightning_memguard.recovery.rules import Kind
+from lightning_memguard.recovery.rules import Kind, as_tensor, is_numeric
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Profile, Stage
+from lightning_memguard.recovery.tree import Path, leaves
 
-_ROWS = 4
+# Odd, so that the halves break up rows that belong together in pairs or fours.
+_ROWS = 5
 _HALF_PRECISION = 2e-2
-_NOT_A_MEAN = (
+NOT_A_MEAN = (
     "the loss of some rows together is neither the mean nor the sum of their losses apart, as with "
     "a contrastive loss or with terms that are averaged in different ways"
 )
@@ -44,10 +46,11 @@ def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
             profile = _Probe(run, stage, step, draws).profile([sample, *halves])
             if profile is not None:
                 return profile
-            rows = run.state.probe_rows[stage.name] = rows // 2
+            rows = run.state.probe_rows[stage.name] = (rows + 1) // 2
     finally:
         draws.restore()
-    return Profile(Rules(), _norm_coupling(list(norm_layers(run.module).values())))
+    norms = norm_layers(run.module)
+    return Profile(Rules(), _norm_coupling(list(norms.values())), norms=frozenset(norms))
 
 
 def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile:
@@ -85,8 +88,9 @@ class _Probe:
             except Exception as error:
                 problem = describe(error)
                 continue
-            return None if found is None else self._compare(*found, way)
-        return Profile(Rules(), error=f"the step fails on a part of it ({problem})")
+            return None if found is None else self._compare(*found, way, pieces[0])
+        norms = frozenset(norm_layers(self._run.module))
+        return Profile(Rules(), norms=norms, error=f"the step fails on a part of it ({problem})")
 
     def _ways(self) -> list[_Way]:
         """The most telling way first. A step may need autocast, its gradients or its own draws."""
@@ -138,27 +142,41 @@ class _Probe:
         finally:
             layer.training = was_training
 
-    def _compare(self, outcomes: list[Outcome], changes: Changes, way: _Way) -> Profile:
+    def _compare(
+        self, outcomes: list[Outcome], changes: Changes, way: _Way, rows: Piece
+    ) -> Profile:
         whole, *halves = outcomes
         tolerance = self._tolerance(way)
         rules = learn(whole, halves, tolerance, self._loss_kinds())
-        is_tested = self._stage.name != "train" or LOSS in rules.by_path
-        by_chance = (
-            self._draws.has_moved_outside_torch() if way.same_draws else self._draws.has_moved()
-        )
-        if rules.unexplained and by_chance:
-            known = {p: rule for p, rule in rules.by_path.items() if p not in rules.unexplained}
-            rules, is_tested = Rules(known), False
+        by_chance = self._by_chance(rules.unexplained, whole, rows, way)
+        rules.unexplained -= by_chance
+        for path in by_chance:
+            del rules.by_path[path]
+        is_tested = LOSS in rules.by_path if self._stage.name == "train" else not by_chance
+
         coupling = _norm_coupling(self._norms)
         if LOSS in rules.unexplained:
-            coupling = coupling or _NOT_A_MEAN
+            coupling = coupling or NOT_A_MEAN
         if LOSS in rules.by_path:
             flaws = (structural_flaw(rules.by_path[LOSS], o.loss) for o in outcomes if o.loss)
             coupling = coupling or next(filter(None, flaws), None)
-        for name, change in changes.items():
-            if change.role == "buffer" and ("state", name) in rules.unexplained:
-                coupling = coupling or f"the step updates the buffer {name} from all its rows"
-        return Profile(rules, coupling, is_tested, way.grad, is_rough=tolerance == _HALF_PRECISION)
+        buffers = {("state", name) for name, change in changes.items() if change.role == "buffer"}
+        if tangled := buffers & rules.unexplained:
+            coupling = (
+                coupling or f"the step updates the buffer {min(tangled)[1]} from all its rows"
+            )
+            # A queue and its pointer, say, must come from one and the same piece.
+            rules.unexplained |= buffers
+        norms = frozenset(norm_layers(self._run.module))
+        return Profile(rules, coupling, is_tested, way.grad, tolerance == _HALF_PRECISION, norms)
+
+    def _by_chance(self, paths: set[Path], whole: Outcome, rows: Piece, way: _Way) -> set[Path]:
+        """The values that differ when the same rows run again with further random draws."""
+        found = paths and dry_run(self._run, self._stage, rows, self._step, self._mode(way))
+        if not found:
+            return set()
+        first, second = dict(leaves(whole.values)), dict(leaves(found[0].values))
+        return {path for path in paths if not _is_alike(first.get(path), second.get(path))}
 
     def _loss_kinds(self) -> list[Kind]:
         given = self._run.options.loss_weight
@@ -175,3 +193,10 @@ class _Probe:
         # Accelerators choose kernels by size, and some of those round to ten bits.
         is_exact = run.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
         return 2e-5 if is_exact else 1e-3
+
+
+def _is_alike(first: Any, second: Any) -> bool:
+    if not (is_numeric(first) and is_numeric(second)):
+        return False
+    a, b = as_tensor(first).cpu().double(), as_tensor(second).cpu().double()
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)

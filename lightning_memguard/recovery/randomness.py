@@ -56,13 +56,9 @@ class RandomState(TorchRandomState):
 
     @override
     def has_moved(self) -> bool:
-        return super().has_moved() or self.has_moved_outside_torch()
-
-    def has_moved_outside_torch(self) -> bool:
-        """Whether Python or NumPy has drawn since."""
         now = np.random.get_state()
         same = all(np.array_equal(a, b) for a, b in zip(self._numpy, now, strict=True))
-        return not same or random.getstate() != self._python
+        return super().has_moved() or not same or random.getstate() != self._python
 
 
 class SameDraws(OperationFilter):

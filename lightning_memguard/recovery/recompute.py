@@ -1,5 +1,6 @@
 """Trades time for memory: repeated blocks forget their activations and compute them again."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,11 +20,13 @@ from lightning_memguard._compat.modules import (
 )
 from lightning_memguard._compat.seams import Patch
 from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.recovery.batch import Array, arrays_within
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import holders_of
 from lightning_memguard.recovery.randomness import RandomState
-from lightning_memguard.recovery.tree import leaves
+from lightning_memguard.recovery.tree import map_leaves
 
+_DEPTH = 7
 _SMALL_BUFFER = 65_536
 # A block that is mostly smaller blocks, such as a ResNet's stage, gives way to them.
 _MOSTLY = 0.8
@@ -107,18 +110,34 @@ def _forward(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    inputs = [leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    before = _copy_containers((args, kwargs))
+    inputs = list(arrays_within(before, _DEPTH))
     versions = list(map(version_of, inputs))
-    again = partial(_as_before, block, _copy_buffers(block), RandomState(device), device)
+    # The first run gets the caller's own containers. It may rebind their entries, as HRNet does.
+    pending = [(args, kwargs)]
+
+    def call(*_: Any) -> Any:
+        given, named = pending.pop() if pending else _copy_containers(before)
+        return forward(*given, **named)
+
+    again = partial(_as_before, block, _copy_state(block), RandomState(device), device)
+    # The tensors are passed so that their device's generator and autocast state are kept.
+    tensors = [array for array in inputs if isinstance(array, Tensor)]
     output = checkpoint(
-        partial(forward, **kwargs),
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (ExitStack(), _Reusable(again)),
+        call, *tensors, use_reentrant=False, context_fn=lambda: (ExitStack(), _Reusable(again))
     )
-    if versions != list(map(version_of, inputs)):
+    is_intact = list(map(id, arrays_within(before, _DEPTH))) == list(map(id, inputs))
+    if not is_intact or versions != list(map(version_of, inputs)):
         raise RecomputeError(f"{type(block).__name__} edits its input in place")
     return output
+
+
+def _copy_containers(node: Any) -> Any:
+    def copy_holder(leaf: Any) -> Any:
+        holds_arrays = not isinstance(leaf, Array) and any(True for _ in arrays_within(leaf))
+        return copy.copy(leaf) if holds_arrays else leaf
+
+    return map_leaves(copy_holder, node)
 
 
 class _Reusable(ExitStack):
@@ -133,29 +152,37 @@ class _Reusable(ExitStack):
         return self
 
 
-Buffers = list[tuple[dict[str, Any], str, Tensor]]
+State = list[tuple[dict[str, Any], str, Any]]
 
 
-def _copy_buffers(block: nn.Module) -> Buffers:
-    return [
-        (buffers_of(module), name, buffer.detach().clone())
-        for module in block.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if keeps_statistics(module) or buffer.numel() <= _SMALL_BUFFER
-    ]
+def _copy_state(block: nn.Module) -> State:
+    """The buffers and the plain attributes, such as ``training``, with their tables."""
+    state: State = []
+    for module in block.modules():
+        table = vars(module)
+        state += [(table, k, v) for k, v in table.items() if isinstance(v, int | float | str)]
+        state += [
+            (buffers_of(module), name, buffer.detach().clone())
+            for name, buffer in module.named_buffers(recurse=False)
+            if keeps_statistics(module) or buffer.numel() <= _SMALL_BUFFER
+        ]
+    return state
 
 
 @contextmanager
 def _as_before(
-    block: nn.Module, buffers: Buffers, draws: RandomState, device: torch.device
+    block: nn.Module, state: State, draws: RandomState, device: torch.device
 ) -> Iterator[None]:
     """Run a block from the state of its first run, and leave no trace of the second."""
     now, later_draws = Snapshot(holders_of(block), set()), RandomState(device)
-    for table, name, buffer in buffers:
-        table[name] = buffer.clone()
+    later = [(table, name, table.get(name)) for table, name, _ in state]
+    for table, name, value in state:
+        table[name] = value.clone() if isinstance(value, Tensor) else value
     draws.restore()
     try:
         yield
     finally:
         later_draws.restore()
+        for table, name, value in later:
+            table[name] = value
         now.roll_back()

@@ -12,7 +12,7 @@ from lightning_memguard.recovery.batch import Array, arrays_within, cost_of
 from lightning_memguard.recovery.tree import Path, children, leaves, rebuild, spell
 
 # Fields that point into other fields, as in batches of graphs and of packed sequences.
-_INDEX_FIELDS = ("edge_index", "cu_seq", "offsets", "senders")
+_INDEX_FIELDS = ("edge_index", "cu_seq", "offsets", "senders", "batch_idx", "batch_ind")
 
 
 class UnsplittableError(Exception):
@@ -21,10 +21,17 @@ class UnsplittableError(Exception):
 
 @dataclass(frozen=True)
 class Rows:
-    """How many rows a batch has, and which of its fields hold them."""
+    """How many rows a batch has, and which of its fields hold them.
+
+    Attributes:
+        count: The rows.
+        paths: The fields with an entry for each.
+        unsliced: The name of the largest array that is passed on whole, if there is one.
+    """
 
     count: int
     paths: frozenset[Path]
+    unsliced: str | None
 
     def take(self, node: Any, start: int, stop: int, path: Path = ()) -> Any:
         """Slice the fields that hold rows, and pass the others on whole."""
@@ -40,12 +47,13 @@ class Rows:
         )
 
 
-def find_rows(batch: Any, expected: int | None) -> Rows:
+def find_rows(batch: Any, expected: int | None, *, is_collated: bool = False) -> Rows:
     """Find the batch dimension.
 
     Args:
         batch: What the step gets.
         expected: The loader's batch size, if it is known and this batch is full.
+        is_collated: Whether ``default_collate`` made it, which never makes a list of rows' tensors.
 
     Raises:
         UnsplittableError: If the batch dimension is unclear.
@@ -59,10 +67,16 @@ def find_rows(batch: Any, expected: int | None) -> Rows:
     for path, field in fields.items():
         _check(path, field, count, path in sliced, bulk, expected)
     has_array = any(isinstance(field, Array) for field in sliced.values())
+    paths = set(sliced)
     for path, field in sliced.items():
-        if has_array and count > 1 and _lead(field) == count and not isinstance(field, Array):
+        if isinstance(field, Array) or _lead(field) != count:
+            continue
+        if is_collated:
+            paths = paths - {path} | {found for found, _ in leaves(field, path)}
+        elif has_array and count > 1:
             raise UnsplittableError(f"{spell('batch', path)} could be a list of rows or of fields")
-    return Rows(count, frozenset(sliced))
+    whole = max(fields.keys() - sliced.keys(), key=lambda path: cost_of(fields[path]), default=None)
+    return Rows(count, frozenset(paths), None if whole is None else spell("batch", whole))
 
 
 def _fields(node: Any, path: Path, rows: int | None) -> dict[Path, Any]:
@@ -165,5 +179,9 @@ def _check(
             raise UnsplittableError(f"{name} is time-first")
     elif second == rows and rows > 1 and cost_of(field) > bulk:
         raise UnsplittableError(f"{name} has its rows in its second dimension")
+    elif expected != rows and cost_of(field) > 16 * bulk:
+        raise UnsplittableError(
+            f"{name}, by far its largest field, has another length than the rest"
+        )
     elif second is not None and len(field) == 2 and "int" in str(field.dtype) and field.ndim == 2:
         raise UnsplittableError(f"{name} looks like the edges of a graph")

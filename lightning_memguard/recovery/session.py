@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.checkpoints import align_logged_step, pass_over_batches
+from lightning_memguard._compat.checkpoints import pass_over_batches, settle_resumed_loop
 from lightning_memguard._compat.seams import (
     Patch,
     TrainingParts,
@@ -64,17 +64,19 @@ class Session:
         self._fp16_on_trial = self._has_resumed = False
         self._closures_begun = self._closures_done = 0
         self._current: Stage | None = None
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[tuple[str, int], Stage] = {}
         memory = device_memory(run.device)
         state.move_to(memory.limit_bytes if memory else None)
 
     def begin(self, name: str) -> None:
         """Guard a stage's steps from now on. Call it again at each of its epochs."""
         run = self._run
-        if name in self._stages:
-            self._stages[name].survey_again()
+        if (name, 0) in self._stages:
+            for stage in self._stages.values():
+                if stage.name == name:
+                    stage.survey_again()
             return
-        self._stages[name] = stage = Stage(name, run.module)
+        self._stages[name, 0] = Stage(name, run.module)
         if (reason := self._why_not_retried(name)) is not None:
             self._not_retried[name] = reason
             if run.trainer.is_global_zero:
@@ -87,7 +89,7 @@ class Session:
                 self._patches.append(Patch(loop, "run", self._run_batch))
             self._resume_amp()
         else:
-            guarded = partial(self._evaluate, stage)
+            guarded = partial(self._evaluate, name)
             self._patches.append(Patch(run.trainer.strategy, _HOOKS[name], guarded))
 
     def resume_at(self, batches_done: int) -> None:
@@ -146,10 +148,14 @@ class Session:
         """Lightning's batch size finder takes the callbacks away while it provokes failures."""
         return not vars(self._run.trainer)["callbacks"]
 
-    def _evaluate(self, stage: Stage, original: Callable[..., Any], *args: Any) -> Any:
+    def _evaluate(self, name: str, original: Callable[..., Any], *args: Any) -> Any:
         if self._is_tuning():
             return original(*args)
-        self._current = stage
+        # Each loader may have a branch of the step to itself.
+        key = (name, args[2] if len(args) > 2 else 0)
+        if key not in self._stages:
+            self._stages[key] = Stage(name, self._run.module)
+        self._current = stage = self._stages[key]
         return EvalStep(self._run, stage, args, original)()
 
     def _make_closure(
@@ -158,14 +164,14 @@ class Session:
         if self._is_tuning():
             return original(kwargs, optimizer, index)
         if self._has_resumed:
-            align_logged_step(self._run.trainer)
+            settle_resumed_loop(self._run.trainer)
             self._has_resumed = False
         self._closures_begun = self._closures_done = 0
         return self._parts.closure(partial(self._train, tuple(kwargs.values()), optimizer, index))
 
     def _train(self, args: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> Any:
         run = self._run
-        self._current = stage = self._stages["train"]
+        self._current = stage = self._stages["train", 0]
         self._closures_begun += 1
         result = TrainStep(run, stage, args, self._parts, self._parameters, optimizer, batch_idx)()
         if self._fp16_on_trial and result.loss is not None and not math.isfinite(result.loss):

@@ -1,9 +1,11 @@
 """Decides whether and how far a run's batch may be split, and says why not."""
 
-from lightning_memguard._compat.seams import loader_batch_size
+from torch.utils.data import default_collate
+
+from lightning_memguard._compat.seams import active_loaders, loader_batch_size
 from lightning_memguard.recovery.batch import KeptBatch
 from lightning_memguard.recovery.pieces import Piece, RowRange, UserPiece
-from lightning_memguard.recovery.probe import norm_layers
+from lightning_memguard.recovery.probe import NOT_A_MEAN, norm_layers
 from lightning_memguard.recovery.rows import find_rows
 from lightning_memguard.recovery.run import Run
 
@@ -16,13 +18,17 @@ def as_piece(run: Run, kept: KeptBatch, loader_rows: int | None) -> Piece:
     """
     if run.options.split_batch is not None:
         return UserPiece(kept.cost, kept.original, run.options.split_batch)
-    rows = find_rows(kept.original, loader_rows)
+    collates = {getattr(loader, "collate_fn", None) for loader in active_loaders(run.trainer)}
+    is_collated = collates == {default_collate}
+    rows = find_rows(kept.original, loader_rows, is_collated=is_collated)
     smallest = max(run.options.min_micro_batch, 2 if norm_layers(run.module) else 1)
     return RowRange(kept.cost, kept.original, rows, 0, rows.count, smallest)
 
 
-def doubtful_layout(run: Run, batch: Piece) -> str | None:
+def doubtful_layout(run: Run, batch: Piece, coupling: str) -> str | None:
     """For rows that turned out to depend on each other: why they may not be rows at all."""
+    if isinstance(batch, RowRange) and batch.layout.unsliced and coupling == NOT_A_MEAN:
+        return f"{batch.layout.unsliced} has another length than the rows, and may point into them"
     if batch.rows is None or batch.rows == loader_batch_size(run.trainer):
         return None
     time_first = any(getattr(m, "batch_first", None) is False for m in run.module.modules())
@@ -45,6 +51,11 @@ def split_limit(no_split: str | None, piece: Piece) -> str:
         )
     if not isinstance(piece, RowRange):
         return "split_batch gives no smaller piece"
+    if piece.rows == 1 and piece.layout.unsliced:
+        return (
+            f"one row does not fit beside the whole of {piece.layout.unsliced}; if that can be "
+            "split too, pass OOMRecovery(split_batch=...)"
+        )
     if piece.rows == 1:
         return "one row does not fit"
     return (

@@ -10,6 +10,7 @@ from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
+from lightning_memguard.recovery.switches import Switches
 
 _FIRST_STEPS = 2
 
@@ -24,6 +25,8 @@ class Profile:
         is_tested: Whether the rules were checked against rows that ran together.
         needs_grad: Whether the step fails without gradients.
         is_rough: Whether that check was made in half precision.
+        norms: The layers that normalised by the batch at the time.
+        origins: Where in the user's code the loss's reductions were made.
         error: Why the step cannot run on a part of its batch.
     """
 
@@ -32,6 +35,8 @@ class Profile:
     is_tested: bool = False
     needs_grad: bool = False
     is_rough: bool = False
+    norms: frozenset[nn.Module] = frozenset()
+    origins: frozenset[int] | None = None
     error: str | None = None
 
 
@@ -61,6 +66,8 @@ class Stage:
         self.unrecorded: str | None = None
         self.micro_batch: int | None = None
         self._module = module
+        self._modules: list[nn.Module] = []
+        self._parameters: list[nn.Parameter] = []
         self._steps = 0
         self._surveying = True
         self._watched: dict[str, Holder] = {}
@@ -98,12 +105,18 @@ class Stage:
         if not self.is_surveying:
             return Snapshot(self._watched.values(), self.large)
         holders = holders_of(self._module)
+        self._modules = [holder.module for holder in holders]
+        self._parameters = list(self._module.parameters())
         self._watched = {
             holder.name: holder
             for holder in holders
             if holder.always_changes or holder.name in self._watched
         }
         return Snapshot(holders, self.large, all_metrics=True)
+
+    def switches(self) -> Switches:
+        """Record the modules' modes. Call it after ``snapshot``."""
+        return Switches(self._modules, self._parameters)
 
     def snapshot_all(self) -> Snapshot:
         """Record every module, as before each pass of a batch that is being recovered."""

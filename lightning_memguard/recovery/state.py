@@ -51,6 +51,11 @@ class RecoveryState:
         self.plans.update({"train": Plan(), RECOMPUTED: Plan()})
         return before
 
+    def forget_plans(self) -> None:
+        """After giving up: whoever resumes has made room, and "nothing fits" would mislead."""
+        self.plans.clear()
+        self.probe_rows.clear()
+
     def move_to(self, capacity_bytes: int | None) -> None:
         """Forget what failed if the device has more room than the one that it failed on."""
         if (
@@ -64,7 +69,9 @@ class RecoveryState:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values. Empty if nothing has failed, so that checkpoints stay as they were."""
-        if not self.recoveries and all(plan.fails == math.inf for plan in self.plans.values()):
+        if not (self.recoveries or self.amp) and all(
+            plan.fails == math.inf for plan in self.plans.values()
+        ):
             return {}
         return {"version": VERSION, **asdict(self)}
 

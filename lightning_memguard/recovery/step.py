@@ -22,7 +22,6 @@ from lightning_memguard.recovery.failures import (
     drop_frames,
 )
 from lightning_memguard.recovery.gradients import Counts
-from lightning_memguard.recovery.holders import holders_of
 from lightning_memguard.recovery.ladder import Ladder
 from lightning_memguard.recovery.narration import tell_evaluation
 from lightning_memguard.recovery.randomness import TorchRandomState
@@ -48,7 +47,7 @@ class Step(ABC):
         run.ranks.start_step()
         stage.micro_batch = None
         plan = run.state.plan(stage.name)
-        kept = before = draws = failure = None
+        kept = before = failure = None
         allowance = math.inf
         try:
             try:
@@ -56,7 +55,8 @@ class Step(ABC):
                     kept = stage.keep(self._args[0])
                     allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
                     if allowance >= kept.cost or self._must_run_whole():
-                        before, draws = stage.snapshot(), TorchRandomState(run.device)
+                        draws = TorchRandomState(run.device)
+                        before, switches = stage.snapshot(), stage.switches()
             except Exception as error:
                 if can_retry(error):
                     raise
@@ -80,7 +80,9 @@ class Step(ABC):
         # From here on the failed attempt's traceback holds no tensor.
         self._let_go()
         self._tap.undo()
-        if before is not None and draws is not None:
+        if before is not None:
+            if self._phase == "forward":
+                switches.restore()
             self._flags = before.keep_lone_flags()
             self._undone = before.roll_back()
             draws.restore()
@@ -133,8 +135,7 @@ class Step(ABC):
     @contextmanager
     def _metrics_kept(self, keep: bool) -> Iterator[None]:
         """Undo the pieces' updates of metrics if the batch fails, or else unless ``keep``."""
-        metrics = [holder for holder in holders_of(self._run.module) if holder.role == "metric"]
-        before = Snapshot(metrics, self._stage.large)
+        before = self._stage.snapshot_all()
         try:
             yield
         except BaseException:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointError
 from typing_extensions import override
 
@@ -170,13 +170,24 @@ class TrainLadder(Ladder):
             )
             backward.clear_once()
             rescale(backward.parameters, factor)
-            if loss is not None and weight and backward.is_enabled:
-                if self.plans_before_amp is not None and not torch.isfinite(loss).all():
-                    raise FloatingPointError("the loss is not finite")
+            if loss is not None and weight and backward.is_enabled and self._is_usable(job, loss):
                 backward.piece(loss, weight, job.received)
         if self.weights is not None:
             self.weights.add(count, outcome.size)
         return outcome
+
+    def _is_usable(self, job: Job, loss: Tensor) -> bool:
+        """A loss that is not finite may be the split's doing, and must not reach the weights."""
+        if torch.isfinite(loss).all():
+            return True
+        if self.plans_before_amp is not None:
+            raise FloatingPointError("the loss is not finite")
+        if job.piece is self._root:
+            return True
+        if len(self._queue) == 1 and self._backward.last_loss is None:
+            raise UnrecoverableError("the loss is not finite on any piece of the batch")
+        self.flaws.insert(0, "the loss is not finite on some pieces, which were left out")
+        return False
 
     def _weigh(self, outcome: Outcome) -> tuple[float, float, float]:
         """A piece's count, its weight, and the factor for the gradients so far."""
@@ -186,8 +197,13 @@ class TrainLadder(Ladder):
         if loss is None:
             return 0.0, 0.0, 1.0
         has_begun = self.outcomes or any(job.received != self._received for job in self._queue)
-        if not (has_begun or self._probed or weights.rule.counts(loss)):
-            raise _StaleRuleError
+        if not has_begun:
+            # A step that takes turns between tasks computes its loss in more than one place.
+            profile, origins = self.profile, frozenset(term.origin for term in loss.terms)
+            is_known = weights.rule.counts(loss) and profile.origins in (None, origins)
+            if not (is_known or self._probed):
+                raise _StaleRuleError
+            profile.origins = origins
         count = weights.count(loss)
         if (flaw := weights.flaw or outcome.carried) and not (has_begun or self.stage.is_coupled):
             raise _CoupledError(flaw)
@@ -223,12 +239,12 @@ class TrainLadder(Ladder):
 
     @override
     def _handle(self, error: Exception) -> Failure | None:
-        if isinstance(error, _StaleRuleError):
-            self._study(again=True)
+        if isinstance(error, _StaleRuleError | _CoupledError):
             self.weights = None
-        elif isinstance(error, _CoupledError):
-            self.profile.coupling, self.weights = str(error), None
-            if self._recompute():
+            if isinstance(error, _CoupledError):
+                self.profile.coupling = str(error)
+            self._study(again=isinstance(error, _StaleRuleError))
+            if (self.stage.is_coupled and self._recompute()) or self.no_split:
                 self._queue = deque([Job(self._root, self._received)])
         elif self._blames_recompute(error):
             self.blocks, self.run.no_recompute = [], describe(error)

@@ -146,6 +146,8 @@ class TrainStep(Step):
         with ExitStack() as stack:
             stack.enter_context(self._metrics_kept(self._phase != "backward"))
             if self._awaited is not None:
+                # The aliases take over the gradients, so those of the last step must be gone.
+                self._backward.clear_once()
                 aliases = self._run.ranks.aliased(self._parameters, self._awaited)
                 self._backward.parameters = stack.enter_context(aliases)
             try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from functools import partial
 
 import lightning.pytorch as pl
@@ -16,7 +17,7 @@ from lightning_memguard import MemGuard, OOMRecovery
 from tests.recovery.test_recompute import Deep
 from tests.support.isolation import run_isolated
 from tests.support.ranks import free_port, run_ranks
-from tests.support.steps import Limit, Net, kinds, loader, token_mean, weights
+from tests.support.steps import EveryOperation, Limit, Net, kinds, loader, token_mean, weights
 from tests.support.trainers import quiet_trainer
 
 
@@ -32,13 +33,21 @@ class Synced(Net):
         return super().forward(x + self.shift)
 
     def training_step(self, batch, batch_idx):
+        self.log("input", batch[0].mean(), sync_dist=True, on_epoch=True)
         loss = super().training_step(batch, batch_idx)
         self.log("loss", loss, sync_dist=True, on_epoch=True)
+        self.log("hundred", 100.0, sync_dist=True, on_step=False, on_epoch=True)
         return loss
+
+    def on_after_backward(self):
+        self.logged.append(float(self.trainer.callback_metrics["loss"]))
+
+    def on_train_epoch_end(self):
+        metrics = self.trainer.callback_metrics
+        self.logged += [float(metrics[key]) for key in ("input_epoch", "loss_epoch", "hundred")]
 
     def on_train_batch_end(self, *_):
         self.shift += 0.1 * (self.global_rank + 1)
-        self.logged.append(float(self.trainer.callback_metrics["loss"]))
 
     def validation_step(self, batch, batch_idx):
         self.log("val", token_mean(self(batch[0]), batch[1]), sync_dist=True, on_step=True)
@@ -151,6 +160,20 @@ def test_any_ranks_recover_with_no_added_collective(variant):
         assert results[0][3] == {("oom_recovered", rank) for rank in (0, 1) if faults[rank]}
 
 
+def at_every_operation(count):
+    rank, guard, free, model = connect(), OOMRecovery(), Net(), Net()
+    faults = EveryOperation(guard)
+    train(free, batches=4, epochs=count)
+    train(model, guard, *[faults][:rank], batches=4, epochs=count)
+    return faults.struck, float((weights(model) - weights(free)).abs().max())
+
+
+def test_an_oom_at_every_operation_up_to_the_first_gradient():
+    (_, healthy), (struck, failing) = run_ranks(at_every_operation, 30)
+    assert {"aten.addmm.default", "aten.div.Tensor", "aten.mm.default"} <= set(struck)
+    assert max(healthy, failing) < 1e-10
+
+
 def recomputed():
     rank, make = connect(), partial(Deep, extra=partial(nn.BatchNorm1d, 5))
     free, model = make(None), make(10_000 if rank else None)
@@ -178,6 +201,14 @@ class ByList(Net):
         return super().training_step(batch, batch_idx) + self.penalised[0].square().sum()
 
 
+class ReducesInBackward(Net):
+    def forward(self, x):
+        z = super().forward(x)
+        if z.requires_grad:
+            z.register_hook(lambda grad: dist.all_reduce(grad.sum()))
+        return z
+
+
 def doomed(make, fault, options):
     rank = connect()
     guard, model = OOMRecovery(), make(Limit(*fault) if rank == 1 else Limit())
@@ -195,6 +226,7 @@ def doomed(make, fault, options):
     ("make", "fault", "options", "reason"),
     [
         (Gathers, (3,), {}, "collective"),
+        (ReducesInBackward, (3,), {}, "collective"),
         (Net, (3,), {"static_graph": True}, "static_graph"),
         (ByList, (3, "backward"), {}, "from their modules"),
         (Net, (0, "backward"), {}, "One row does not fit"),
@@ -211,14 +243,23 @@ def test_what_cannot_recover_raises_at_once_and_no_rank_steps(
 
 
 def spawned(port):
-    import os
-
     os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     guard, free, model = MemGuard(), Net(), Net(Limit(3, "backward"))
     quiet_trainer(strategy="ddp_fork", devices=2).fit(free, loader(8))
     quiet_trainer(guard, strategy="ddp_spawn", devices=2).fit(model, loader(8))
     ranks = {event.rank for event in guard.events if event.kind == "oom_recovered"}
     return float((weights(model) - weights(free)).abs().max()), ranks
+
+
+def forked_and_doomed(port):
+    os.environ.update(MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    with contextlib.suppress(torch.multiprocessing.ProcessRaisedException):
+        quiet_trainer(MemGuard(), strategy="ddp_fork", devices=2).fit(Net(Limit(0)), loader(8))
+
+
+def test_a_launched_rank_that_gives_up_saves_its_checkpoint(tmp_path):
+    run_isolated(forked_and_doomed, free_port())
+    assert list(tmp_path.glob("memguard-oom-step=0-rank=*.ckpt"))
 
 
 def test_ddp_spawn():

@@ -1,5 +1,7 @@
 """Validation, test and prediction recover with their own plans."""
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchmetrics
@@ -87,3 +89,65 @@ def test_predictions_of_different_lengths_come_back_as_rows_and_say_so():
     (rows,) = quiet_trainer(guard).predict(Generates(Limit(without_grad=1)), data)
     assert [row.tolist() for row in rows] == [y[y >= 0].tolist() for _, y in data.dataset]
     assert "list of rows" in messages(guard, "inexact_split")[0]
+
+
+class AverageMeter:
+    def __init__(self):
+        self.sum = self.count = 0
+
+    def update(self, value, count):
+        self.sum, self.count = self.sum + value * count, self.count + count
+
+
+class Gathers(Net):
+    def __init__(self, limit=None):
+        super().__init__(limit)
+        self.mean, self.meter = torchmetrics.MeanMetric(), AverageMeter()
+        self.loose = {"sum": torchmetrics.SumMetric()}
+        self.all, self.by_loader = torch.empty(0).double(), [[], []]
+        self.padded, self.per_class, self.confusion = 0, [0] * 4, np.zeros(4, dtype=int)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        x, y = batch
+        z = self(x)
+        self.mean(token_mean(z, y))
+        self.meter.update(z.mean().item(), len(x))
+        self.loose["sum"].update(z.sum())
+        self.all = torch.cat([self.all, z[:, 0, 0]])
+        self.by_loader[dataloader_idx].append(z if dataloader_idx else z.mean())
+        self.padded += (y < 0).sum().item()
+        for label in y[:, 0].tolist():
+            self.per_class[label] += 1
+            self.confusion[label] += 1
+
+    def results(self):
+        metrics = [self.mean.compute(), self.loose["sum"].compute(), vars(self.meter)]
+        return [*metrics, self.all, self.by_loader, self.padded, self.per_class, self.confusion]
+
+
+def test_what_a_step_gathers_on_the_module_counts_each_row_once():
+    guard, model, free = OOMRecovery(), Gathers(Limit(without_grad=4)), Gathers()
+    for module, callbacks in ((free, []), (model, [guard])):
+        quiet_trainer(*callbacks).validate(module, [loader(), loader(2, 7)], verbose=False)
+    torch.testing.assert_close(model.results(), free.results())
+    assert set(kinds(guard)) == {"oom_recovered"}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda z: z[:, 0, 0].squeeze(),
+        lambda z: z.transpose(0, 1),
+        lambda z: [{"scores": row[:1]} for row in z],
+        lambda z: pd.DataFrame(z[:, 0].numpy()),
+    ],
+)
+def test_predictions_of_single_rows_are_never_averaged(form):
+    class Predicts(Net):
+        def predict_step(self, batch, batch_idx):
+            return form(self(batch[0]))
+
+    (expected,) = quiet_trainer().predict(Predicts(), loader(1))
+    (found,) = quiet_trainer(OOMRecovery()).predict(Predicts(Limit(without_grad=1)), loader(1))
+    is_table = isinstance(expected, pd.DataFrame)
+    (pd.testing.assert_frame_equal if is_table else torch.testing.assert_close)(found, expected)

@@ -40,6 +40,9 @@ LOSSES = {
     "masked before the sum": lambda z, y: (token_losses(z, y) / (y >= 0).sum()).sum(),
     "selected": lambda z, y: token_losses(z, y)[y >= 0].mean(),
     "a mean of each row": lambda z, y: torch.stack([*map(F.cross_entropy, z, y)]).mean(),
+    "negative factor": lambda z, y: -0.5 * z.sigmoid().mean() + z.square().mean() / -4,
+    "a Dice loss for each row": lambda z, y: (z.sum((1, 2)) / z.exp().sum((1, 2))).mean(),
+    "under a clamp that never bites": lambda z, y: token_mean(z, y).clamp(max=100),
     "two heads": lambda z, y: torch.stack([token_mean(z, y), token_mean(-z, y)]).mean(),
 }
 
@@ -53,7 +56,9 @@ def test_every_kind_of_loss(loss, phase, accumulate):
     assert "The update is unchanged." in guard.events[0].message
 
 
-@pytest.mark.parametrize("loss", ["mean", "sum", "ignore_index", "masked by hand"])
+@pytest.mark.parametrize(
+    "loss", ["mean", "sum", "ignore_index", "masked by hand", "a Dice loss for each row"]
+)
 def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss):
     guard, *_ = assert_exact(partial(Net, loss=LOSSES[loss]), Limit(1, without_grad=1))
     (notice,) = messages(guard, "notice")
@@ -175,6 +180,53 @@ class ChangesItsLoss(Net):
         return token_mean(z, y) + (token_mean(-z, y) if self.current_epoch else 0)
 
 
+class TakesTurns(Net):
+    def training_step(self, batch, batch_idx):
+        z = self(batch[0]).square()
+        if batch_idx % 2:
+            return z.sum() / 100
+        return z.mean()
+
+
+class Sparse(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.table = nn.Embedding(4, 3, sparse=True).double()
+
+    def training_step(self, batch, batch_idx):
+        return token_mean(self(batch[0] + self.table(batch[1].clamp(min=0))), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def configure_gradient_clipping(self, *_, **__):
+        pass
+
+
+class Lazy(Net):
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.last = nn.LazyLinear(4, dtype=torch.float64)
+
+
+class StartsOnce(Net):
+    is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.table, self.is_ready = torch.arange(3.0), True
+        return super().forward(x + self.table)
+
+
+class FlipsSwitches(Net):
+    def forward(self, x):
+        hidden = self.first(x) + self.last.weight.sum()
+        self.last.requires_grad_(False)
+        z = self.last(self.limit(hidden))
+        self.last.requires_grad_(True)
+        return z
+
+
 class EditsItsBatch(Net):
     def training_step(self, batch, batch_idx):
         y = batch.pop()
@@ -190,7 +242,7 @@ class EditsItsBatch(Net):
     [
         *(Regularised, Scheduled, QuasiNewton, KeepsZeros, Tied, Checkpointed, Reentrant),
         *(Unfrozen, EditsGradients, GradientPenalty, Annealed, SpectralNorm, ChangesItsLoss),
-        EditsItsBatch,
+        *(TakesTurns, Sparse, Lazy, StartsOnce, FlipsSwitches, EditsItsBatch),
     ],
 )
 def test_ways_to_train(make, phase, accumulate):

@@ -8,8 +8,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_memguard import OOMRecovery
+from lightning_memguard._compat.steps import logged_step
 from lightning_memguard.probes.allocator import DeviceMemory
 from lightning_memguard.recovery import session
 from tests.support.steps import (
@@ -22,11 +24,12 @@ from tests.support.steps import (
     loader,
     messages,
     oom,
+    padded_data,
     token_mean,
 )
 from tests.support.trainers import quiet_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+pytestmark = pytest.mark.filterwarnings("ignore:You're resuming", "ignore:.*no `val_dataloader`")
 
 
 class Doomed(Net):
@@ -52,6 +55,9 @@ class Doomed(Net):
         if self.trainer.training:
             self.strike("transfer")
         return batch
+
+    def on_train_epoch_start(self):
+        self.strike("epoch start")
 
     def on_after_backward(self):
         self.strike("on_after_backward")
@@ -109,6 +115,45 @@ def test_the_checkpoint_resumes_to_the_free_run_s_weights(place, at, accumulate)
     trainer = train(resumed, OOMRecovery(), ckpt_path=path, accumulate_grad_batches=accumulate)
     assert trainer.global_step == steps
     assert distance(resumed, free) < 1e-10
+
+
+class Positioned(DataLoader):
+    """Keeps its own position, and shuffles by the epoch as under DDP."""
+
+    drawn = 0
+
+    def __iter__(self):
+        for self.drawn, batch in enumerate(super().__iter__(), 1):
+            yield batch
+
+    def state_dict(self):
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        raise AssertionError("this position is past the batch that failed")
+
+
+@pytest.mark.parametrize("place", ["forward", "epoch start"])
+def test_a_resumed_epoch_keeps_its_order_and_its_step_axis(place):
+    def run(model, *callbacks, ckpt_path=None):
+        rows = padded_data(44)
+        data = Positioned(rows, 11, sampler=DistributedSampler(rows, 1, 0))
+        return fit(model, data, *callbacks, max_epochs=3, ckpt_path=ckpt_path)
+
+    free, resumed = Doomed(), Doomed()
+    run(free)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(Doomed(place, 6 if place == "forward" else 4), OOMRecovery())
+    trainer = run(resumed, OOMRecovery(), ckpt_path=next(Path().glob("*.ckpt")))
+    assert distance(resumed, free) < 1e-10
+    assert logged_step(trainer) == 12
+
+
+def test_a_run_that_gave_up_resumes_with_whole_batches():
+    die(Doomed("forward", 2))
+    model = Doomed()
+    train(model, OOMRecovery(), ckpt_path="root/memguard-oom-step=2.ckpt")
+    assert set(model.limit.passes) == {11}
 
 
 def test_the_checkpoint_has_no_statistics_of_the_failed_batch():

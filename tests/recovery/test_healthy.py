@@ -1,9 +1,11 @@
 """A run that has enough memory is not touched, and other errors pass."""
 
 import copy
+import gc
 import pickle
 import random
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
@@ -51,6 +53,51 @@ def test_a_healthy_run_is_bit_identical(guard):
     assert distance(ends[0][0], ends[1][0]) == 0
     assert ends[0][1] == ends[1][1]
     assert callbacks[0].events == []
+
+
+class Pair(tuple):
+    def __new__(cls, x, y):
+        return super().__new__(cls, (x, y))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_cannot_be_copied_does_not_harm_a_healthy_run():
+    class Odd(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return Pair(*batch)
+
+    def make(kind, limit=None):
+        return kind(limit, middle=lambda: torch.jit.script(nn.BatchNorm1d(5)))
+
+    for kind in (Net, Odd):
+        guard, model, free = OOMRecovery(), make(kind), make(kind)
+        fit(model, None, guard)
+        fit(free)
+        assert (distance(model, free), guard.events) == (0, [])
+    with pytest.raises(torch.OutOfMemoryError, match="cannot be copied"):
+        fit(make(Odd, Limit(3)), None, OOMRecovery())
+
+
+def test_a_split_batch_is_freed_without_a_garbage_collection():
+    outputs = []
+
+    class Returns(Net):
+        def training_step(self, batch, batch_idx):
+            z = self(batch[0])
+            extra = z.detach().clone()
+            outputs.append(weakref.ref(extra.untyped_storage()))
+            return {"loss": token_mean(z, batch[1]), "z": extra}
+
+        def on_train_epoch_end(self):
+            alive.extend(output for output in outputs if output() is not None)
+
+    alive = []
+    gc.disable()
+    try:
+        fit(Returns(Limit(3)), loader(1), OOMRecovery())
+    finally:
+        gc.enable()
+    assert (len(outputs) > 3, alive) == (True, [])
 
 
 class Evaluated(Net):

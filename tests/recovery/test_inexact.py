@@ -17,6 +17,7 @@ from tests.support.steps import (
     loader,
     messages,
     token_mean,
+    weights,
 )
 
 
@@ -44,12 +45,40 @@ class Queue(Net):
         return super().training_step(batch, batch_idx)
 
 
+def masked_aside(z, y):
+    return z.square().mean() + (z[..., 0] * (y < 0)).sum() / (y < 0).sum()
+
+
+class Stateful(Net):
+    hidden = None
+
+    def forward(self, x):
+        if self.hidden is None or len(self.hidden) != len(x):
+            self.hidden = torch.zeros_like(x)
+        self.hidden = x + 0.5 * self.hidden
+        return super().forward(self.hidden)
+
+
+class Thaws(Net):
+    def __init__(self, limit):
+        super().__init__(limit, middle=partial(nn.BatchNorm1d, 5))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.middle.train(batch_idx > 1)
+
+
 CASES = {
     "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
     "contrastive": partial(Net, loss=contrastive),
     "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.square().mean().sqrt()),
     "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
     "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
+    "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
+    "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() - 0.2).abs()),
+    "count that is zero": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
+    "over different things": partial(Net, loss=masked_aside),
+    "carries hidden": Stateful,
+    "BatchNorm (middle) normalises": Thaws,
     "teacher.weight": Teacher,
     "buffer queue": Queue,
 }
@@ -62,8 +91,28 @@ def test_one_event_names_the_reason_and_the_run_goes_on(reason):
     (message,) = messages(guard, "inexact_split")
     assert reason in message
     assert "Lower the batch size" in message
-    assert "unchanged" not in messages(guard, "oom_recovered")[0]
+    assert weights(limited).isfinite().all()
     assert limited.trainer.global_step == 4
+
+
+def test_the_recovery_itself_says_that_the_update_differs():
+    guard, *_ = compare(CASES["contrastive"], Limit(3))
+    assert "The update differs" in messages(guard, "oom_recovered")[0]
+
+
+def test_a_weak_coupling_is_found_under_mixed_precision():
+    def make(limit):
+        return Net(
+            limit, loss=lambda z, y: token_mean(z, y) + 0.1 * z.mean(0).square().sum()
+        ).float()
+
+    guard, *_ = compare(make, Limit(3), loader(dtype=torch.float32), precision="bf16-mixed")
+    assert kinds(guard)["inexact_split"] == 1
+
+
+def test_rows_that_come_in_pairs_are_not_split_apart_in_silence():
+    make = partial(Net, loss=lambda z, y: F.softplus(z[0:-1:2] - z[1::2]).mean())
+    assert kinds(compare(make, Limit(3), loader(4, 12))[0])["inexact_split"] == 1
 
 
 def test_a_contrastive_loss_at_uniform_logits_is_not_taken_for_a_sum():

@@ -122,6 +122,29 @@ def test_a_block_that_edits_its_input_undoes_the_rung():
     assert model.middle[0].layers[1].num_batches_tracked == 4
 
 
+class Rebinds(Block):
+    def forward(self, branches):
+        branches[0] = super().forward(branches[0])
+        return branches
+
+
+def test_a_block_that_rebinds_an_entry_of_its_input_is_recomputed_from_the_old_one():
+    class Branching(Deep):
+        def forward(self, x):
+            return self.last(self.middle([self.first(x)])[0])
+
+    make = partial(Branching, extra=partial(nn.BatchNorm1d, 5), block=Rebinds)
+    guard, model, free = run_pair(make, 10_000)
+    assert kinds(guard)["recompute_enabled"] == 1
+    assert distance(model, free) < 1e-10
+
+
+def test_a_loss_that_only_its_gradient_shows_to_be_coupled_is_recomputed():
+    guard, model, free = run_pair(partial(Deep, loss=lambda z, y: z.sum() / z.exp().sum()), 10_000)
+    assert set(kinds(guard)) == {"recompute_enabled", "oom_recovered"}
+    assert distance(model, free) < 1e-10
+
+
 def test_recompute_false_forbids_it():
     with pytest.raises(torch.OutOfMemoryError, match="recompute=False"):
         fit(Deep(1000), None, OOMRecovery(recompute=False))

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.batch import cost_of, fresh_copy
@@ -140,6 +140,23 @@ def test_the_rows_are_found(batch, rows, known):
     assert find_rows(batch, rows if known else None).count == rows
 
 
+def test_default_collate_makes_fields_of_a_pair_even_in_a_batch_of_two():
+    batch = default_collate([(torch.zeros(3), (5, 6)), (torch.ones(3), (7, 8))])
+    assert find_rows(batch, 2, is_collated=True).take(batch, 1, 2)[1] == [7, 8]
+
+
+def test_targets_that_point_into_the_rows_are_not_passed_on_whole():
+    class Detects(Net):
+        def training_step(self, batch, batch_idx):
+            z, (image, target) = self(batch[0]), batch[1].T
+            return (z[image.long() % len(z), 0, 0] - target).square().mean()
+
+    x = padded_data(11).tensors[0]
+    boxes = torch.stack([torch.arange(17) % 11, torch.arange(17)], 1).double()
+    with pytest.raises(torch.OutOfMemoryError, match=r"batch\[1\].*split_batch"):
+        fit(Detects(Limit(3)), DataLoader([(x, boxes)], batch_size=None), OOMRecovery())
+
+
 class Graph:
     def __init__(self):
         self.x = torch.zeros(9, 3)
@@ -157,6 +174,8 @@ class Graph:
         ((torch.eye(4).to_sparse(), torch.zeros(4)), 4, "sparse"),
         ((Graph(), torch.zeros(4)), 4, "Graph"),
         ([[torch.zeros(2, 3), torch.zeros(2, 3)], torch.zeros(2)], 2, "rows or of fields"),
+        ({"img": torch.zeros(4, 3), "batch_idx": torch.zeros(9)}, 4, "points into"),
+        ((torch.zeros(4, 300), torch.zeros(9), torch.zeros(9)), None, "largest field"),
         (7, None, "no tensor"),
     ],
 )
