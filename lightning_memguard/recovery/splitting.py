@@ -18,8 +18,8 @@ def as_piece(run: Run, kept: KeptBatch, loader_rows: int | None) -> Piece:
     """
     if run.options.split_batch is not None:
         return UserPiece(kept.cost, kept.original, run.options.split_batch)
-    collates = {getattr(loader, "collate_fn", None) for loader in active_loaders(run.trainer)}
-    is_collated = collates == {default_collate}
+    collates = [getattr(loader, "collate_fn", None) for loader in active_loaders(run.trainer)]
+    is_collated = bool(collates) and all(collate is default_collate for collate in collates)
     rows = find_rows(kept.original, loader_rows, is_collated=is_collated)
     smallest = max(run.options.min_micro_batch, 2 if norm_layers(run.module) else 1)
     return RowRange(kept.cost, kept.original, rows, 0, rows.count, smallest)

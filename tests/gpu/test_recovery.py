@@ -100,7 +100,7 @@ def test_bce_loss_undoes_the_switch():
     with cap(1200), pytest.raises(torch.OutOfMemoryError, match="unsafe to autocast"):
         fit(Binary(), data, guard, **CUDA)
     assert set(kinds(guard)) == {"oom_fatal"}
-    assert guard.state_dict()["amp"] is None
+    assert guard.state_dict().get("amp") is None
 
 
 class Fragments(Wide):

@@ -262,6 +262,7 @@ def test_a_launched_rank_that_gives_up_saves_its_checkpoint(tmp_path):
     assert list(tmp_path.glob("memguard-oom-step=0-rank=*.ckpt"))
 
 
+@pytest.mark.slow
 def test_ddp_spawn():
     gap, ranks = run_isolated(spawned, free_port())
     assert gap < 1e-10

@@ -47,6 +47,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 3)])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_every_kind_of_loss(loss, phase, accumulate):

@@ -74,7 +74,7 @@ CASES = {
     "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
     "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
     "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
-    "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() - 0.2).abs()),
+    "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() + 9).sqrt()),
     "count that is zero": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
     "over different things": partial(Net, loss=masked_aside),
     "carries hidden": Stateful,

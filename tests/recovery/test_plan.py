@@ -10,6 +10,8 @@ from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.plan import Plan
 from tests.support.steps import Limit, Net, as_loader, fit
 
+pytestmark = pytest.mark.slow
+
 
 class Tokens(Limit):
     """Holds `tokens(step)` tokens with gradients."""

@@ -83,6 +83,7 @@ def whole(batch, expected, min_rows=1):
     return RowRange(cost_of(batch), batch, rows, 0, rows.count, min_rows)
 
 
+@pytest.mark.slow
 @quick
 @given(layouts, st.integers(3, 12), st.integers(2, 13), st.integers(1, 3))
 def test_each_piece_is_the_batch_of_its_rows(layout, rows, count, min_rows):
@@ -96,6 +97,7 @@ def test_each_piece_is_the_batch_of_its_rows(layout, rows, count, min_rows):
     assert_same(batch, layout(range(rows)))
 
 
+@pytest.mark.slow
 @quick
 @given(layouts, st.integers(5, 12), st.integers(2, 13))
 def test_the_pieces_join_to_the_batch(layout, rows, count):

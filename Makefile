@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The tested version. TORCH=torch takes the latest.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+OLDEST := $(VENV)/oldest-lightning
+
+.PHONY: demo test test-oldest test-install test-gpu lint benchmarks
+
+demo: $(VENV)/.installed
+	$(BIN)/lightning-memguard demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test-oldest: $(VENV)/.installed-dev
+	test -d $(OLDEST) || $(PIP) --no-deps --target $(OLDEST) lightning==2.4.0 pytorch-lightning==2.4.0
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal \
+		-m "not slow" $(sort $(wildcard tests/recovery/test_*.py tests/test_contract_*.py))
+
+test-install: $(VENV)/.installed-dev
+	.ci/check-install $(abspath $(BIN))/python
+
+# Installs nothing: it uses the Python that has the GPU's torch, and needs pytest beside the dependencies.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/gpu tests/explain tests/test_demo.py
+	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 10 --case "100 tensors" --case "short step"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict lightning_memguard
+
+benchmarks: $(VENV)/.installed-dev
+	$(PIP) --editable ".[dev,peers]"
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/leaks.py
+	$(BIN)/python benchmarks/explain.py
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) $(TORCH)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP) --editable ".[dev]"
+	touch $@
