@@ -167,11 +167,11 @@ def pairs_by_memguard(job):
         if rows > 2 and length == max(map(len, job.rows)):
             raise torch.OutOfMemoryError("out of memory (simulated)")
 
-    def interrupt(parameter):
+    def interrupt(gradient):
         passes.append(job.trainer.global_step)
         if passes.count(job.trainer.global_step) == 2:
             raise torch.OutOfMemoryError("out of memory (simulated)")
 
     job.model.register_forward_pre_hook(refuse_large, with_kwargs=True)
-    job.model.transformer.h[0].ln_1.weight.register_post_accumulate_grad_hook(interrupt)
+    job.model.transformer.h[0].ln_1.weight.register_hook(interrupt)
     return memguard(job)
