@@ -12,11 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_memguard._compat import frames, peers, worker_errors
+from lightning_memguard._compat import frames, store, worker_errors
 from lightning_memguard._compat.children import ChildHook
+from lightning_memguard._compat.progress import BatchCounter
 from lightning_memguard._compat.resizing import ResizedLoader
+from lightning_memguard._compat.steps import optimizer_steps
 from tests.host.data import Rows, leave_trace
+from tests.host.tools import Model, Validated
 from tests.support import isolation  # noqa: F401  Sets the preload of the one fork server.
+from tests.support.trainers import quiet_trainer
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -52,16 +56,44 @@ def test_a_resized_loader_reads_its_sampler_as_far_ahead_as_before():
 
 
 def test_the_store_takes_posts_and_claims():
-    assert (peers.read_posts("topic", 1), peers.claim("task")) == ([], True)
+    assert (store.read_posts("topic", 1), store.claim("task")) == ([], True)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        peers.post("topic", 0, "word")
-        assert (peers.read_posts("topic", 1), peers.read_posts("topic", 2)) == (["word"], [])
-        assert [peers.claim("task"), peers.claim("task")] == [True, False]
-        peers.release("task")
-        assert peers.claim("task")
+        store.post("topic", 0, "word")
+        assert (store.read_posts("topic", 1), store.read_posts("topic", 2)) == (["word"], [])
+        assert [store.claim("task"), store.claim("task")] == [True, False]
+        store.release("task")
+        assert store.claim("task")
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("call", ["fit", "validate", "test", "predict"])
+def test_a_batch_has_begun_in_its_step_and_ended_when_the_next_is_fetched(call):
+    trainer, seen = quiet_trainer(), []
+    counter = BatchCounter(trainer)
+
+    def note(*_):
+        seen.append(counter.running())
+
+    model = Model(note) if call == "fit" else Validated(note)
+    getattr(trainer, call)(model, DataLoader(Rows(2, at=1, call=note)))
+    assert seen == [(1, 0, 1), (1, 1, 1), (2, 1, 2)]
+    assert counter.training().begun == trainer.global_step
+
+
+def test_optimizer_steps_are_the_global_step():
+    class Manual(Model):
+        def training_step(self, batch, batch_idx):
+            if batch_idx % 4 == 0:
+                self.optimizers().step()
+
+    manual = Manual()
+    manual.automatic_optimization = False
+    for model, steps in [(Model(), 8), (manual, 2)]:
+        trainer = quiet_trainer()
+        trainer.fit(model, DataLoader(Rows()))
+        assert optimizer_steps(trainer) == trainer.global_step == steps
 
 
 def test_frames_of_loading_and_backward():

@@ -24,6 +24,8 @@ class Bundle(GuardCallback):
     """
 
     _keeps_all_events = True
+    # No property, since Lightning reads it before every hook.
+    state_key = BUNDLE_KEY
 
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
@@ -49,11 +51,6 @@ class Bundle(GuardCallback):
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
         self._route()
-
-    @property
-    @override
-    def state_key(self) -> str:
-        return BUNDLE_KEY
 
     @override
     def state_dict(self) -> dict[str, Any]:

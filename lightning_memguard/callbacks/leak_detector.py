@@ -7,12 +7,13 @@ from typing_extensions import override
 
 from lightning_memguard._compat.running_loop import running_crews
 from lightning_memguard._compat.steps import logged_step
-from lightning_memguard.callbacks._leak_scene import TrainerScene
-from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard._compat.worker_errors import is_worker_death
+from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.diagnosis.leak_hunt import LeakHunt
 from lightning_memguard.diagnosis.leak_text import headline
 from lightning_memguard.options import check_count
-from lightning_memguard.units import parse_bytes
+from lightning_memguard.units import MIB, parse_bytes
+from lightning_memguard.watching.leak_scene import TrainerScene
 
 
 class LeakDetector(GuardCallback):
@@ -125,9 +126,13 @@ class LeakDetector(GuardCallback):
                 previous_epoch_start=self._previous_epoch_start,
                 done=done,
                 ending=ending,
+                host_limits=lambda: _host_limits(trainer),
             )
             leaks = hunt.check(scene, stage, running_crews(trainer))
         except Exception as error:
+            # torch raises this from a signal handler, and so also in the middle of our code.
+            if is_worker_death(error):
+                raise
             self._hunt = None
             self._emit(
                 trainer,
@@ -139,3 +144,8 @@ class LeakDetector(GuardCallback):
         for leak in leaks:
             growth = headline(leak.resource, leak.growth, leak.room, training=training)
             self._emit(trainer, "leak", f"{growth}\n  {leak.cause}")
+
+
+def _host_limits(trainer: Trainer) -> list[float]:
+    limits_mib = (guard._gauges().get("host_limit_mib") for guard in guards_of(trainer))
+    return [limit * MIB for limit in limits_mib if limit]

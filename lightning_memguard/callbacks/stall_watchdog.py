@@ -1,14 +1,13 @@
 """The callback that says where a run is stuck."""
 
 import functools
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard.callbacks.base import GuardCallback
-from lightning_memguard.callbacks.stall_watch import StallWatch
 from lightning_memguard.options import check_choice, check_positive
+from lightning_memguard.watching.stall_watch import StallWatch
 
 
 class StallWatchdog(GuardCallback):
@@ -50,53 +49,27 @@ class StallWatchdog(GuardCallback):
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
+            self._watch.end_set_up()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
             self._watch.boundary()
 
-    on_train_start = on_train_epoch_start = on_train_end = on_fit_start
-    on_validation_start = on_validation_epoch_end = on_validation_end = on_fit_start
-    on_test_start = on_test_epoch_end = on_test_end = on_fit_start
-    on_predict_start = on_predict_epoch_end = on_predict_end = on_fit_start
+    on_train_end = on_train_start
+    on_validation_start = on_validation_epoch_end = on_validation_end = on_train_start
+    on_test_start = on_test_epoch_end = on_test_end = on_train_start
+    on_predict_start = on_predict_epoch_end = on_predict_end = on_train_start
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch:
+            self._watch.start_epoch()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
             self._watch.end_epoch()
-
-    @override
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._watch:
-            self._watch.start_training_batch(batch_idx)
-
-    @override
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._watch:
-            self._watch.start_batch(batch_idx)
-
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-
-    @override
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._watch:
-            self._watch.end_batch(batch_idx)
-
-    on_train_batch_end = on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -32,11 +32,10 @@ def device_memory(device: torch.device) -> DeviceMemory | None:
     if device.type in ("cuda", "xpu"):
         return _caching_allocator(getattr(torch, device.type), device)
     if device.type == "mps":
-        recommended = getattr(torch.mps, "recommended_max_memory", None)  # torch 2.5
         return DeviceMemory(
             torch.mps.current_allocated_memory(),
             torch.mps.driver_allocated_memory(),
-            limit_bytes=recommended() if recommended else None,
+            limit_bytes=torch.mps.recommended_max_memory(),
         )
     return None
 
@@ -45,20 +44,19 @@ def device_uuid(device: torch.device) -> str | None:
     """The name by which NVML finds a started CUDA device, whatever ``CUDA_VISIBLE_DEVICES`` is."""
     if device.type != "cuda" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return None
-    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)  # torch 2.5
-    return None if uuid is None else str(uuid)
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemory | None:
     # `memory_allocated` and its siblings would each build, flatten and sort all of this.
-    read_stats = getattr(backend, "memory_stats_as_nested_dict", None)  # XPU: torch 2.5
     try:
-        stats = read_stats(device) if read_stats else None
+        stats = backend.memory_stats_as_nested_dict(device)
     except RuntimeError:  # A pluggable allocator keeps no statistics.
         return None
     if not stats:
         return None
-    read_fraction = getattr(backend, "get_per_process_memory_fraction", None)  # CUDA: torch 2.6
+    # XPU has this only in recent versions of torch.
+    read_fraction = getattr(backend, "get_per_process_memory_fraction", None)
     fraction = read_fraction(device) if read_fraction else 1.0
     return DeviceMemory(
         allocated_bytes=stats["allocated_bytes"]["all"]["current"],

@@ -7,7 +7,6 @@ keeps. Both rise in a healthy run, and a leak can hide in the second.
 import ctypes
 import functools
 import mmap
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from lightning_memguard.probes.budget import Budgeted
+from lightning_memguard.probes.process import resident_and_shared_bytes
 from lightning_memguard.units import KIB
 
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -30,14 +30,10 @@ def anonymous_bytes(pid: int | None = None) -> int | None:
     try:
         if sys.platform != "linux":
             return int(psutil.Process(pid).memory_info().rss)
-        descriptor = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
-        try:
-            pages = os.read(descriptor, 128).split()
-        finally:
-            os.close(descriptor)
+        resident, shared = resident_and_shared_bytes(pid)
     except (OSError, psutil.Error):
         return None
-    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
+    return resident - shared
 
 
 def free_heap_bytes() -> int | None:

@@ -1,15 +1,11 @@
 """Reads every limit on host memory, and how much of each is used."""
 
-import contextlib
 from dataclasses import dataclass
 from typing import Literal
 
-import psutil
-
-from lightning_memguard.probes.budget import Budgeted
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.process import SharedMemory, machine_memory, rss_bytes, shared_memory
-from lightning_memguard.probes.workers import private_bytes, worker_pids
+from lightning_memguard.probes.workers import resident_bytes, worker_memory, worker_pids
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,6 @@ class HostProbe:
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._limit_bytes = limit_bytes
-        self._measured = Budgeted(_measure_workers, share=0.003, burst_s=0.05)
 
     def read(self, *, with_workers: bool = False, fresh: bool = False) -> HostReading:
         """Take a reading.
@@ -55,7 +50,7 @@ class HostProbe:
             fresh: Measure the workers now, which is slow, rather than estimate them.
         """
         machine, job, process = machine_memory(), job_memory(), rss_bytes()
-        workers = self._workers(fresh) if with_workers or self._limit_bytes else None
+        workers = _workers_bytes(fresh) if with_workers or self._limit_bytes else None
         used = machine.total_bytes - machine.available_bytes
         allowances = [Allowance("machine", used, machine.total_bytes)]
         if job is not None:
@@ -65,25 +60,14 @@ class HostProbe:
         kills = job.oom_kills if job else None
         return HostReading(tuple(allowances), process, workers, shared_memory(), kills)
 
-    def _workers(self, fresh: bool) -> int | None:
-        """The last measurement, plus what the workers' RSS, which is cheap, has gained since."""
-        pids = worker_pids()
-        if not pids:
-            return 0
-        measured_pids, private, resident = self._measured(fresh=fresh)
-        if measured_pids != pids:
-            _, private, resident = self._measured(fresh=True)
-        return None if private is None else max(private + _resident_bytes(pids) - resident, 0)
 
-
-def _measure_workers() -> tuple[list[int], int | None, int]:
-    pids = worker_pids()
-    return pids, private_bytes(pids), _resident_bytes(pids)
-
-
-def _resident_bytes(pids: list[int]) -> int:
-    total = 0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            total += psutil.Process(pid).memory_info().rss
-    return total
+def _workers_bytes(fresh: bool) -> int | None:
+    """The last measurement, plus what the workers' RSS, which is cheap, has gained since."""
+    pids, measured = worker_pids(), worker_memory(fresh=fresh)
+    if measured is not None and list(measured.pids) != pids:
+        measured = worker_memory(fresh=True)
+    if measured is None:
+        return 0
+    if measured.private_bytes is None:
+        return None
+    return max(measured.private_bytes + resident_bytes(measured.pids) - measured.resident_bytes, 0)

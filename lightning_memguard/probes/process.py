@@ -1,5 +1,6 @@
 """Reads this process and the machine that it runs on."""
 
+import mmap
 import os
 import shutil
 import sys
@@ -28,12 +29,18 @@ def rss_bytes() -> int:
     """The resident memory of this process. Cheap enough to read on every step."""
     if sys.platform != "linux":
         return int(psutil.Process().memory_info().rss)
+    return resident_and_shared_bytes()[0]
+
+
+def resident_and_shared_bytes(pid: int | None = None) -> tuple[int, int]:
+    """A process's RSS, and the part of it in files and shared memory. Linux only."""
     # psutil reads the same file, at several times the cost.
-    descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+    descriptor = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
     try:
-        return int(os.read(descriptor, 128).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        pages = os.read(descriptor, 128).split()
     finally:
         os.close(descriptor)
+    return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
 
 
 def open_descriptors(pid: int | None = None) -> int | None:

@@ -15,14 +15,14 @@ Columns = Mapping[str, float | None]
 
 def column_readers(device: torch.device) -> dict[str, Callable[[], Columns]]:
     """By what they read, functions that give some columns each, so that each can fail alone."""
-    # The slow ones follow every sample at first, and then as far as their share of time allows.
+    # The slow ones are read as often as their share of time allows.
     slow = partial(Budgeted[Columns], share=0.0002, burst_s=0.02)
     readers: dict[str, Callable[[], Columns]] = {
         "the process's memory": _process,
         "the workers' memory": _Workers(),
-        "the host's limit": slow(_host),
+        "the host's limit": slow(_host, min_age_s=1.0),
         "shared memory": _shared_memory,
-        "the open descriptors": slow(_descriptors),
+        "the open descriptors": slow(_descriptors, min_age_s=1.0),
     }
     if device.type != "cpu":
         readers["the device's allocator"] = partial(_device, device)

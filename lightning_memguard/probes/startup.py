@@ -25,7 +25,7 @@ class Startup:
         backend: What torch was built for: ``cuda``, ``hip``, ``xpu``, ``mps`` or ``cpu``.
         import_seconds: The time of ``import torch``.
         import_bytes: The resident memory that it added.
-        devices: The name, UUID (torch 2.5 and later) and bytes of ``cuda:0``, ``cuda:1``...
+        devices: The name, UUID and bytes of ``cuda:0``, ``cuda:1``...
         cuda_seconds: The time to the first tensor on ``cuda:0``.
         cuda_host_bytes: The resident memory that this added.
         cuda_device_bytes: What it added on the board, as NVML sees it.
@@ -93,7 +93,7 @@ def _measure() -> None:
         _tell(devices=[])
         return
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    _tell(devices=[(d.name, str(getattr(d, "uuid", "")) or None, d.total_memory) for d in found])
+    _tell(devices=[(d.name, str(d.uuid), d.total_memory) for d in found])
     torch.ones(1, device="cuda").item()
     _tell(cuda_seconds=time.perf_counter() - started, cuda_host_bytes=rss_bytes() - resident)
     after = _boards_used_bytes()

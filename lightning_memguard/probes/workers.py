@@ -5,6 +5,7 @@ The share (PSS) divides each page among the processes that map it, and private m
 shared pages out. For both the kernel walks the page tables, which is slow.
 """
 
+import contextlib
 import multiprocessing
 import re
 import time
@@ -27,12 +28,14 @@ class WorkerMemory:
         pids: The workers that were read. They may have ended since.
         share_bytes: The sum of their PSS. Only Linux has it.
         private_bytes: The sum of their USS.
+        resident_bytes: The sum of their RSS.
         time: When they were read, by ``time.monotonic``. It tells a new reading from a repeat.
     """
 
     pids: tuple[int, ...]
     share_bytes: int | None
     private_bytes: int | None
+    resident_bytes: int
     time: float
 
 
@@ -48,14 +51,13 @@ def worker_pids() -> list[int]:
     )
 
 
-def share_bytes(pids: Iterable[int]) -> int | None:
-    """The sum of the processes' PSS. Slow: prefer ``worker_memory``."""
-    return _read(pids).share_bytes
-
-
-def private_bytes(pids: Iterable[int]) -> int | None:
-    """The sum of the processes' USS. Slow: prefer ``worker_memory``."""
-    return _read(pids).private_bytes
+def resident_bytes(pids: Iterable[int]) -> int:
+    """The sum of the processes' RSS. It is too high, but cheap, and shows what they gain."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
 
 
 def worker_memory(*, fresh: bool = False) -> WorkerMemory | None:
@@ -80,9 +82,11 @@ def _read(pids: Iterable[int]) -> WorkerMemory:
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
-            return WorkerMemory(pids, None, None, time.monotonic())
+            return WorkerMemory(pids, None, None, 0, time.monotonic())
     share = sum(reading.pss for reading in readings) if psutil.LINUX else None
-    return WorkerMemory(pids, share, sum(reading.uss for reading in readings), time.monotonic())
+    private = sum(reading.uss for reading in readings)
+    resident = sum(reading.rss for reading in readings)
+    return WorkerMemory(pids, share, private, resident, time.monotonic())
 
 
 _shared_reading = Budgeted(lambda: _read(worker_pids()), share=0.002, burst_s=0.02, min_age_s=0.05)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.announce import from_rank_zero
+from lightning_memguard._compat.store import from_rank_zero
+from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.events import Event, EventKind
 from lightning_memguard.probes.sampler import Columns, column_readers
 from lightning_memguard.reporting.dashboards import Outbox, log_events
@@ -121,7 +122,7 @@ class Recorder:
             return action(*args)
         except Exception as error:
             # torch raises this from a signal handler, wherever the main thread happens to be.
-            if self.running and str(error).startswith("DataLoader worker (pid"):
+            if self.running and is_worker_death(error):
                 raise
             if task not in self.failures:
                 self.failures.add(task)

@@ -18,12 +18,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memguard import StallWatchdog
-from lightning_memguard.callbacks import stall_watch
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.diagnosis import stall
 from lightning_memguard.probes import worker_stacks
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.worker_stacks import WorkerStack, WorkerStacks
+from lightning_memguard.watching import stall_watch
 from tests.host.data import Hang, Rows, Stream, reseed
 from tests.host.tools import Model, OnStall, OtherModel, Validated, examine_only_while, kinds
 from tests.support.isolation import Isolated
@@ -323,6 +323,55 @@ def test_the_default_is_patient_with_what_is_slow_by_nature(tmp_path):
         **{"compile": 60, "checkpoint": 60},
     }
     assert stall.default_patience_s([], steady=True, longest_pause_s=400) == 1200
+
+
+def test_places_are_told_through_the_sanity_check_validation_and_a_resume(tmp_path):
+    def places(**fit):
+        watchdog, seen = StallWatchdog(), []
+
+        def note(*_):
+            watch = watchdog._watch
+            seen.append(watch._standing(watch._mark, []).place.removesuffix(" of epoch 0"))
+
+        def save(trainer, *_):
+            if trainer.global_step == 3 and not fit:
+                trainer.save_checkpoint(tmp_path / "middle.ckpt")
+
+        loader, model = DataLoader(Rows(4)), Validated(note)
+        model.train_dataloader = lambda: note() or loader
+        model.val_dataloader = lambda: DataLoader(Rows(1))
+        model.on_validation_model_eval = note
+        saver = pl.callbacks.LambdaCallback(on_train_batch_end=save)
+        quiet_trainer(watchdog, saver, val_check_interval=2, num_sanity_val_steps=1).fit(
+            model, **fit
+        )
+        return seen
+
+    between, validation = "between the loops", "in validation batch 0"
+    assert places() == [
+        *[between, "in sanity-check batch 0", between],
+        *["in training batch 0", "in training batch 1", between, validation],
+        *["in training batch 2", "in training batch 3", between, validation],
+    ]
+    resumed = places(ckpt_path=tmp_path / "middle.ckpt")
+    assert [resumed[0], *resumed[-3:]] == [between, "in training batch 3", between, validation]
+
+
+def test_every_batch_is_progress_after_a_tuner_has_wound_the_counts_back():
+    class EachEpoch(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, pl_module):
+            self.lr_find(trainer, pl_module)
+            marks.clear()
+
+    watchdog, marks = StallWatchdog(), []
+    model = Model(lambda _: marks.append(watchdog._watch._mark))
+    finder = EachEpoch(num_training_steps=5, update_attr=False)
+    quiet_trainer(watchdog, finder).fit(model, DataLoader(Rows()))
+    assert len(set(marks)) == len(marks) >= 2
+    assert {mark.edge for mark in marks} == {"in"}
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import random
 import signal
@@ -6,6 +7,7 @@ import time
 
 import lightning.pytorch as pl
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -13,11 +15,11 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_memguard import HostGuard, explain
-from lightning_memguard.callbacks import host_watch
 from lightning_memguard.probes import host
 from lightning_memguard.probes.process import SharedMemory
-from lightning_memguard.probes.workers import worker_pids
+from lightning_memguard.probes.workers import worker_memory, worker_pids
 from lightning_memguard.units import MIB
+from lightning_memguard.watching import host_watch
 from tests.host.data import Rows, Stream, end_by
 from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup
 from tests.support.isolation import run_isolated
@@ -29,9 +31,17 @@ pytestmark = [
 ]
 
 
+def set_private_memory(monkeypatch, bytes_of):
+    def measured(*, fresh):
+        memory = worker_memory(fresh=fresh)
+        return memory and dataclasses.replace(memory, private_bytes=bytes_of(memory.pids))
+
+    monkeypatch.setattr(host, "worker_memory", measured)
+
+
 @pytest.fixture
 def _heavy_workers(monkeypatch):
-    monkeypatch.setattr(host, "private_bytes", lambda pids: 4000 * MIB * len(pids))
+    set_private_memory(monkeypatch, lambda pids: 4000 * MIB * len(pids))
 
 
 class Lazy:
@@ -151,8 +161,8 @@ def test_some_loaders_only_get_advice(loader, options, words):
 
 
 def test_light_workers_are_left_alone(monkeypatch):
-    monkeypatch.setattr(host, "private_bytes", lambda pids: MIB)
-    monkeypatch.setattr(host, "_resident_bytes", lambda pids: 0)
+    set_private_memory(monkeypatch, lambda pids: MIB)
+    monkeypatch.setattr(host, "resident_bytes", lambda pids: worker_memory().resident_bytes)
     guard = HostGuard(limit=1)
     quiet_trainer(guard, max_epochs=2).fit(Model(), DataLoader(Rows(), num_workers=2))
     assert kinds(guard) == ["host_pressure"]
@@ -213,7 +223,7 @@ def test_a_death_is_explained_wherever_the_signal_handler_raises(during, monkeyp
     def kill_and_wait(*_):
         set_cgroup(monkeypatch, 100, oom_kills=1)
         (pid,) = set(worker_pids()) - others
-        host.psutil.Process(pid).kill()
+        psutil.Process(pid).kill()
         time.sleep(60)
 
     def each(model):
@@ -229,6 +239,19 @@ def test_a_death_is_explained_wherever_the_signal_handler_raises(during, monkeyp
     with pytest.raises(RuntimeError, match="cgroup counted a kill"):
         quiet_trainer(guard).fit(Model(each), DataLoader(Rows(), num_workers=1))
     assert kinds(guard) == ["worker_died"]
+
+
+def lose_a_worker_in_a_launched_rank():
+    _MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.05,)
+    rows = Rows(at=0, call=functools.partial(end_by, 9))
+    loader = DataLoader(rows, num_workers=1, multiprocessing_context="fork")
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException) as caught:
+        quiet_trainer(HostGuard(), strategy="ddp_fork", devices=1).fit(Model(), loader)
+    return str(caught.value)
+
+
+def test_a_death_is_explained_in_a_launched_rank():
+    assert "Last readings" in run_isolated(lose_a_worker_in_a_launched_rank)
 
 
 def test_other_errors_are_left_as_they_are():

@@ -7,10 +7,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector
-from lightning_memguard.callbacks import _leak_scene
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import MIB
+from lightning_memguard.watching import leak_scene
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -90,12 +90,23 @@ def test_growth_that_lasts_to_the_end_of_a_short_run_is_reported():
 
 
 def test_a_failing_probe_gives_one_notice_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr(_leak_scene, "anonymous_bytes", lambda: 1 / 0)
+    monkeypatch.setattr(leak_scene, "anonymous_bytes", lambda: 1 / 0)
     detector = LeakDetector()
     assert fit(detector, batches=8) == fit(batches=8)
     (event,) = detector.events
     assert event.kind == "notice"
     assert "ZeroDivisionError" in event.message
+
+
+def test_the_death_of_a_worker_is_not_taken_for_a_failing_probe(monkeypatch):
+    def interrupted():
+        raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
+
+    monkeypatch.setattr(leak_scene, "anonymous_bytes", interrupted)
+    detector = LeakDetector()
+    with pytest.raises(RuntimeError, match="killed by signal"):
+        fit(detector, batches=8)
+    assert detector.events == []
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import os
 
-import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.loggers import CSVLogger
@@ -80,8 +79,6 @@ def sharded_fit(root):
 
 
 def test_a_sharded_model_counts_this_ranks_shard(tmp_path):
-    if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
-        pytest.skip("FSDP2 is public from torch 2.6")
     for peaks, events in run_ranks(sharded_fit, tmp_path):
         assert events == []
         assert peaks["parameters_mib"] * MIB == peaks["gradients_mib"] * MIB == 40

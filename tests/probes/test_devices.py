@@ -127,10 +127,10 @@ def test_xpu_and_mps_give_what_they_have(monkeypatch):
     }
 
 
-def test_an_old_torch_knows_no_fraction(monkeypatch):
-    fake_backend(monkeypatch, torch.cuda, STATS)
-    monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")
-    assert device_memory(CUDA).limit_bytes == 8000 * MIB
+def test_an_old_xpu_backend_knows_no_fraction(monkeypatch):
+    fake_backend(monkeypatch, torch.xpu, STATS)
+    monkeypatch.delattr(torch.xpu, "get_per_process_memory_fraction")
+    assert device_memory(torch.device("xpu", 0)).limit_bytes == 8000 * MIB
 
 
 def test_a_cpu_and_a_device_that_is_not_started_give_nothing(monkeypatch):

@@ -32,7 +32,7 @@ def test_descriptors_are_counted_against_the_soft_limit():
 def test_a_process_that_is_gone_has_no_descriptors_and_no_memory():
     gone = 2**22 + 1  # Above the largest pid that Linux gives.
     assert process.open_descriptors(gone) is None
-    assert workers.private_bytes([gone]) == 0
+    assert workers._read([gone]).private_bytes == workers.resident_bytes([gone]) == 0
 
 
 def test_shared_memory_is_that_of_dev_shm(monkeypatch):

@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat import peers
+from lightning_memguard._compat import store
+from lightning_memguard._compat.steps import optimizer_steps
 from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
-from lightning_memguard.callbacks.host_loaders import Queues, Reducer
 from lightning_memguard.diagnosis import host_messages
 from lightning_memguard.diagnosis.pressure import (
     LONGEST_PAUSE_S,
@@ -20,6 +20,8 @@ from lightning_memguard.diagnosis.pressure import (
 from lightning_memguard.events import EventKind
 from lightning_memguard.probes.host import HostProbe, HostReading
 from lightning_memguard.recovery.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.reporting.errors import attach
+from lightning_memguard.watching.host_loaders import Queues, Reducer
 
 _CHECKPOINT = "host_pressure"
 _HORIZON_BATCHES = 4
@@ -51,7 +53,7 @@ class HostWatch:
         self.last: HostReading | None = None
         with self._contained():
             # Lightning's barrier after `setup` keeps this apart from any rank's claim.
-            peers.release(_CHECKPOINT)
+            store.release(_CHECKPOINT)
             self._read()
         self._first = self.last
         self._queues = Queues(self.last.shared if self.last else None)
@@ -65,7 +67,7 @@ class HostWatch:
         self._next_look = 0.0
 
     def start_training(self) -> None:
-        self._global_step = self._trainer.global_step
+        self._global_step = optimizer_steps(self._trainer)
         self.look_soon()
 
     def after_batch(self, batch: object, dataloader_idx: int) -> None:
@@ -78,7 +80,7 @@ class HostWatch:
                 self._look()
 
     def after_training_batch(self, batch: object) -> None:
-        step = self._trainer.global_step
+        step = optimizer_steps(self._trainer)
         self._at_optimizer_step, self._global_step = step != self._global_step, step
         self.after_batch(batch, 0)
         if self._owes_checkpoint and self._at_optimizer_step:
@@ -111,8 +113,7 @@ class HostWatch:
         with self._contained():
             killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
             text = host_messages.describe_death(worker_exit_code(death), last, age_s, killed)
-            # In the message rather than a note: Python 3.10 has none, and logs often drop them.
-            death.args = (f"{death}\n[memguard] {text}",)
+            attach(death, text)
             self._emit("worker_died", text)
 
     def close(self) -> None:
@@ -182,14 +183,14 @@ class HostWatch:
         if self._owes_checkpoint:
             return "A checkpoint follows at the next optimizer step."
         # Ranks that share a limit reach it together, and writing takes memory too.
-        if not peers.claim(_CHECKPOINT):
+        if not store.claim(_CHECKPOINT):
             return "Another rank has taken on the checkpoint; its event has the path."
         try:
             return f"Saved a checkpoint to {save_checkpoint(self._trainer, _CHECKPOINT)}"
         except Exception as error:
             if is_worker_death(error):
                 raise
-            peers.release(_CHECKPOINT)
+            store.release(_CHECKPOINT)
             return f"The checkpoint could not be saved: {error!r}"
 
     def _stop_if_alarmed(self) -> None:

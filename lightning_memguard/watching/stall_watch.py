@@ -9,13 +9,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import psutil
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat import frames, peers
+from lightning_memguard._compat import frames, store
 from lightning_memguard._compat.frames import Stack
+from lightning_memguard._compat.progress import BatchCounter, Batches
 from lightning_memguard.diagnosis import stall
 from lightning_memguard.diagnosis.stall import Stall, Standing
 from lightning_memguard.events import EventKind
@@ -41,8 +42,22 @@ _STAGES = {
 }
 
 
+class _Mark(NamedTuple):
+    """Where the run is. Any change is progress.
+
+    Attributes:
+        edge: Its place among the batches.
+        counter: A new one at each boundary of a loop.
+        batches: Those since that boundary.
+    """
+
+    edge: Edge
+    counter: BatchCounter | None = None
+    batches: Batches = Batches()
+
+
 class StallWatch:
-    """Reports when the marks that the hooks leave stop changing."""
+    """Reports when no batch or loop starts or ends. It reads batches from Lightning's counts."""
 
     def __init__(
         self,
@@ -56,14 +71,13 @@ class StallWatch:
         self._timeout_s, self._aborts = timeout_s, abort
         self._distributed = trainer.world_size > 1
         self._main = threading.get_ident()
-        self._batches_in_loop = self._training_batches = 0
         self._ended: list[tuple[int, int]] = []
         self._longest_pause_s = self._not_before_s = 0.0
         self._posted = Standing()
-        # A new tuple for every mark, so that its identity shows progress.
-        self._mark: tuple[Edge, int] = ("set-up", 0)
-        if trainer.state.fn != "fit":
-            self.boundary()  # No later hook comes before the workers start.
+        self._since_boundary: BatchCounter | None = None
+        self._since_epoch_start: BatchCounter | None = None
+        # In the other calls, no later hook comes before the workers start.
+        self._is_set_up = trainer.state.fn != "fit"
         self._stacks: WorkerStacks | None = None
         try:
             self._stacks = WorkerStacks()
@@ -78,33 +92,44 @@ class StallWatch:
         """A copy of the callback is part of no run."""
         return type(None), ()
 
+    def end_set_up(self) -> None:
+        self._is_set_up = True
+
     def boundary(self) -> None:
-        self._batches_in_loop = 0
-        self._mark = ("boundary", self._batches_in_loop)
+        self._since_boundary = BatchCounter(self._trainer)
 
-    def start_batch(self, batch_idx: int) -> None:
-        self._mark = ("in", batch_idx)
-
-    def end_batch(self, batch_idx: int) -> None:
-        self._batches_in_loop += 1
-        self._mark = ("after", batch_idx)
-
-    def start_training_batch(self, batch_idx: int) -> None:
-        self._training_batches = batch_idx + 1
-        self._mark = ("in", batch_idx)
+    def start_epoch(self) -> None:
+        self._since_boundary = self._since_epoch_start = BatchCounter(self._trainer)
 
     def end_epoch(self) -> None:
         self.boundary()
-        if self._distributed and self._training_batches:
+        if self._distributed and (batches := self._training_batches):
             # Uneven ranks drift apart for many epochs before one hangs, so the first is kept.
-            ended = (self._trainer.current_epoch, self._training_batches)
+            ended = (self._trainer.current_epoch, batches)
             self._ended = [*self._ended[:1], *self._ended[1:][-2:], ended]
             self._post(Standing(ended=self._ended))
-        self._training_batches = 0
+        self._since_epoch_start = None
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join(3 * _BLOCKED_S)
+
+    @property
+    def _mark(self) -> _Mark:
+        counter = self._since_boundary
+        if counter is None:
+            return _Mark("boundary" if self._is_set_up else "set-up")
+        batches = counter.running()
+        if batches.begun > batches.ended:
+            return _Mark("in", counter, batches)
+        return _Mark("after" if batches.begun > 0 else "boundary", counter, batches)
+
+    @property
+    def _training_batches(self) -> int:
+        """How many of this epoch have begun."""
+        counter = self._since_epoch_start
+        batches = counter.training() if counter else Batches()
+        return batches.number if batches.begun > 0 else 0
 
     def _run(self) -> None:
         try:
@@ -125,9 +150,9 @@ class StallWatch:
             now = time.monotonic()
             # A longer gap means that the whole process was suspended, which is no stall.
             elapsed_s, ticked = min(now - ticked, tick_s + 1), now
-            if self._mark is not mark:
+            if (latest := self._mark) != mark:
                 self._longest_pause_s = max(self._longest_pause_s, idle_s)
-                mark, idle_s, reported, self._not_before_s = self._mark, 0.0, False, 0.0
+                mark, idle_s, reported, self._not_before_s = latest, 0.0, False, 0.0
                 self._tell_ranks(Standing(ended=self._ended))
             else:
                 idle_s += elapsed_s
@@ -138,7 +163,7 @@ class StallWatch:
                 pruned = now
                 self._stacks.prune()
 
-    def _examine(self, mark: tuple[Edge, int], idle_s: float) -> bool:
+    def _examine(self, mark: _Mark, idle_s: float) -> bool:
         """Report a stall if the pause is one. Returns whether it was."""
         stack = _stack_of(self._main)
         if frames.is_in_debugger(stack):
@@ -158,15 +183,15 @@ class StallWatch:
         workers = self._stacks.collect() if self._stacks and own.wait == "data" else []
         seen = Stall(idle_s, own, stack, workers, ranks, shared_memory(), "cv2" in sys.modules)
         message = stall.describe_stall(seen)
-        if self._aborts and self._mark is mark and not self._closed.is_set():
+        if self._aborts and self._mark == mark and not self._closed.is_set():
             self._abort(message)
         self._emit("stall", message)
         return True
 
-    def _standing(self, mark: tuple[Edge, int], stack: Stack) -> Standing:
-        trainer, (edge, batch_idx) = self._trainer, mark
+    def _standing(self, mark: _Mark, stack: Stack) -> Standing:
+        trainer, edge = self._trainer, mark.edge
         wait = stall.what_waits(stack, in_batch=edge == "in", distributed=self._distributed)
-        steady = self._batches_in_loop > 0 and (edge == "in" or wait == "data")
+        steady = mark.batches.ended > 0 and (edge == "in" or wait == "data")
         patience_s = stall.default_patience_s(
             stack, steady=steady, longest_pause_s=self._longest_pause_s
         )
@@ -180,7 +205,7 @@ class StallWatch:
             which = "next" if trainer.training and self._training_batches else "first"
             place = f"before the {which} {stage} batch" if wait == "data" else "between the loops"
         else:
-            place = f"{edge} {stage} batch {batch_idx}"
+            place = f"{edge} {stage} batch {mark.batches.number - 1}"
         running = None
         if trainer.state.fn == "fit" and edge != "set-up":
             place += f" of epoch {trainer.current_epoch}"
@@ -193,7 +218,7 @@ class StallWatch:
     def _post(self, standing: Standing) -> None:
         self._posted = standing
         if self._distributed:
-            peers.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(standing)))
+            store.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(standing)))
 
     def _tell_ranks(self, standing: Standing) -> None:
         if self._distributed and standing != self._posted:
@@ -202,7 +227,7 @@ class StallWatch:
     def _ask_ranks(self) -> dict[int, Standing]:
         if not self._distributed:
             return {}
-        posts = _unless_blocked(lambda: peers.read_posts(_TOPIC, self._trainer.world_size))
+        posts = _unless_blocked(lambda: store.read_posts(_TOPIC, self._trainer.world_size))
         return {rank: Standing(**json.loads(post)) for rank, post in enumerate(posts or [])}
 
     def _abort(self, message: str) -> None:

@@ -1,13 +1,13 @@
 """Answers the leak hunt's questions about a running Trainer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.running_loop import logged_metrics, running_loaders
-from lightning_memguard.callbacks.base import guards_of
 from lightning_memguard.diagnosis import bytecode, holders, objects
 from lightning_memguard.diagnosis.holders import Holder, Look
 from lightning_memguard.diagnosis.leak_text import Resource, Room
@@ -16,7 +16,6 @@ from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes
 from lightning_memguard.probes.workers import worker_memory
-from lightning_memguard.units import MIB
 
 
 @dataclass
@@ -33,6 +32,7 @@ class TrainerScene:
         previous_epoch_start: The same for the epoch before.
         done: The batches so far in this stage's epoch.
         ending: Whether training is over.
+        host_limits: Gives the limits in bytes that the user set on this process and its workers.
     """
 
     trainer: Trainer
@@ -44,6 +44,7 @@ class TrainerScene:
     previous_epoch_start: int
     done: int
     ending: bool
+    host_limits: Callable[[], list[float]]
 
     def read(self, resource: Resource) -> float | None:
         """How much is in use; for ``free_heap``, with what is freed but still resident."""
@@ -139,11 +140,10 @@ class TrainerScene:
         rooms = [Room(machine.total_bytes, machine.available_bytes)]
         if (job := job_memory()) is not None:
             rooms.append(Room(job.limit_bytes, job.limit_bytes - job.used_bytes))
-        for guard in guards_of(self.trainer):
-            if limit := guard._gauges().get("host_limit_mib", 0) * MIB:
-                workers = worker_memory()
-                used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
-                rooms.append(Room(limit, limit - used))
+        for limit in self.host_limits():
+            workers = worker_memory()
+            used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
+            rooms.append(Room(limit, limit - used))
         return min(rooms, key=lambda room: room.free)
 
     def _epoch_length(self) -> float:

@@ -1,0 +1,59 @@
+"""Reads Lightning's own counts of batches, which takes no hook and works from any thread."""
+
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+
+class Batches(NamedTuple):
+    """What one loop has done since a ``BatchCounter`` was made.
+
+    The counts are negative once Lightning winds its own back, after the sanity check or a tuner.
+
+    Attributes:
+        begun: The batches that it has fetched and started.
+        ended: Those whose step has returned.
+        number: Which batch of its epoch it began last, from 1 on and over all its loaders.
+    """
+
+    begun: int = 0
+    ended: int = 0
+    number: int = 0
+
+
+class BatchCounter:
+    """Counts from now on. Restoring a checkpoint moves Lightning's counts, so make it after."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        fit = trainer.fit_loop.epoch_loop
+        loops: tuple[Any, ...] = (
+            fit,
+            fit.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+            trainer.predict_loop,
+        )
+        self._before = {loop: _totals(loop) for loop in loops}
+
+    def training(self) -> Batches:
+        """The batches of the training loop."""
+        return self._since(self._trainer.fit_loop.epoch_loop)
+
+    def running(self) -> Batches:
+        """The batches of the loop that is running."""
+        loop = self._trainer._active_loop
+        return self.training() if loop is self._trainer.fit_loop else self._since(loop)
+
+    def _since(self, loop: Any) -> Batches:
+        if loop not in self._before:
+            return Batches()
+        (begun, ended), (begun_before, ended_before) = _totals(loop), self._before[loop]
+        return Batches(
+            begun - begun_before, ended - ended_before, loop.batch_progress.current.ready
+        )
+
+
+def _totals(loop: Any) -> tuple[int, int]:
+    total = loop.batch_progress.total
+    return total.ready, total.processed

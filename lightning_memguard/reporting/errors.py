@@ -1,0 +1,11 @@
+"""Adds an explanation to the error that the user will see."""
+
+
+def attach(error: BaseException, text: str) -> None:
+    """Add to an error's message, and keep its type."""
+    first = error.args[0] if error.args else ""
+    # In the message rather than a note: Python 3.10 has none, and logs often drop them.
+    if isinstance(first, str) and str(error) == first:
+        error.args = (f"{first}\n\n[memguard] {text}".lstrip(),)
+    elif hasattr(error, "add_note"):
+        error.add_note(f"[memguard] {text}")
