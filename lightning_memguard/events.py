@@ -8,6 +8,8 @@ from typing import Literal
 EventKind = Literal[
     "oom_recovered",
     "inexact_split",
+    "unverified_split",
+    "random_split",
     "recompute_enabled",
     "amp_enabled",
     "oom_fatal",

@@ -1,6 +1,7 @@
 """Intercepts ``self.log`` where its values reach Lightning's running sums."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,11 +42,16 @@ class LogCall:
         return bool(self.metric is None and meta.on_step and meta.sync.should)
 
 
+def running_sums(trainer: Trainer) -> Any:
+    """Where the running loop collects what is logged. Prediction has no such place."""
+    return trainer._results
+
+
 class LogTap:
     """While active, records the calls of ``self.log`` so that they can be undone or merged.
 
     Args:
-        trainer: A Trainer in a step.
+        results: What ``running_sums`` gave for the step's loop.
         hold: Whether to hold the calls back from Lightning.
 
     Attributes:
@@ -53,15 +59,16 @@ class LogTap:
         is_torn: Whether a call has failed around its collective.
     """
 
-    def __init__(self, trainer: Trainer, *, hold: bool) -> None:
-        self._results: Any = trainer._results
+    is_torn = False
+    _registered: Sequence[str] = ()
+    _standing: Sequence[tuple[str, Any, dict[str, Any]]] = ()
+
+    def __init__(self, results: Any, *, hold: bool) -> None:
+        self._results = results
         self._hold = hold
         self._known = 0 if self._results is None else len(self._results)
-        self._registered: list[str] = []
         self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
-        self._standing: list[tuple[str, Any, dict[str, Any]]] = []
         self.calls: list[LogCall] = []
-        self.is_torn = False
 
     def __enter__(self) -> "LogTap":
         if self._results is not None:

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 
 def version_of(array: Any) -> int | None:
-    """How often a tensor was edited in place. NumPy arrays and inference tensors do not count."""
-    if not isinstance(array, Tensor) or is_lazy(array) or array.is_inference():
+    """How often a tensor was edited in place. Arrays, inference and lazy tensors cannot say."""
+    try:
+        version: int = array._version
+    except (AttributeError, RuntimeError, ValueError):
         return None
-    return array._version
+    return version
 
 
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:

@@ -14,10 +14,11 @@ from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.checkpoint import batches_done
-from lightning_memguard.recovery.giving_up import Scene, attach, give_account, silence_checkpoints
+from lightning_memguard.recovery.giving_up import Scene, give_account, silence_checkpoints
 from lightning_memguard.recovery.run import Options
 from lightning_memguard.recovery.session import Session
 from lightning_memguard.recovery.state import RecoveryState
+from lightning_memguard.reporting.errors import attach
 
 
 class OOMRecovery(GuardCallback):

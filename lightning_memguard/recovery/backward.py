@@ -1,6 +1,7 @@
 """Builds one batch's gradient from any number of attempts, and fires its hooks once."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -11,30 +12,46 @@ from lightning_memguard._compat.seams import TrainingParts
 from lightning_memguard.recovery.collectives import no_collectives
 from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
 
+_PARAMS = itemgetter("params")
+
+
+def _clears_as_usual(module: LightningModule, optimizer: Optimizer) -> bool:
+    """Whether neither the module nor the optimizer has its own way to clear gradients."""
+    own = type(module).optimizer_zero_grad.__module__.endswith("core.module")
+    return own and type(optimizer).zero_grad is Optimizer.zero_grad
+
 
 class Parameters:
     """The module's parameters and the optimizer's. Listing them at each step would be slow.
 
     Attributes:
+        all: The list, as of the last call of ``current``.
+        cleared: The ledger of a window's first batch, if ``zero_grad`` surely leaves no gradient.
         hooks: A ledger that counts every backward pass, where version counters cannot.
     """
 
     def __init__(self, module: LightningModule, needs_hooks: bool) -> None:
         self._module, self._needs_hooks = module, needs_hooks
         self._optimized = -1
-        self._all: list[Tensor] = []
+        self.all: list[Tensor] = []
+        self.cleared: VersionLedger | None = None
         self.hooks: HookLedger | None = None
 
     def current(self, optimizer: Optimizer, *, refresh: bool) -> list[Tensor]:
         """The list. It is made anew on request, and when the optimizer has gained parameters."""
         groups = optimizer.param_groups
-        optimized = sum([len(group["params"]) for group in groups])
+        optimized = sum(map(len, map(_PARAMS, groups)))
         if refresh or optimized != self._optimized:
             listed = [*self._module.parameters(), *(p for group in groups for p in group["params"])]
-            self._optimized, self._all = optimized, list(dict.fromkeys(listed))
+            self._optimized, self.all = optimized, list(dict.fromkeys(listed))
+            others = set(self.all) - {p for group in groups for p in group["params"]}
+            is_sure = _clears_as_usual(self._module, optimizer) and not any(
+                p.requires_grad for p in others
+            )
+            self.cleared = VersionLedger(self.all, empty=True) if is_sure else None
             self.close()
-            self.hooks = HookLedger(self._all) if self._needs_hooks else None
-        return self._all
+            self.hooks = HookLedger(self.all) if self._needs_hooks else None
+        return self.all
 
     def close(self) -> None:
         """Remove the hooks."""
@@ -56,20 +73,21 @@ class Backward:
         last_loss: The loss of the last piece that has had a backward pass.
     """
 
+    is_announced = before_logs = False
+    last_loss: Tensor | None = None
+    visited: Counts | None = None
+    _piece: Counts | None = None
+    _versions: VersionLedger | None = None
+
     def __init__(
-        self, parts: TrainingParts, optimizer: Optimizer, batch_idx: int, parameters: list[Tensor]
+        self, parts: TrainingParts, optimizer: Optimizer, batch_idx: int, listed: Parameters
     ) -> None:
-        self._parts, self._optimizer = parts, optimizer
+        self._parts, self._optimizer, self._listed = parts, optimizer, listed
         self._zero_grad = parts.zero_grad(batch_idx, optimizer)
         self._whole = parts.backward(optimizer)
-        self._versions: VersionLedger | None = None
-        self._piece = Counts()
-        self.parameters: Sequence[Tensor] = parameters
+        self.parameters: Sequence[Tensor] = listed.all
         self.starts_window = self._zero_grad is not None
         self.is_enabled = self._whole is not None
-        self.is_announced = self.before_logs = False
-        self.visited = Counts()
-        self.last_loss: Tensor | None = None
 
     def clear_once(self) -> None:
         """Clear the gradients if this batch starts a window: after a forward, as in Lightning."""
@@ -85,7 +103,9 @@ class Backward:
         """Run Lightning's own backward pass, and with ``mark`` be ready to say how far it came."""
         if self._whole is None:
             return
-        if mark and (self.starts_window or not loss.requires_grad):
+        if mark and self.starts_window and self._listed.cleared is not None:
+            self._versions = self._listed.cleared
+        elif mark and (self.starts_window or not loss.requires_grad):
             self._mark()
         elif mark:
             # As late as can be, since `on_before_backward` may edit the earlier gradients.
@@ -106,8 +126,7 @@ class Backward:
     def is_fresh(self, module: LightningModule) -> bool:
         """Whether the gradients will hold nothing but what the pieces add from now on."""
         cleared: set[Tensor] = set()
-        is_standard = type(module).optimizer_zero_grad.__module__.endswith("core.module")
-        if self._zero_grad is not None and is_standard:
+        if self._zero_grad is not None and _clears_as_usual(module, self._optimizer):
             cleared = {p for group in self._optimizer.param_groups for p in group["params"]}
         return all(p.grad is None or p in cleared for p in self.parameters)
 
@@ -125,10 +144,10 @@ class Backward:
                 self._parts.bare_backward(weighted, self._optimizer)
         finally:
             ledger.close()
-            self.visited.update(ledger.visited)
+            self.visited = (self.visited or Counts()) + ledger.visited
         self.last_loss = loss.detach()
 
     def received_from_piece(self) -> Counts:
         """What the last ``piece`` added. It is reported once."""
-        received, self._piece = self._piece, Counts()
-        return received
+        received, self._piece = self._piece, None
+        return received or Counts()

@@ -12,8 +12,7 @@ from lightning_memguard.recovery.tree import children, leaves, map_leaves, rebui
 
 Array = Tensor | np.ndarray
 
-# Copying this many elements takes about as long as the call itself.
-_ALWAYS_COPIED_ELEMENTS = 16_384
+_SMALL_ELEMENTS = 65_536
 _OPAQUE_DEPTH = 3
 _LONG_LIST = 32
 
@@ -78,7 +77,8 @@ class KeptBatch:
 
     Args:
         batch: The batch that the step is about to get.
-        copy_large: Whether to copy large tensors too. Without it they are only watched.
+        copy: Whether to copy its tensors. Without it they are only watched, except for the small
+            ones that have no version counter.
 
     Attributes:
         original: The containers' copy, with the tensors or their copies.
@@ -86,12 +86,12 @@ class KeptBatch:
         shape: The shape of the largest tensor, if there is one.
     """
 
-    def __init__(self, batch: Any, copy_large: bool) -> None:
-        self.cost = 0
-        self.shape: tuple[int, ...] = ()
-        self._largest = 0
-        self._copy_large = copy_large
-        self._large: list[tuple[Array, int | None, Array]] = []
+    cost = _largest = 0
+    shape: tuple[int, ...] = ()
+
+    def __init__(self, batch: Any, copy: bool) -> None:
+        self._copies = copy
+        self._arrays: list[tuple[Array, int | None, Array]] = []
         self.original = self._keep(batch)
         self.cost = self.cost or 1
 
@@ -99,43 +99,44 @@ class KeptBatch:
         kind = type(node)
         if kind is list or kind is tuple:
             if len(node) < _LONG_LIST or not (width := _plain_width(node)):
-                return kind([self._keep(item) for item in node])
+                return kind(map(self._keep, node))
             self.cost += width * len(node)
             return kind(node)
-        if kind is Tensor or (items := children(node)) is None:
-            return self._keep_leaf(node)
-        return rebuild(node, {key: self._keep(item) for key, item in items.items()})
-
-    def _keep_leaf(self, leaf: Any) -> Any:
-        size = elements(leaf)
+        if kind is Tensor:
+            size = node.numel()
+        elif isinstance(node, Array):
+            size = elements(node)
+        elif (items := children(node)) is not None:
+            return rebuild(node, {key: self._keep(item) for key, item in items.items()})
+        else:
+            self.cost += elements(node)
+            self._arrays += [(array, version_of(array), array) for array in arrays_within(node)]
+            return node
         self.cost += size
-        if not isinstance(leaf, Array):
-            self._large += [(array, version_of(array), array) for array in arrays_within(leaf)]
-            return leaf
-        if size > self._largest and not getattr(leaf, "is_nested", False):
-            self._largest, self.shape = size, leaf.shape
-        if size <= _ALWAYS_COPIED_ELEMENTS:
-            return _copy(leaf)
-        kept = _copy(leaf) if self._copy_large else leaf
-        self._large.append((leaf, version_of(leaf), kept))
+        if size > self._largest and not getattr(node, "is_nested", False):
+            self._largest, self.shape = size, node.shape
+        version = version_of(node)
+        wanted = self._copies or (version is None and size <= _SMALL_ELEMENTS)
+        kept = _copy(node) if wanted else node
+        self._arrays.append((node, version, kept))
         return kept
 
     def is_lost(self) -> bool:
         """Whether the step has edited a tensor of which there is no copy."""
         return any(
-            kept is live and version_of(live) != version for live, version, kept in self._large
+            kept is live and version_of(live) != version for live, version, kept in self._arrays
         )
 
     def was_edited(self, compare: bool) -> bool:
-        """Whether the step has edited a large tensor.
+        """Whether the step has edited a tensor.
 
         Args:
             compare: Also compare values, which shows the edits that no version counter sees.
         """
-        return any(
-            version_of(live) != version or (compare and _differs(live, kept))
-            for live, version, kept in self._large
-        )
+        for live, version, kept in self._arrays:
+            if version_of(live) != version or (compare and _differs(live, kept)):
+                return True
+        return False
 
 
 def _differs(live: Array, kept: Array) -> bool:

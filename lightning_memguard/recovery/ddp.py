@@ -6,6 +6,7 @@ once, in the same order, and nothing else. The others wait for it in their next 
 """
 
 from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 
 import torch
@@ -79,7 +80,7 @@ class Ranks:
         if self._static_visits is None and self._wrapper is not None and self._wrapper.static_graph:
             self._static_visits = visited.copy()
 
-    def check_place(self, places: set[str], recording: bool) -> None:
+    def check_place(self, places: AbstractSet[str], recording: bool) -> None:
         """Refuse the failures after which it is unknown what the other ranks have seen."""
         if self._wrapper is None:
             return

@@ -18,6 +18,7 @@ class Allocator:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.can_thrash = device.type != "cpu"
         self._expanded = False
         self._steps = self._rises = 0
         self._retries: int | None = None

@@ -72,15 +72,6 @@ def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     return "\n".join(lines)
 
 
-def attach(error: BaseException, text: str) -> None:
-    """Add to an error's message, and keep its type."""
-    first = error.args[0] if error.args else ""
-    if isinstance(first, str) and str(error) == first:
-        error.args = (f"{first}\n\n[memguard] {text}".lstrip(),)
-    elif hasattr(error, "add_note"):
-        error.add_note(f"[memguard] {text}")
-
-
 def silence_checkpoints(trainer: Trainer) -> None:
     """Keep Lightning's checkpoint callbacks from saving on this exception."""
     for callback in trainer.checkpoint_callbacks:

@@ -24,11 +24,16 @@ def accumulator(parameter: Tensor) -> Node:
 
 
 class VersionLedger:
-    """Counts additions by the gradients' version counters, which needs no hook."""
+    """Counts additions by the gradients' version counters, which needs no hook.
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    Args:
+        parameters: The parameters.
+        empty: Count from no gradients at all, rather than from those that they have now.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], *, empty: bool = False) -> None:
         self._parameters = parameters
-        self._before = gradient_versions(parameters)
+        self._before = [None] * len(parameters) if empty else gradient_versions(parameters)
 
     def received(self) -> Counts:
         """How many additions each gradient has had since."""

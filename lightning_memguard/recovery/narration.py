@@ -32,10 +32,18 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
     if is_new_amp:
         tell_amp(ladder)
     flaws = [*filter(None, [ladder.profile.coupling if is_split else None]), *ladder.flaws]
+    doubt = _doubt(ladder) if is_split else None
     if flaws:
         run.emit_once("inexact train", "inexact_split", _inexact_training(ladder, flaws[0]))
-    elif is_split and (doubt := _doubt(ladder)):
-        run.emit_once("untested", "notice", doubt)
+    elif doubt:
+        run.emit_once("unverified", "unverified_split", doubt)
+    elif is_random:
+        run.emit_once(
+            "random",
+            "random_split",
+            "the step makes random draws, such as dropout's, and a batch that is run again in "
+            "pieces makes new ones. The run goes on as it would have with another seed.",
+        )
     if is_split and not flaws and (names := _unmerged(ladder, joined)):
         run.emit_once(
             "unmerged",
@@ -50,9 +58,9 @@ def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> No
         result = f"The update differs from the whole batch's: {flaws[0]}."
     elif is_new_amp:
         result = "The update differs by the rounding of mixed precision."
-    elif is_split and _doubt(ladder):
+    elif doubt:
         result = "That weighting could not be verified."
-    elif is_split and is_random:
+    elif is_random:
         result = "The update is unchanged, except that random draws such as dropout's are new."
     how = [_pieces(ladder)]
     if ladder.weights is not None:

@@ -37,7 +37,7 @@ class Pass:
     def __init__(self, run: Run, stage: Stage, piece: Piece) -> None:
         self._run, self._stage, self._piece = run, stage, piece
         self._before: Snapshot | None = None
-        self._tap = LogTap(run.trainer, hold=True)
+        self._tap = LogTap(stage.logs, hold=True)
         self.changes: Changes = {}
         self.logs: dict[tuple[str, int], LogCall] = {}
 

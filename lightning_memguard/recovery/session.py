@@ -76,7 +76,7 @@ class Session:
                 if stage.name == name:
                     stage.survey_again()
             return
-        self._stages[name, 0] = Stage(name, run.module)
+        self._stages[name, 0] = Stage(name, run.trainer)
         if (reason := self._why_not_retried(name)) is not None:
             self._not_retried[name] = reason
             if run.trainer.is_global_zero:
@@ -154,7 +154,7 @@ class Session:
         # Each loader may have a branch of the step to itself.
         key = (name, args[2] if len(args) > 2 else 0)
         if key not in self._stages:
-            self._stages[key] = Stage(name, self._run.module)
+            self._stages[key] = Stage(name, self._run.trainer)
         self._current = stage = self._stages[key]
         return EvalStep(self._run, stage, args, original)()
 
@@ -177,7 +177,7 @@ class Session:
         if self._fp16_on_trial and result.loss is not None and not math.isfinite(result.loss):
             raise FloatingPointError("the loss is not finite")
         self._closures_done += 1
-        if (warning := run.allocator.thrash_warning()) is not None:
+        if run.allocator.can_thrash and (warning := run.allocator.thrash_warning()):
             run.emit("allocator_pressure", warning)
         return result
 

@@ -1,18 +1,25 @@
 """What is known about the steps of one stage: their usual batch, and what they change."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_memguard._compat.logs import running_sums
 from lightning_memguard.recovery.batch import KeptBatch
 from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
+from lightning_memguard.recovery.randomness import TorchRandomState
 from lightning_memguard.recovery.switches import Switches
 
 _FIRST_STEPS = 2
+
+Before = tuple[Snapshot, Switches, TorchRandomState | None]
 
 
 @dataclass
@@ -48,7 +55,10 @@ class Stage:
 
     Attributes:
         name: ``train``, ``validate``, ``test`` or ``predict``.
+        logs: Where its loop collects what is logged.
         large: The names of the large tensors that the step changes.
+        is_surveying: Whether this step records everything.
+        is_random: Whether the step has been seen to draw from torch's generators.
         profile: What the last probe found.
         splits: How many batches have left the ordinary path.
         next_probe: The count of those at which to probe again.
@@ -57,27 +67,22 @@ class Stage:
         micro_batch: The rows of the last batch's largest piece, if it was split.
     """
 
-    def __init__(self, name: str, module: nn.Module) -> None:
-        self.name = name
+    def __init__(self, name: str, trainer: Trainer) -> None:
+        self.name, self.logs = name, running_sums(trainer)
         self.large: set[str] = set()
         self.profile: Profile | None = None
         self.splits = self.next_probe = 0
         self.extra_probes = 8
         self.unrecorded: str | None = None
         self.micro_batch: int | None = None
-        self._module = module
+        self._module = trainer.lightning_module
         self._modules: list[nn.Module] = []
         self._parameters: list[nn.Parameter] = []
         self._steps = 0
-        self._surveying = True
+        self.is_surveying = True
         self._watched: dict[str, Holder] = {}
-        self._edits_batch = False
+        self._edits_batch = self.is_random = False
         self._shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
-
-    @property
-    def is_surveying(self) -> bool:
-        """Whether this step records everything."""
-        return self._surveying or self._steps < _FIRST_STEPS
 
     @property
     def is_coupled(self) -> bool:
@@ -91,45 +96,46 @@ class Stage:
 
     def survey_again(self) -> None:
         """Have the next step record everything, since the model may have changed."""
-        self._surveying = True
+        self.is_surveying = True
 
     def keep(self, batch: object, *, sparing: bool = False) -> KeptBatch:
-        """Keep the batch before a step; ``sparing`` copies no large tensor."""
-        copy_large = not sparing and (self._edits_batch or self._steps < _FIRST_STEPS)
-        kept = KeptBatch(batch, copy_large)
+        """Keep the batch before a step; ``sparing`` copies no tensor."""
+        kept = KeptBatch(batch, (self._edits_batch or self._steps < _FIRST_STEPS) and not sparing)
         self._shapes.append((kept.cost, kept.shape))
         return kept
 
-    def snapshot(self) -> Snapshot:
+    def record(self, device: torch.device) -> Before:
         """Record the module before a step."""
-        if not self.is_surveying:
-            return Snapshot(self._watched.values(), self.large)
-        holders = holders_of(self._module)
-        self._modules = [holder.module for holder in holders]
-        self._parameters = list(self._module.parameters())
-        self._watched = {
-            holder.name: holder
-            for holder in holders
-            if holder.always_changes or holder.name in self._watched
-        }
-        return Snapshot(holders, self.large, all_metrics=True)
-
-    def switches(self) -> Switches:
-        """Record the modules' modes. Call it after ``snapshot``."""
-        return Switches(self._modules, self._parameters)
+        holders: Iterable[Holder] = self._watched.values()
+        if self.is_surveying:
+            holders = holders_of(self._module)
+            self._modules = [holder.module for holder in holders]
+            self._parameters = list(self._module.parameters())
+            self._watched = {
+                holder.name: holder
+                for holder in holders
+                if holder.always_changes or holder.name in self._watched
+            }
+        return (
+            Snapshot(holders, self.large, all_metrics=self.is_surveying),
+            Switches(self._modules, self._parameters),
+            TorchRandomState(device) if self.is_random or self.is_surveying else None,
+        )
 
     def snapshot_all(self) -> Snapshot:
         """Record every module, as before each pass of a batch that is being recovered."""
         return Snapshot(holders_of(self._module), self.large, all_metrics=self.is_surveying)
 
-    def learn_from_step(self, kept: KeptBatch, before: Snapshot) -> None:
+    def learn_from_step(self, kept: KeptBatch, before: Before) -> None:
         """Note what a step that succeeded has changed."""
         if not self._edits_batch:
-            self._edits_batch = kept.was_edited(compare=self._steps < _FIRST_STEPS)
+            self._edits_batch = kept.was_edited(self._steps < _FIRST_STEPS)
         if self.is_surveying:
-            self.watch(before.changes())
-            self._surveying = False
-        self._steps += 1
+            snapshot, _, draws = before
+            self.watch(snapshot.changes())
+            self.is_random = self.is_random or (draws is not None and draws.has_moved())
+            self._steps += 1
+            self.is_surveying = self._steps < _FIRST_STEPS
 
     def watch(self, changes: Changes) -> list[str]:
         """Record these at every step from now on.

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,6 @@ from lightning_memguard._compat.logs import LogTap
 from lightning_memguard._compat.seams import places_of
 from lightning_memguard.recovery.batch import KeptBatch
 from lightning_memguard.recovery.changes import Changes, redo
-from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.eval_ladder import EvalLadder
 from lightning_memguard.recovery.failures import (
     Failure,
@@ -24,22 +24,23 @@ from lightning_memguard.recovery.failures import (
 from lightning_memguard.recovery.gradients import Counts
 from lightning_memguard.recovery.ladder import Ladder
 from lightning_memguard.recovery.narration import tell_evaluation
-from lightning_memguard.recovery.randomness import TorchRandomState
 from lightning_memguard.recovery.run import Run
-from lightning_memguard.recovery.stage import Stage
+from lightning_memguard.recovery.stage import Before, Stage
 
 
 class Step(ABC):
     """One call of a step. It runs the batch whole unless the plan says that would fail."""
 
+    # This runs at every step, so what only a failure needs is set only then.
+    _phase = "forward"
+    _has_started = _must_run_whole = _has_same_draws = False
+    _places: AbstractSet[str] = frozenset()
+    _flags: AbstractSet[str] = frozenset()
+    _undone: Changes
+
     def __init__(self, run: Run, stage: Stage, args: tuple[Any, ...]) -> None:
         self._run, self._stage, self._args = run, stage, args
-        self._tap = LogTap(run.trainer, hold=False)
-        self._phase = "forward"
-        self._has_started = False
-        self._places: set[str] = set()
-        self._undone: Changes = {}
-        self._flags: set[str] = set()
+        self._tap = LogTap(stage.logs, hold=False)
 
     def __call__(self) -> Any:
         """The step's result."""
@@ -54,9 +55,8 @@ class Step(ABC):
                 if stage.unrecorded is None:
                     kept = stage.keep(self._args[0])
                     allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
-                    if allowance >= kept.cost or self._must_run_whole():
-                        draws = TorchRandomState(run.device)
-                        before, switches = stage.snapshot(), stage.switches()
+                    if allowance >= kept.cost or self._must_run_whole:
+                        before = stage.record(run.device)
             except Exception as error:
                 if can_retry(error):
                     raise
@@ -80,24 +80,26 @@ class Step(ABC):
         # From here on the failed attempt's traceback holds no tensor.
         self._let_go()
         self._tap.undo()
-        if before is not None:
-            if self._phase == "forward":
-                switches.restore()
-            self._flags = before.keep_lone_flags()
-            self._undone = before.roll_back()
-            draws.restore()
+        self._undone = {} if before is None else self._roll_back(before)
         return self._recover(kept or stage.keep(self._args[0], sparing=True), failure, allowance)
 
-    def _learn(self, kept: KeptBatch, before: Snapshot) -> None:
+    def _roll_back(self, before: Before) -> Changes:
+        snapshot, switches, draws = before
+        if self._phase == "forward":
+            switches.restore()
+        if draws is not None:
+            draws.restore()
+        self._has_same_draws = draws is not None
+        self._flags = snapshot.keep_lone_flags()
+        return snapshot.roll_back()
+
+    def _learn(self, kept: KeptBatch, before: Before) -> None:
         try:
             self._stage.learn_from_step(kept, before)
         except Exception as error:
             # The step is done. If memory was short, the next one can be studied instead.
             if not can_retry(error):
                 self._stage.unrecorded = describe(error)
-
-    def _must_run_whole(self) -> bool:
-        return False
 
     def _let_go(self) -> None:
         """Drop what is kept of the failed attempt's graph."""

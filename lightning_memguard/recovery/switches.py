@@ -1,8 +1,11 @@
 """Puts back the switches that a step was interrupted in flipping."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from torch import Tensor, nn
+
+_TRAINING, _TRAINABLE = attrgetter("training"), attrgetter("requires_grad")
 
 
 class Switches:
@@ -10,8 +13,8 @@ class Switches:
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
         self._modules, self._parameters = modules, parameters
-        self._training = [module.training for module in modules]
-        self._trainable = [parameter.requires_grad for parameter in parameters]
+        self._training = tuple(map(_TRAINING, modules))
+        self._trainable = tuple(map(_TRAINABLE, parameters))
 
     @classmethod
     def of(cls, root: nn.Module) -> "Switches":

@@ -37,6 +37,11 @@ class TrainStep(Step):
     its logs and its changes to the module stand, and the pieces supply just the gradient.
     """
 
+    _output: Any = None
+    _received: Counts | None = None
+    _awaited: Counts | None = None
+    _refusal: UnrecoverableError | None = None
+
     def __init__(
         self,
         run: Run,
@@ -51,24 +56,20 @@ class TrainStep(Step):
         self._parts = parts
         self._parameters = parameters.current(optimizer, refresh=stage.is_surveying)
         self._hooks = parameters.hooks
-        self._backward = Backward(parts, optimizer, batch_idx, self._parameters)
-        self._is_recording = run.ranks.must_run_whole
-        self._output: Any = None
-        self._received = Counts()
-        self._awaited: Counts | None = None
-        self._refusal: UnrecoverableError | None = None
-
-    @override
-    def _must_run_whole(self) -> bool:
-        return self._is_recording
+        self._backward = Backward(parts, optimizer, batch_idx, parameters)
+        self._must_run_whole = run.ranks.must_run_whole
 
     @override
     def _whole(self) -> Any:
         run = self._run
         if self._hooks is not None:
             self._hooks.reset()
-        with self._tap, autocast(run.state.amp, run.device):
-            self._output = self._parts.forward(*self._args)
+        with self._tap:
+            if run.state.amp is None:
+                self._output = self._parts.forward(*self._args)
+            else:
+                with autocast(run.state.amp, run.device):
+                    self._output = self._parts.forward(*self._args)
         self._phase = "backward"
         result = self._parts.result(self._output)
         self._backward.clear_once()
@@ -99,7 +100,7 @@ class TrainStep(Step):
 
     @override
     def _check_attempt(self) -> None:
-        self._run.ranks.check_place(self._places, recording=self._is_recording)
+        self._run.ranks.check_place(self._places, recording=self._must_run_whole)
         if self._refusal is not None:
             raise self._refusal
 
@@ -116,7 +117,10 @@ class TrainStep(Step):
         draws = RandomState(run.device)
         weights = self._fingerprint() if self._stage.splits < _CHECKED_SPLITS else None
         joined = self._climb(ladder, failure, allowance)
-        is_random = draws.has_moved()
+        # One piece repeats the failed attempt's draws, if those were recorded.
+        repeats = len(ladder.pieces) == 1 and (self._has_same_draws or not self._has_started)
+        is_random = draws.has_moved() and not repeats
+        self._stage.is_random |= draws.has_moved()
         if weights is not None and (moved := _moved(weights, self._fingerprint())):
             ladder.flaws.append(f"the step or a hook changes the parameter {moved} between pieces")
 
@@ -129,7 +133,7 @@ class TrainStep(Step):
         self._tap.commit(logs)
         try:
             if backward.last_loss is not None:
-                run.ranks.reduce(self._parameters, self._awaited, backward.visited)
+                run.ranks.reduce(self._parameters, self._awaited, backward.visited or Counts())
         except RuntimeError as error:
             if self._awaited is None:
                 raise
@@ -151,7 +155,7 @@ class TrainStep(Step):
                 aliases = self._run.ranks.aliased(self._parameters, self._awaited)
                 self._backward.parameters = stack.enter_context(aliases)
             try:
-                joined = ladder.climb(failure, allowance, self._received)
+                joined = ladder.climb(failure, allowance, self._received or Counts())
             except Exception:
                 ladder.undo_amp()
                 raise

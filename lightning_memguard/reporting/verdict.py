@@ -21,6 +21,7 @@ WARNINGS = (
     "leak",
     "inexact_split",
     "amp_enabled",
+    "unverified_split",
     "shared_memory_low",
     "workers_reduced",
     "allocator_pressure",
@@ -122,6 +123,11 @@ def effect_on_training(ranks: Mapping[int, RankFacts]) -> str:
     """Whether the updates were those of a run with enough memory."""
     if reasons := changes(ranks):
         return f"The update was changed: {', and '.join(reasons)}."
+    counts = total_counts(ranks)
+    if counts["unverified_split"]:
+        return "The update may have been changed: see unverified_split."
+    if counts["random_split"]:
+        return "The update was unchanged, except for new random draws in the recovered steps."
     return "The update was unchanged."
 
 

@@ -96,7 +96,8 @@ def compare(make, *, headroom_mib):
 
 
 def assert_same(found, tolerance=1e-10):
-    assert not found.said("inexact_split") + found.said("amp_enabled") + found.said("notice")
+    for kind in ("inexact_split", "unverified_split", "amp_enabled", "notice"):
+        assert not found.said(kind)
     assert found.state < tolerance
     assert found.logged
     assert found.logged == pytest.approx(dict.fromkeys(found.logged, 0), abs=100 * tolerance)

@@ -62,7 +62,7 @@ def test_every_kind_of_loss(loss, phase, accumulate):
 )
 def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss):
     guard, *_ = assert_exact(partial(Net, loss=LOSSES[loss]), Limit(1, without_grad=1))
-    (notice,) = messages(guard, "notice")
+    (notice,) = messages(guard, "unverified_split")
     assert "loss_weight" in notice
 
 
@@ -278,7 +278,7 @@ def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
     make = partial(Net, loss=opaque_token_mean)
     guard, limited, free = compare(make, Limit(3))
     assert distance(limited, free) > 1e-4
-    assert "weighted by rows" in messages(guard, "notice")[0]
+    assert "weighted by rows" in messages(guard, "unverified_split")[0]
 
     guard = OOMRecovery(loss_weight=lambda batch: (batch[1] >= 0).sum())
     assert_exact(make, Limit(3), guard=guard)

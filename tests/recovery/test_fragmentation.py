@@ -7,7 +7,7 @@ import torch
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.probes.allocator import DeviceMemory
-from lightning_memguard.recovery import fragmentation
+from lightning_memguard.recovery import fragmentation, run
 from tests.support.steps import OOM_TEXT, Limit, Net, assert_exact, fit, loader, messages
 
 
@@ -55,6 +55,7 @@ def test_rising_retries_are_reported_once(retries, warnings, monkeypatch):
     monkeypatch.setattr(
         fragmentation, "device_memory", lambda _: DeviceMemory(2**30, 2**31, retries=next(retries))
     )
+    monkeypatch.setattr(run, "Allocator", lambda _: fragmentation.Allocator(torch.device("cuda")))
     guard = OOMRecovery()
     fit(Net(), loader(130, 2), guard)
     assert len(messages(guard, "allocator_pressure")) == warnings

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_memguard import MemGuard
 from tests.support.steps import (
     Limit,
     Net,
@@ -137,8 +138,22 @@ class Noise(nn.Module):
 )
 def test_a_random_step_is_not_called_inexact(middle):
     guard, *_ = compare(partial(Net, middle=middle), Limit(3))
-    assert set(kinds(guard)) == {"oom_recovered"}
-    assert "random draws" in guard.events[0].message
+    assert set(kinds(guard)) == {"oom_recovered", "random_split"}
+    assert "random draws" in messages(guard, "oom_recovered")[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "limit", "sentence"),
+    [
+        (Net, Limit(3), "The update was unchanged."),
+        (partial(Net, middle=nn.Dropout), Limit(3), "except for new random draws"),
+        (Net, Limit(1, without_grad=1), "may have been changed"),
+        (CASES["contrastive"], Limit(3), "The update was changed"),
+    ],
+)
+def test_the_summary_claims_no_more_than_is_known(make, limit, sentence, capsys):
+    compare(make, limit, guard=MemGuard())
+    assert sentence in capsys.readouterr().err.partition("Summary")[2]
 
 
 def with_unused_norm(limit):
