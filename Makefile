@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 OLDEST := $(VENV)/oldest-lightning
+# Modules are compiled when they are first used, not at install time, so that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-install test-gpu lint benchmarks
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard._compat.tensors import has_gradient_hook
 from lightning_memguard.recovery.collectives import no_collectives
 from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
 
@@ -137,13 +138,17 @@ class Backward:
         self.is_announced = True
         ledger = HookLedger(self.parameters)
         ledger.drop_first(received)
-        self._piece = ledger.received
+        # A hook of the user's can fail after an addition, and before the ledger's hook sees it.
+        hooked = [i for i, parameter in enumerate(self.parameters) if has_gradient_hook(parameter)]
+        versions = VersionLedger([self.parameters[index] for index in hooked])
         try:
             with no_collectives(self._parts.world_size):
                 weighted = scaled if weight == 1 else scaled * weight
                 self._parts.bare_backward(weighted, self._optimizer)
         finally:
             ledger.close()
+            added = Counts({hooked[at]: count for at, count in versions.received().items()})
+            self._piece = ledger.received | added
             self.visited = (self.visited or Counts()) + ledger.visited
         self.last_loss = loss.detach()
 

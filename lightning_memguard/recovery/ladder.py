@@ -304,8 +304,9 @@ class Ladder(ABC):
         if piece is None or not self.stage.extra_probes:
             return False
         self.stage.extra_probes -= 1
-        self.profile.rules.adopt(probe_piece(self.run, self.stage, piece, self._step).rules)
-        return True
+        if (found := probe_piece(self.run, self.stage, piece, self._step)) is not None:
+            self.profile.rules.adopt(found.rules)
+        return found is not None
 
     def _join(self) -> Joined:
         is_prediction = self.stage.name == "predict"

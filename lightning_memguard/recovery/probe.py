@@ -24,7 +24,7 @@ from lightning_memguard.recovery.stage import Profile, Stage
 from lightning_memguard.recovery.tree import Path, leaves
 
 # Odd, so that the halves break up rows that belong together in pairs or fours.
-_ROWS = 5
+_ROWS, _FEW_ROWS = 5, 3
 _HALF_PRECISION = 2e-2
 NOT_A_MEAN = (
     "the loss of some rows together is neither the mean nor the sum of their losses apart, as with "
@@ -39,25 +39,31 @@ def norm_layers(module: nn.Module) -> dict[nn.Module, str]:
 
 def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
     """Profile a step. It leaves no trace, in the random generators either."""
-    draws = RandomState(run.device)
-    rows = run.state.probe_rows.get(stage.name, _ROWS)
-    try:
-        while rows > 1 and len(halves := (sample := batch.sample(rows)).split(2)) > 1:
-            profile = _Probe(run, stage, step, draws).profile([sample, *halves])
-            if profile is not None:
-                return profile
-            rows = run.state.probe_rows[stage.name] = (rows + 1) // 2
-    finally:
-        draws.restore()
+    most = run.state.probe_rows.get(stage.name, _ROWS)
+    # Five rows are a large part of a small batch. But a half of three has one row, on which a
+    # step may go wrong in ways of its own, so any trouble there gets a second look.
+    if most > _FEW_ROWS and (batch.rows or 0) in range(_ROWS, 2 * _ROWS):
+        profile = _probe_rows(run, stage, batch, step, _FEW_ROWS)
+        if profile.error is None and profile.coupling != NOT_A_MEAN:
+            return profile
+    return _probe_rows(run, stage, batch, step, run.state.probe_rows.get(stage.name, _ROWS))
+
+
+def _probe_rows(run: Run, stage: Stage, batch: Piece, step: StepFunction, rows: int) -> Profile:
+    """Probe this many rows, or as many as fit."""
+    while rows > 1 and len((sample := batch.sample(rows)).split(2)) > 1:
+        if (profile := probe_piece(run, stage, sample, step)) is not None:
+            return profile
+        rows = run.state.probe_rows[stage.name] = (rows + 1) // 2
     norms = norm_layers(run.module)
     return Profile(Rules(), _norm_coupling(list(norms.values())), norms=frozenset(norms))
 
 
-def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile:
-    """Profile a step on all the rows of a piece that is known to fit."""
+def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile | None:
+    """Profile a step on all the rows of a piece. ``None`` if they do not fit."""
     draws = RandomState(run.device)
     try:
-        return _Probe(run, stage, step, draws).profile([piece, *piece.split(2)]) or Profile(Rules())
+        return _Probe(run, stage, step, draws).profile([piece, *piece.split(2)])
     finally:
         draws.restore()
 

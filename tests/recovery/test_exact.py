@@ -19,6 +19,7 @@ from tests.support.steps import (
     loader,
     masked_mean,
     messages,
+    oom,
     token_losses,
     token_mean,
 )
@@ -267,6 +268,19 @@ def test_failures_in_later_pieces(make, accumulate):
     limit = Shrinking(11, "backward")
     assert_exact(make, limit, loader(12), accumulate_grad_batches=accumulate)
     assert limit.failures > 3
+
+
+def test_a_failure_in_a_hook_after_the_addition_is_not_added_again():
+    def make(limit):
+        def check(_):
+            if limit.rows and limit.passes[-1] > limit.rows:
+                raise oom()
+
+        model = Net(lambda hidden: limit.passes.append(len(hidden)) or hidden)
+        model.last.weight.register_post_accumulate_grad_hook(check)
+        return model
+
+    assert_exact(make, Limit(3), accumulate_grad_batches=2)
 
 
 def opaque_token_mean(z, y):
