@@ -56,8 +56,8 @@ def rewind_to_last_step(
 
 def pass_over_batches(trainer: Trainer, count: int) -> None:
     """Start the loaders on this epoch's order, and drop the batches that have been trained on."""
-    loop = trainer.fit_loop
-    fetcher: Any = loop._data_fetcher
+    loop: Any = trainer.fit_loop
+    fetcher = loop._data_fetcher
     set_epoch = lightning_module(trainer, "loops.fit_loop")._set_sampler_epoch
     # Lightning has started the loaders already, in the order of epoch 0.
     if fetcher.length is not None:

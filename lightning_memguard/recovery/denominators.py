@@ -162,7 +162,7 @@ def _is_total(result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
 
 
 def _call_site() -> int:
-    calls = []
+    calls: list[tuple[str, int]] = []
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in ("lightning", "pytorch_lightning") and calls:
