@@ -1,15 +1,16 @@
 """What MemGuard costs a healthy run, against a bare Trainer and DeviceStatsMonitor.
 
-Short fits of each variant alternate in one process. Each round gives a ratio to that round's bare
-fit, and the table shows their median with its 95% interval. Time is the process's CPU time, so
-background threads count; on a GPU it is wall time.
+A shared machine's speed drifts by far more than the cost. So the variants train at once, each in a
+forked process, and take turns of about 50 ms. A round gives each variant's ratio to the bare
+Trainer, and the table shows the median and the range of the rounds. Time is each process's CPU
+time, so its background threads count; on a GPU it is the wall time of its turns. Linux only.
 """
 
 import argparse
 import gc
 import logging
+import multiprocessing
 import os
-import random
 import socket
 import statistics
 import tempfile
@@ -18,7 +19,6 @@ import warnings
 from dataclasses import dataclass
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
@@ -27,6 +27,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import MemGuard
 
+FORK = multiprocessing.get_context("fork")
 WARM_UP = 10
 VARIANTS = {
     "bare": list,
@@ -41,124 +42,137 @@ class Case:
     layers: int
     width: int
     rows: int
-    steps: int = 100
+    steps: int = 300
+    turn: int = 5
+    logs: bool = True
     accumulate: int = 1
     workers: int = 0
-    devices: int = 1
+    ranks: int = 1
 
 
 CASES = [
-    Case("100 tensors", 50, 64, 128),
-    Case("short step", 2, 16, 16, steps=500),
-    Case("accumulation", 50, 64, 192, accumulate=2),
-    Case("1000 tensors", 500, 16, 16, steps=50),
-    Case("2 workers", 50, 64, 128, workers=2),
-    Case("20 workers", 50, 64, 128, workers=20),
-    Case("DDP", 50, 64, 128, devices=2),
+    Case("100 tensors", 50, 64, 96),
+    Case("short step", 2, 16, 16, steps=2000, turn=50, logs=False),
+    Case("accumulation", 50, 64, 128, accumulate=2),
+    Case("DDP", 50, 64, 64, ranks=2),
+    Case("1000 tensors", 500, 16, 16, steps=100, turn=1),
+    Case("2 workers", 50, 64, 96, workers=2),
+    Case("20 workers", 50, 64, 96, workers=20),
 ]
 
 
 class Model(pl.LightningModule):
     """Times its own steps, so that the bare Trainer needs no callback."""
 
-    def __init__(self, case):
+    def __init__(self, case, my_turn, next_turn):
         super().__init__()
+        torch.manual_seed(0)
         layers = [(nn.Linear(case.width, case.width), nn.Tanh()) for _ in range(case.layers)]
         self.net = nn.Sequential(*(module for pair in layers for module in pair))
-        self.last_step, self.start, self.seconds = WARM_UP + case.steps, 0.0, 0.0
-
-    def clock(self):
-        if self.device.type == "cpu":
-            return time.process_time()
-        torch.cuda.synchronize()
-        return time.perf_counter()
+        self.case, self.my_turn, self.next_turn = case, my_turn, next_turn
+        self.first_cpu = self.cpu_time = self.turn_start = self.wall = 0.0
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx == WARM_UP:
-            self.start = self.clock()
-        elif batch_idx == self.last_step:
-            self.seconds = self.clock() - self.start
+        step = batch_idx - WARM_UP
+        if step < 0 or step % self.case.turn:
+            return
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        if step:
+            self.wall += time.perf_counter() - self.turn_start
+            self.cpu_time = time.process_time() - self.first_cpu
+            self.next_turn.release()
+        if not self.my_turn.acquire(timeout=120):
+            raise TimeoutError("another variant has died")
+        if step == self.case.steps:
+            self.next_turn.release()
+        self.first_cpu = self.first_cpu or time.process_time()
+        self.turn_start = time.perf_counter()
 
     def training_step(self, batch, batch_idx):
         loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
-        self.log("loss", loss)
+        if self.case.logs:
+            self.log("loss", loss)
         return loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def seconds_per_step(case, model, callbacks, accelerator):
+def train(case, variant, rank, port, turns, accelerator, results):
+    if case.ranks > 1:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    if accelerator == "cpu" and not case.workers:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[-1 - rank % len(cores)]])
+    model = Model(case, *turns)
     batch = torch.randn(case.rows, case.width), torch.randn(case.rows, case.width)
-    batches = [batch] * (WARM_UP + case.steps + 1)
+    data = DataLoader([batch] * (WARM_UP + case.steps + 1), None, num_workers=case.workers)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = pl.Trainer(
+        pl.Trainer(
             accelerator=accelerator,
-            devices=case.devices,
-            strategy="ddp" if case.devices > 1 else "auto",
+            devices=case.ranks,
+            strategy="ddp" if case.ranks > 1 else "auto",
             use_distributed_sampler=False,
-            callbacks=callbacks,
+            callbacks=VARIANTS[variant](),
             logger=CSVLogger(folder),
             max_epochs=1,
             accumulate_grad_batches=case.accumulate,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
+        ).fit(model, data)
+    if rank == 0:
+        results.put(
+            (variant, (model.cpu_time if accelerator == "cpu" else model.wall) / case.steps)
         )
-        gc.collect()
-        trainer.fit(model, DataLoader(batches, batch_size=None, num_workers=case.workers))
-    return model.seconds / case.steps
 
 
-def median_with_interval(values):
-    medians = np.median(np.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
-    low, high = np.percentile(medians, [2.5, 97.5])
-    return f"{statistics.median(values):.3f} ({low:.3f} to {high:.3f})"
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
-def measure(case, rounds, accelerator):
-    """One row of the table."""
+def one_round(case, order, accelerator):
+    """Each variant's seconds a step."""
+    results, ports, processes = FORK.Queue(), [free_port() for _ in order], []
+    for rank in range(case.ranks):
+        turns = [FORK.Semaphore(index == 0) for index in range(len(order))]
+        for index, variant in enumerate(order):
+            pair = turns[index], turns[(index + 1) % len(order)]
+            args = (case, variant, rank, ports[index], pair, accelerator, results)
+            processes.append(FORK.Process(target=train, args=args))
+            processes[-1].start()
+    for process in processes:
+        process.join()
+    return dict(results.get(timeout=1) for _ in order)
+
+
+def table_row(case, count, accelerator):
+    names = list(VARIANTS)
+    orders = [names[n % len(names) :] + names[: n % len(names)] for n in range(count)]
+    rounds = [one_round(case, order, accelerator) for order in orders]
+    cells = [case.name, f"{statistics.median(r['bare'] for r in rounds) * 1e3:.1f} ms"]
+    for name in names[1:]:
+        ratios = [seconds[name] / seconds["bare"] for seconds in rounds]
+        cells.append(f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})")
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
+    options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    model, order, times = Model(case), random.Random(0), {name: [] for name in VARIANTS}
     gc.freeze()
-    for _ in range(rounds):
-        for name in order.sample(list(VARIANTS), len(VARIANTS)):
-            times[name].append(seconds_per_step(case, model, VARIANTS[name](), accelerator))
-    bare = np.array(times.pop("bare"))
-    ratios = [median_with_interval(np.array(seconds) / bare) for seconds in times.values()]
-    return f"| {case.name} | {np.median(bare) * 1e3:.1f} ms | {' | '.join(ratios)} |"
-
-
-def measure_rank(rank, port, case, rounds):
-    os.environ.update(
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(port),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(case.devices),
-    )
-    row = measure(case, rounds, "cpu")
-    if rank == 0:
-        print(row, flush=True)
-
-
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
-    options = parser.parse_args(arguments)
-    print(f"| Case | Bare step | {' | '.join(list(VARIANTS)[1:])} |\n|---|---|---|---|")
+    print(f"| Case | Bare step | {' | '.join(list(VARIANTS)[1:])} |\n|---|---|---|---|", flush=True)
     for case in CASES:
-        if options.case and case.name not in options.case:
-            continue
-        if case.devices == 1:
-            print(measure(case, options.rounds, options.accelerator), flush=True)
-        elif options.accelerator == "cpu":
-            with socket.create_server(("127.0.0.1", 0)) as server:
-                port = server.getsockname()[1]
-            torch.multiprocessing.spawn(measure_rank, (port, case, options.rounds), case.devices)
+        if case.name in (options.case or [case.name]):
+            print(table_row(case, options.rounds, options.accelerator), flush=True)
 
 
 if __name__ == "__main__":

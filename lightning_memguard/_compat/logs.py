@@ -8,6 +8,16 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Trainer
 
+# What logging a value changes. Lightning rebinds these, and never edits them in place.
+SUMS_STATE = (
+    "value",
+    "cumulated_batch_size",
+    "has_reset",
+    "_forward_cache",
+    "_computed",
+    "_update_count",
+)
+
 
 @dataclass(slots=True)
 class LogCall:
@@ -40,6 +50,11 @@ class LogCall:
         """Whether committing it communicates with the other ranks."""
         meta = self.sums.meta
         return bool(self.metric is None and meta.on_step and meta.sync.should)
+
+
+def _state_of(sums: Any) -> dict[str, Any]:
+    attributes = vars(sums)
+    return {name: attributes[name] for name in SUMS_STATE if name in attributes}
 
 
 def running_sums(trainer: Trainer) -> Any:
@@ -93,8 +108,7 @@ class LogTap:
         if self._hold:
             return
         if key not in self._before:
-            # Lightning rebinds these attributes and never edits them in place.
-            self._before[key] = (sums, vars(sums).copy())
+            self._before[key] = (sums, _state_of(sums))
         try:
             type(results).update_metrics(results, key, value, batch_size)
         except BaseException:
@@ -105,7 +119,7 @@ class LogTap:
         """Leave Lightning as if nothing had been logged."""
         if not self._hold:
             done = [call for call in self.calls if call.is_collective]
-            self._standing = [(call.key, call.sums, vars(call.sums).copy()) for call in done]
+            self._standing = [(call.key, call.sums, _state_of(call.sums)) for call in done]
         for sums, attributes in self._before.values():
             vars(sums).update(attributes)
         self._before.clear()

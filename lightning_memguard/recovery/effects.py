@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _SMALL_TENSOR = 65_536
 _SMALL_CONTAINER = 256
 _SMALL_QUEUE = 4096
 _DEPTH = 2
+_is_built_in = BUILT_IN_ATTRIBUTES.__contains__
 _PLAIN = frozenset({bool, int, float, str, type(None), tuple})
 
 # A value's module, its role and its name.
@@ -47,20 +49,20 @@ class Snapshot:
         for holder in holders:
             if buffers := buffers_of(holder.module):
                 role: Role = "buffer" if holder.role == "attribute" else holder.role
-                self._record_table((holder, role, holder.name), buffers, buffers, 0)
+                self._record_table((holder, role, holder.name), buffers, buffers.copy(), 0)
             if holder.role != "buffer":
                 table = vars(holder.module)
-                keys = table.keys() - BUILT_IN_ATTRIBUTES
-                self._record_table((holder, holder.role, holder.name), table, keys, _DEPTH)
+                own = {key: table[key] for key in filterfalse(_is_built_in, table)}
+                self._record_table((holder, holder.role, holder.name), table, own, _DEPTH)
         self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
 
     def _record_table(
-        self, place: Place, table: dict[Any, Any], keys: Iterable[Any], depth: int
+        self, place: Place, table: dict[Any, Any], before: dict[Any, Any], depth: int
     ) -> None:
-        self._tables.append((place, table, table.copy()))
+        self._tables.append((place, table, before))
         holder, role, prefix = place
-        for key in keys:
-            if type(value := table[key]) not in _PLAIN:
+        for key, value in before.items():
+            if type(value) not in _PLAIN:
                 self._record((holder, role, f"{prefix}{key}"), value, depth)
 
     def _record(self, place: Place, value: Any, depth: int) -> None:
@@ -81,7 +83,7 @@ class Snapshot:
             table = value if isinstance(value, dict) else vars(value)
             if len(table) <= _SMALL_CONTAINER:
                 inner: Role = role if isinstance(value, dict) else "metric"
-                self._record_table((holder, inner, f"{name}."), table, table, depth - 1)
+                self._record_table((holder, inner, f"{name}."), table, table.copy(), depth - 1)
 
     def _record_tensor(self, place: Place, tensor: Tensor) -> None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided:

@@ -39,6 +39,10 @@ def norm_layers(module: nn.Module) -> dict[nn.Module, str]:
 
 def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
     """Profile a step. It leaves no trace, in the random generators either."""
+    # A probe that did not fit may have met a neighbour, and what has run since shows that.
+    have_run = int(run.state.plan(stage.name).fits / batch.cost * (batch.rows or 0) + 1e-6)
+    if have_run > run.state.probe_rows.get(stage.name, _ROWS):
+        run.state.probe_rows[stage.name] = min(have_run, _ROWS)
     most = run.state.probe_rows.get(stage.name, _ROWS)
     # Five rows are a large part of a small batch. But a half of three has one row, on which a
     # step may go wrong in ways of its own, so any trouble there gets a second look.

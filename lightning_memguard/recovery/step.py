@@ -54,7 +54,8 @@ class Step(ABC):
             try:
                 if stage.unrecorded is None:
                     kept = stage.keep(self._args[0])
-                    allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
+                    if kept.cost > plan.fits:
+                        allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
                     if allowance >= kept.cost or self._must_run_whole:
                         before = stage.record(run.device)
             except Exception as error:
@@ -73,7 +74,8 @@ class Step(ABC):
             failure = Failure(error, self._phase)
         if failure is None and self._has_started:
             if kept is not None and before is not None:
-                plan.fitted(kept.cost, whole=True)
+                if kept.cost > plan.fits:
+                    plan.fitted(kept.cost, whole=True)
                 self._learn(kept, before)
             return result
 

@@ -7,6 +7,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard._compat import allocator_settings, tensors
+from lightning_memguard._compat.logs import SUMS_STATE
 from lightning_memguard._compat.seams import loader_batch_size, places_of
 from lightning_memguard.recovery.gradients import HookLedger, VersionLedger
 from tests.support.isolation import run_isolated
@@ -61,6 +62,18 @@ def test_the_loader_s_batch_size_is_known_for_full_batches():
     fit(Asks(), loader(3))
     fit(Asks(), as_loader(list(loader(2))))
     assert sizes == [11, 11, None, None, None]
+
+
+@pytest.mark.parametrize("reduce_fx", ["mean", "sum", "max"])
+def test_logging_a_value_rebinds_only_the_known_attributes(reduce_fx):
+    results = _ResultCollection(training=True)
+    results.log("training_step", "x", torch.tensor(1.0), on_step=True, reduce_fx=reduce_fx)
+    (sums,) = results.values()
+    before, value = dict(vars(sums)), sums.value.clone()
+    results.update_metrics("training_step.x", torch.tensor(5.0), 3)
+    changed = {name for name, now in vars(sums).items() if now is not before[name]}
+    assert {"value"} <= changed <= set(SUMS_STATE)
+    assert before["value"] == value
 
 
 def test_versions_and_hooks_count_the_same_additions_and_a_mask_drops_them():

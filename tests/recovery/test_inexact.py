@@ -122,6 +122,16 @@ def test_a_contrastive_loss_at_uniform_logits_is_not_taken_for_a_sum():
     assert "summed" not in messages(guard, "oom_recovered")[0]
 
 
+def test_a_coupling_is_found_once_there_is_room_to_probe():
+    class Crowded(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.limit.rows:
+                self.limit.rows = self.limit.without_grad = 4 if batch_idx else 1
+
+    guard, *_ = compare(partial(Crowded, loss=contrastive), Limit(1), loader(40))
+    assert kinds(guard)["unverified_split"] == kinds(guard)["inexact_split"] == 1
+
+
 def test_a_contrastive_loss_is_found_behind_dropout():
     make = partial(Net, loss=contrastive, middle=nn.Dropout)
     assert kinds(compare(make, Limit(3))[0])["inexact_split"] == 1
