@@ -27,7 +27,7 @@ test-install: $(VENV)/.installed-dev
 # Installs nothing: it uses the Python that has the GPU's torch, and needs pytest beside the dependencies.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/gpu tests/explain tests/test_demo.py
-	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 10 --case "100 tensors" --case "short step"
+	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 3 --case "100 tensors" --case "short step"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

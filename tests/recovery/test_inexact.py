@@ -21,6 +21,8 @@ from tests.support.steps import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def contrastive(z, y):
     return F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z)))

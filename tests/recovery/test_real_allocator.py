@@ -13,7 +13,7 @@ from lightning_memguard.units import MIB
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages
 
-pytestmark = pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")]
 
 
 class Wide(pl.LightningModule):
