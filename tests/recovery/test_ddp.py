@@ -151,7 +151,13 @@ def against_the_free_run(variant):
     return results
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        name if name in ("accumulation", "unused") else pytest.param(name, marks=pytest.mark.slow)
+        for name in VARIANTS
+    ],
+)
 def test_any_ranks_recover_with_no_added_collective(variant):
     ranks = run_ranks(against_the_free_run, variant, timeout=90)
     for faults, *results in zip(FAULTS, *ranks, strict=True):

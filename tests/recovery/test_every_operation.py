@@ -29,7 +29,7 @@ class Busy(Net):
         self.losses.append(self.trainer.callback_metrics["loss"])
 
 
-@pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.parametrize("batches", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_an_oom_at_every_operation(batches):
     free, model, guard = Busy(), Busy(), OOMRecovery()
     faults = EveryOperation(guard)

@@ -67,6 +67,7 @@ def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss
     assert "loss_weight" in notice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(
