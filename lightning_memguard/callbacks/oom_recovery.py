@@ -15,7 +15,7 @@ from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.checkpoint import batches_done
 from lightning_memguard.recovery.giving_up import Scene, give_account, silence_checkpoints
-from lightning_memguard.recovery.run import Options
+from lightning_memguard.recovery.run import Options, Run
 from lightning_memguard.recovery.session import Session
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.reporting.errors import attach
@@ -164,7 +164,7 @@ class OOMRecovery(GuardCallback):
     def _begin(self, trainer: Trainer, stage: str) -> None:
         if self._session is None:
             emit = partial(self._emit, trainer)
-            self._session = Session(trainer, self._options, self._state, emit)
+            self._session = Session(Run(trainer, self._options, self._state, emit))
         self._session.begin(stage)
 
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:

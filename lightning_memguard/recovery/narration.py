@@ -6,6 +6,7 @@ from lightning_memguard.recovery.outcomes import LOSS
 from lightning_memguard.recovery.splitting import split_limit
 from lightning_memguard.recovery.train_ladder import TrainLadder
 from lightning_memguard.recovery.tree import Path, spell
+from lightning_memguard.reporting.verdict import plural
 
 STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 _WEIGHTING = {
@@ -130,16 +131,12 @@ def _pieces(ladder: Ladder) -> str:
     text = f"as {len(ladder.pieces)} pieces"
     if not sizes:
         return text
-    return f"{text} of {'up to ' if len(sizes) > 1 else ''}{_count(max(sizes), 'row')}"
+    return f"{text} of {'up to ' if len(sizes) > 1 else ''}{plural(max(sizes), 'row')}"
 
 
 def _blocks(ladder: TrainLadder) -> str:
     name = type(ladder.blocks[0]).__name__
     return name if len(ladder.blocks) == 1 else f"{len(ladder.blocks)} blocks such as {name}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _inexact_training(ladder: TrainLadder, flaw: str) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.checkpoints import pass_over_batches, settle_resumed_loop
@@ -19,7 +18,6 @@ from lightning_memguard._compat.seams import (
     places_of,
     takes_iterator,
 )
-from lightning_memguard.events import EventKind
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.recovery.amp import AmpUnavailableError, Fp16, check_amp, has_native_bf16
 from lightning_memguard.recovery.backward import Parameters
@@ -27,9 +25,8 @@ from lightning_memguard.recovery.ddp import why_unsupported
 from lightning_memguard.recovery.failures import can_retry, describe
 from lightning_memguard.recovery.giving_up import Scene
 from lightning_memguard.recovery.narration import tell_amp
-from lightning_memguard.recovery.run import Options, Run
+from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import EvalStep
 from lightning_memguard.recovery.train_ladder import SwitchToFp16, TrainLadder
 from lightning_memguard.recovery.train_step import TrainStep
@@ -48,15 +45,9 @@ class Session:
     Make it once the model is on its device and the checkpoint is loaded.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        options: Options,
-        state: RecoveryState,
-        emit: Callable[[EventKind, str], None],
-    ) -> None:
-        self._run = run = Run(trainer, options, state, emit)
-        self._parts = TrainingParts(trainer)
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._parts = TrainingParts(run.trainer)
         self._parameters = Parameters(run.module, run.ranks.needs_hooks)
         self._patches: list[Patch] = []
         self._not_retried: dict[str, str] = {}
@@ -66,7 +57,7 @@ class Session:
         self._current: Stage | None = None
         self._stages: dict[tuple[str, int], Stage] = {}
         memory = device_memory(run.device)
-        state.move_to(memory.limit_bytes if memory else None)
+        run.state.move_to(memory.limit_bytes if memory else None)
 
     def begin(self, name: str) -> None:
         """Guard a stage's steps from now on. Call it again at each of its epochs."""

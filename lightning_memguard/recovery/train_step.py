@@ -119,8 +119,8 @@ class TrainStep(Step):
         joined = self._climb(ladder, failure, allowance)
         # One piece repeats the failed attempt's draws, if those were recorded.
         repeats = len(ladder.pieces) == 1 and (self._has_same_draws or not self._has_started)
-        is_random = draws.has_moved() and not repeats
-        self._stage.is_random |= draws.has_moved()
+        has_drawn = draws.has_moved()
+        self._stage.is_random |= has_drawn
         if weights is not None and (moved := _moved(weights, self._fingerprint())):
             ladder.flaws.append(f"the step or a hook changes the parameter {moved} between pieces")
 
@@ -142,7 +142,7 @@ class TrainStep(Step):
         run.account = None
         if backward.last_loss is not None:
             parts.after_backward(backward.last_loss)
-        tell_training(ladder, joined, is_random=is_random)
+        tell_training(ladder, joined, is_random=has_drawn and not repeats)
         ladder.release()
         return result
 
