@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -52,9 +53,19 @@ class LogCall:
         return bool(self.metric is None and meta.on_step and meta.sync.should)
 
 
-def _state_of(sums: Any) -> dict[str, Any]:
+def _as_call(key: str, sums: Any, value: Any, batch_size: int, on_batch: Any) -> LogCall:
+    if isinstance(value, torch.Tensor):
+        return LogCall(key, sums, value, batch_size, None)
+    return LogCall(key, sums, on_batch if sums.meta.on_step else None, batch_size, value)
+
+
+def _state_of(sums: Any) -> tuple[Any, ...]:
+    return tuple(map(vars(sums).get, SUMS_STATE))
+
+
+def _put_back(sums: Any, state: tuple[Any, ...]) -> None:
     attributes = vars(sums)
-    return {name: attributes[name] for name in SUMS_STATE if name in attributes}
+    attributes.update(pair for pair in zip(SUMS_STATE, state, strict=True) if pair[0] in attributes)
 
 
 def running_sums(trainer: Trainer) -> Any:
@@ -70,27 +81,29 @@ class LogTap:
         hold: Whether to hold the calls back from Lightning.
 
     Attributes:
-        calls: The calls so far.
         is_torn: Whether a call has failed around its collective.
     """
 
     is_torn = False
     _registered: Sequence[str] = ()
-    _standing: Sequence[tuple[str, Any, dict[str, Any]]] = ()
+    _standing: Sequence[tuple[str, Any, tuple[Any, ...]]] = ()
 
-    def __init__(self, results: Any, *, hold: bool) -> None:
-        self._results = results
-        self._hold = hold
-        self._known = 0 if self._results is None else len(self._results)
-        self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
-        self.calls: list[LogCall] = []
+    def __init__(self, results: Any, hold: bool) -> None:
+        self._results, self._hold = results, hold
+        self._known = 0 if results is None else len(results)
+        # Plain tuples, since a healthy step never looks at them again.
+        self._seen: list[tuple[str, Any, Any, int, Any, tuple[Any, ...]]] = []
 
-    def __enter__(self) -> "LogTap":
+    @cached_property
+    def calls(self) -> list[LogCall]:
+        """The calls that were made while it was active."""
+        return [_as_call(*entry[:-1]) for entry in self._seen]
+
+    def __enter__(self) -> None:
         if self._results is not None:
             self._results.update_metrics = self._intercept
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._results is not None:
             del self._results.update_metrics
             if len(self._results) > self._known:
@@ -99,30 +112,25 @@ class LogTap:
     def _intercept(self, key: str, value: Any, batch_size: int) -> None:
         results = self._results
         sums = results[key]
-        if isinstance(value, torch.Tensor):
-            call = LogCall(key, sums, value, batch_size, None)
-        else:
-            on_batch = value._forward_cache if sums.meta.on_step else None
-            call = LogCall(key, sums, on_batch, batch_size, value)
-        self.calls.append(call)
+        on_batch = None if isinstance(value, torch.Tensor) else value._forward_cache
+        state = tuple(map(vars(sums).get, SUMS_STATE))
+        self._seen.append((key, sums, value, batch_size, on_batch, state))
         if self._hold:
             return
-        if key not in self._before:
-            self._before[key] = (sums, _state_of(sums))
         try:
             type(results).update_metrics(results, key, value, batch_size)
         except BaseException:
-            self.is_torn = call.is_collective
+            self.is_torn = _as_call(key, sums, value, batch_size, on_batch).is_collective
             raise
 
     def undo(self) -> None:
         """Leave Lightning as if nothing had been logged."""
+        done = [call for call in self.calls if call.is_collective]
         if not self._hold:
-            done = [call for call in self.calls if call.is_collective]
             self._standing = [(call.key, call.sums, _state_of(call.sums)) for call in done]
-        for sums, attributes in self._before.values():
-            vars(sums).update(attributes)
-        self._before.clear()
+            for _, sums, *_, state in reversed(self._seen):
+                _put_back(sums, state)
+        self._seen.clear()
         for key in self._registered:
             self._results.pop(key, None)
 
@@ -133,9 +141,9 @@ class LogTap:
     def commit(self, calls: list[LogCall]) -> None:
         """After ``undo``, log the batch's values as an ordinary step would have."""
         results, standing = self._results, self.standing()
-        for key, sums, attributes in self._standing:
+        for key, sums, state in self._standing:
             results.setdefault(key, sums)
-            vars(sums).update(attributes)
+            _put_back(sums, state)
         for occurrence, call in by_occurrence(calls).items():
             if occurrence in standing:
                 continue

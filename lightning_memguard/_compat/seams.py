@@ -72,17 +72,18 @@ def optimization_loop(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.automatic_optimization
 
 
-class Patch:
+class Patch(partial[Any]):
     """Stands in for a method of one object. ``function`` gets the original, then the arguments."""
 
-    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._name, self._function = owner, name, function
-        self._shadowed = vars(owner).get(name)
-        self._original = getattr(owner, name)
-        setattr(owner, name, self)
+    _owner: Any
+    _name: str
+    _shadowed: Any
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._original, *args, **kwargs)
+    def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "Patch":
+        self = super().__new__(cls, function, getattr(owner, name))
+        self._owner, self._name, self._shadowed = owner, name, vars(owner).get(name)
+        setattr(owner, name, self)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned loader worker may get the Trainer through its datamodule, and runs no step.
@@ -111,19 +112,28 @@ def forget_optimizer_step(trainer: Trainer) -> None:
 
 
 class TrainingParts:
-    """The parts of Lightning's closure, to be called one by one."""
+    """The parts of Lightning's closure, to be called one by one.
+
+    Attributes:
+        closure: Makes what the optimizer calls, of a function that gives the step's result with
+            the gradients in place.
+        zero_grad: Of a batch's number and the optimizer, gives what clears the gradients and fires
+            its hooks, if that batch starts a window.
+        backward: Of the optimizer, gives what runs a whole backward pass with its hooks, unless a
+            callback has switched it off.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.world_size = trainer, trainer.world_size
-        self._loop = optimization_loop(trainer)
+        self._loop = loop = optimization_loop(trainer)
         self._call_strategy = lightning_module(trainer, "trainer.call")._call_strategy_hook
-        self._closure = lightning_module(trainer, "loops.optimization.automatic").Closure
+        self.closure: Callable[[Callable[[], Any]], Any]
+        self.closure = lightning_module(trainer, "loops.optimization.automatic").Closure
+        self.zero_grad: Callable[[int, Optimizer], Callable[[], None] | None]
+        self.backward: Callable[[Optimizer], Callable[[Tensor], None] | None]
+        self.zero_grad, self.backward = loop._make_zero_grad_fn, loop._make_backward_fn
 
-    def closure(self, step: Callable[[], Any]) -> Any:
-        """What the optimizer calls: ``step`` gives the result, with the gradients in place."""
-        return self._closure(step_fn=step)
-
-    def forward(self, *args: Any) -> Any:
+    def forward(self, args: tuple[Any, ...]) -> Any:
         """Run ``training_step``."""
         output = self._call_strategy(self._trainer, "training_step", *args)
         self._trainer.strategy.post_training_step()
@@ -138,16 +148,6 @@ class TrainingParts:
             )
         accumulation = self._trainer.accumulate_grad_batches
         return self._loop.output_result_cls.from_training_step_output(output, accumulation)
-
-    def zero_grad(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
-        """What clears the gradients and fires its hooks, if this batch starts a window."""
-        function: Callable[[], None] | None = self._loop._make_zero_grad_fn(batch_idx, optimizer)
-        return function
-
-    def backward(self, optimizer: Optimizer) -> Callable[[Tensor], None] | None:
-        """What runs a whole backward pass with its hooks, unless a callback has switched it off."""
-        function: Callable[[Tensor], None] | None = self._loop._make_backward_fn(optimizer)
-        return function
 
     def before_backward(self, loss: Tensor, *, hooks: bool) -> Tensor:
         """Scale the loss as the precision plugin does, with or without ``on_before_backward``."""

@@ -16,6 +16,14 @@ def version_of(array: Any) -> int | None:
     return version
 
 
+def shape_and_version(tensor: Tensor) -> tuple[torch.Size, int] | None:
+    """Both, unless it lacks one, as nested and inference tensors do."""
+    try:
+        return tensor.shape, tensor._version
+    except RuntimeError:
+        return None
+
+
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:
     """Each parameter's gradient and its version."""
     return [None if (grad := p.grad) is None else (grad, grad._version) for p in parameters]

@@ -1,7 +1,6 @@
 """Builds one batch's gradient from any number of attempts, and fires its hooks once."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -12,8 +11,6 @@ from lightning_memguard._compat.seams import TrainingParts
 from lightning_memguard._compat.tensors import has_gradient_hook
 from lightning_memguard.recovery.collectives import no_collectives
 from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
-
-_PARAMS = itemgetter("params")
 
 
 def _clears_as_usual(module: LightningModule, optimizer: Optimizer) -> bool:
@@ -26,33 +23,30 @@ class Parameters:
     """The module's parameters and the optimizer's. Listing them at each step would be slow.
 
     Attributes:
-        all: The list, as of the last call of ``current``.
+        all: The list, as of the last ``refresh``.
+        optimized: How many the optimizer had then.
         cleared: The ledger of a window's first batch, if ``zero_grad`` surely leaves no gradient.
         hooks: A ledger that counts every backward pass, where version counters cannot.
     """
 
     def __init__(self, module: LightningModule, needs_hooks: bool) -> None:
         self._module, self._needs_hooks = module, needs_hooks
-        self._optimized = -1
+        self.optimized = -1
         self.all: list[Tensor] = []
         self.cleared: VersionLedger | None = None
         self.hooks: HookLedger | None = None
 
-    def current(self, optimizer: Optimizer, *, refresh: bool) -> list[Tensor]:
-        """The list. It is made anew on request, and when the optimizer has gained parameters."""
-        groups = optimizer.param_groups
-        optimized = sum(map(len, map(_PARAMS, groups)))
-        if refresh or optimized != self._optimized:
-            listed = [*self._module.parameters(), *(p for group in groups for p in group["params"])]
-            self._optimized, self.all = optimized, list(dict.fromkeys(listed))
-            others = set(self.all) - {p for group in groups for p in group["params"]}
-            is_sure = _clears_as_usual(self._module, optimizer) and not any(
-                p.requires_grad for p in others
-            )
-            self.cleared = VersionLedger(self.all, empty=True) if is_sure else None
-            self.close()
-            self.hooks = HookLedger(self.all) if self._needs_hooks else None
-        return self.all
+    def refresh(self, optimizer: Optimizer) -> None:
+        """List them anew."""
+        optimized = [p for group in optimizer.param_groups for p in group["params"]]
+        self.optimized = len(optimized)
+        self.all = list(dict.fromkeys([*self._module.parameters(), *optimized]))
+        is_sure = _clears_as_usual(self._module, optimizer) and not any(
+            p.requires_grad for p in set(self.all) - set(optimized)
+        )
+        self.cleared = VersionLedger(self.all, empty=True) if is_sure else None
+        self.close()
+        self.hooks = HookLedger(self.all) if self._needs_hooks else None
 
     def close(self) -> None:
         """Remove the hooks."""
@@ -63,13 +57,20 @@ class Parameters:
 class Backward:
     """The backward passes of one batch.
 
+    Args:
+        parts: The parts of Lightning's closure.
+        optimizer: The optimizer.
+        batch_idx: The batch's number in its epoch.
+        listed: The parameters. They are listed anew if the optimizer has gained some.
+        refresh: Whether to list them anew in any case.
+
     Attributes:
+        hooks: What counts the whole batch's pass, where version counters cannot.
         parameters: Those that get the gradient.
         starts_window: Whether the gradients are cleared for this batch.
         is_announced: Whether ``on_before_backward`` has fired.
         before_logs: Whether a collective of ``self.log`` is still held back, so that one in a hook
             would overtake it.
-        is_enabled: False while a callback such as weight averaging wants forward passes only.
         visited: The parameters that the pieces' passes have reached.
         last_loss: The loss of the last piece that has had a backward pass.
     """
@@ -81,14 +82,31 @@ class Backward:
     _versions: VersionLedger | None = None
 
     def __init__(
-        self, parts: TrainingParts, optimizer: Optimizer, batch_idx: int, listed: Parameters
+        self,
+        parts: TrainingParts,
+        optimizer: Optimizer,
+        batch_idx: int,
+        listed: Parameters,
+        refresh: bool,
     ) -> None:
-        self._parts, self._optimizer, self._listed = parts, optimizer, listed
+        optimized = 0
+        for group in optimizer.param_groups:
+            optimized += len(group["params"])
+        if refresh or optimized != listed.optimized:
+            listed.refresh(optimizer)
+        self._parts, self._optimizer, self._cleared = parts, optimizer, listed.cleared
         self._zero_grad = parts.zero_grad(batch_idx, optimizer)
         self._whole = parts.backward(optimizer)
         self.parameters: Sequence[Tensor] = listed.all
+        self.hooks = listed.hooks
         self.starts_window = self._zero_grad is not None
-        self.is_enabled = self._whole is not None
+        if self.hooks is not None:
+            self.hooks.reset()
+
+    @property
+    def is_enabled(self) -> bool:
+        """False while a callback such as weight averaging wants forward passes only."""
+        return self._whole is not None
 
     def clear_once(self) -> None:
         """Clear the gradients if this batch starts a window: after a forward, as in Lightning."""
@@ -100,15 +118,20 @@ class Backward:
                 self._zero_grad()
             self._zero_grad = None
 
-    def whole(self, loss: Tensor, *, mark: bool) -> None:
-        """Run Lightning's own backward pass, and with ``mark`` be ready to say how far it came."""
-        if self._whole is None:
+    def whole(self, loss: Tensor | None) -> None:
+        """Clear and run Lightning's own backward pass, ready to say how far it came."""
+        if self._zero_grad is not None:
+            self._zero_grad()
+            self._zero_grad = None
+        if self._whole is None or loss is None:
             return
-        if mark and self.starts_window and self._listed.cleared is not None:
-            self._versions = self._listed.cleared
-        elif mark and (self.starts_window or not loss.requires_grad):
+        if self.hooks is not None:
+            pass
+        elif self.starts_window and self._cleared is not None:
+            self._versions = self._cleared
+        elif self.starts_window or not loss.requires_grad:
             self._mark()
-        elif mark:
+        else:
             # As late as can be, since `on_before_backward` may edit the earlier gradients.
             loss.register_hook(self._mark)  # type: ignore[no-untyped-call]
         self.is_announced = True

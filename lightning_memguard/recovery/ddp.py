@@ -44,6 +44,7 @@ class Ranks:
         model = trainer.strategy.model
         self._wrapper = model if isinstance(model, DistributedDataParallel) else None
         self._static_visits: Counts | None = None
+        self.is_ddp = self._wrapper is not None
 
     @property
     def syncs(self) -> bool:

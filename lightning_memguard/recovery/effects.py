@@ -1,7 +1,7 @@
 """Records the module before a step, to find what the step does to it beside its gradients."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES, buffers_of
+from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
 from lightning_memguard._compat.tensors import flatten, version_of
 from lightning_memguard.recovery.changes import ABSENT, Change, Changes
 from lightning_memguard.recovery.holders import Holder, Role
@@ -22,6 +22,7 @@ _SMALL_CONTAINER = 256
 _SMALL_QUEUE = 4096
 _DEPTH = 2
 _is_built_in = BUILT_IN_ATTRIBUTES.__contains__
+_WALKED = (list, dict, deque, np.ndarray, Tensor)
 _PLAIN = frozenset({bool, int, float, str, type(None), tuple})
 
 # A value's module, its role and its name.
@@ -37,24 +38,42 @@ class Snapshot:
         all_metrics: Whether to copy every metric's state, however large.
     """
 
+    _copies: Sequence[Tensor] = ()
+    _exempt: frozenset[str] = frozenset()
+
     def __init__(
-        self, holders: Iterable[Holder], large: set[str], *, all_metrics: bool = False
+        self, holders: Iterable[Holder], large: set[str], all_metrics: bool = False
     ) -> None:
         self._large, self._all_metrics = large, all_metrics
-        self._exempt: set[str] = set()
         self._tables: list[tuple[Place, dict[Any, Any], dict[Any, Any]]] = []
         self._lists: list[tuple[Place, Any, int, list[Any] | None, Any]] = []
         self._watched: list[tuple[Place, Tensor, int | None]] = []
         self._copied: dict[Any, list[tuple[Place, Tensor, torch.Size]]] = {}
         for holder in holders:
-            if buffers := buffers_of(holder.module):
+            table = holder.attributes
+            if table[BUFFERS]:
+                buffers = buffers_of(holder.module)
                 role: Role = "buffer" if holder.role == "attribute" else holder.role
                 self._record_table((holder, role, holder.name), buffers, buffers.copy(), 0)
-            if holder.role != "buffer":
-                table = vars(holder.module)
-                own = {key: table[key] for key in filterfalse(_is_built_in, table)}
-                self._record_table((holder, holder.role, holder.name), table, own, _DEPTH)
-        self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
+            if holder.role == "buffer":
+                continue
+            if len(table) != holder.size or not holder.own.keys() <= table.keys():
+                holder.size = len(table)
+                holder.own = dict.fromkeys(filterfalse(_is_built_in, table))
+            before: dict[str, Any] = {}
+            self._tables.append(((holder, holder.role, holder.name), table, before))
+            for key, inert in holder.own.items():
+                before[key] = value = table[key]
+                if type(value) is not inert:
+                    self._record_attribute(holder, key, value)
+        if self._copied:
+            self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
+
+    def _record_attribute(self, holder: Holder, key: str, value: Any) -> None:
+        if isinstance(value, _WALKED) or _is_meter(value):
+            self._record((holder, holder.role, f"{holder.name}{key}"), value, _DEPTH)
+        else:
+            holder.own[key] = type(value)
 
     def _record_table(
         self, place: Place, table: dict[Any, Any], before: dict[Any, Any], depth: int
@@ -101,7 +120,7 @@ class Snapshot:
         """What has changed since, by name."""
         return _by_name((*self._list_changes(), *self._rebindings(), *self._edits()))
 
-    def keep_lone_flags(self) -> set[str]:
+    def keep_lone_flags(self) -> frozenset[str]:
         """After a failure, exempt each flag that was raised with nothing else on its module.
 
         Such a flag marks something that was done once and stays done, like a message printed.
@@ -110,7 +129,7 @@ class Snapshot:
         for name, change in rebound:
             is_alone = sum(other.holder is change.holder for _, other in rebound) == 1
             if is_alone and change.new is True and change.old is not True:
-                self._exempt.add(name)
+                self._exempt |= {name}
         return self._exempt
 
     def roll_back(self, *, keep_metrics: bool = False) -> Changes:

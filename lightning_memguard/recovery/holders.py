@@ -1,8 +1,8 @@
 """Lists the modules whose state a step may change."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES, is_metric, k
 Role = Literal["attribute", "buffer", "metric", "mean"]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Holder:
     """A module whose state is recorded.
 
@@ -21,11 +21,17 @@ class Holder:
         role: ``buffer`` for torch's own layers, whose other attributes are their own business.
             ``metric`` for torchmetrics, which add up over pieces by themselves, and ``mean`` for
             its ``MeanMetric``, which would count a batch's loss once for each piece.
+        attributes: The module's live table of them.
+        size: How many it had at the last look.
+        own: Those among them that are not built in, each with its type if that holds no state.
     """
 
     name: str
     module: nn.Module
     role: Role
+    attributes: dict[str, Any]
+    size: int = 0
+    own: dict[str, type | None] = field(default_factory=dict)
 
     @property
     def always_changes(self) -> bool:
@@ -38,7 +44,7 @@ def holders_of(root: nn.Module) -> list[Holder]:
     named = dict.fromkeys([*root.named_modules(), *_loose_metrics(root)])
     unique = {id(module): (name, module) for name, module in reversed(named)}
     return [
-        Holder(f"{name}." if name else "", module, _role(module))
+        Holder(f"{name}." if name else "", module, _role(module), vars(module))
         for name, module in reversed(unique.values())
     ]
 

@@ -86,7 +86,7 @@ class Pass:
             detached(values), terms, hints, starts, self._piece.size, given, carried
         )
 
-    def close(self, *, keep_metrics: bool, failed: bool = False) -> set[str]:
+    def close(self, *, keep_metrics: bool, failed: bool = False) -> frozenset[str]:
         """Undo its effects. Metrics add up by themselves, so those of a real piece can stay.
 
         Returns:
@@ -96,8 +96,8 @@ class Pass:
         self._tap.calls.clear()
         before, self._before = self._before, None
         if before is None:
-            return set()
-        flags = before.keep_lone_flags() if failed else set()
+            return frozenset()
+        flags = before.keep_lone_flags() if failed else frozenset()
         before.roll_back(keep_metrics=keep_metrics)
         return flags
 

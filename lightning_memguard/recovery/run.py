@@ -11,6 +11,7 @@ from lightning_memguard.events import EventKind
 from lightning_memguard.recovery.ddp import Ranks
 from lightning_memguard.recovery.fragmentation import Allocator
 from lightning_memguard.recovery.pieces import SplitBatch
+from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.state import RecoveryState
 
 LossWeight = Literal["mean", "sum"] | Callable[[Any], Any]
@@ -52,6 +53,7 @@ class Run:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its first step on.
 
     Attributes:
+        stage: That of the latest step.
         account: Set while a batch is being recovered, and left if that fails.
         no_recompute: Why recomputation cannot be used, once that is known.
     """
@@ -68,6 +70,7 @@ class Run:
         self.device = trainer.strategy.root_device
         self.ranks = Ranks(trainer)
         self.allocator = Allocator(self.device)
+        self.stage: Stage | None = None
         self.account: Account | None = None
         self.no_recompute = None if options.recompute else "recompute=False"
         self.error_type: type[Exception] = torch.OutOfMemoryError

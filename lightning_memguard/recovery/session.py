@@ -1,16 +1,14 @@
 """Joins recovery to a Trainer for one run, and takes it out again."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.checkpoints import pass_over_batches, settle_resumed_loop
+from lightning_memguard._compat.checkpoints import pass_over_batches
 from lightning_memguard._compat.seams import (
     Patch,
-    TrainingParts,
     forget_optimizer_step,
     loader_batch_size,
     optimization_loop,
@@ -20,16 +18,14 @@ from lightning_memguard._compat.seams import (
 )
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.recovery.amp import AmpUnavailableError, Fp16, check_amp, has_native_bf16
-from lightning_memguard.recovery.backward import Parameters
 from lightning_memguard.recovery.ddp import why_unsupported
 from lightning_memguard.recovery.failures import can_retry, describe
 from lightning_memguard.recovery.giving_up import Scene
 from lightning_memguard.recovery.narration import tell_amp
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.step import EvalStep
+from lightning_memguard.recovery.steps import TrainingSteps, evaluate
 from lightning_memguard.recovery.train_ladder import SwitchToFp16, TrainLadder
-from lightning_memguard.recovery.train_step import TrainStep
 
 _HOOKS = {
     "train": "training_step",
@@ -47,14 +43,10 @@ class Session:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._parts = TrainingParts(run.trainer)
-        self._parameters = Parameters(run.module, run.ranks.needs_hooks)
+        self._training: TrainingSteps | None = None
         self._patches: list[Patch] = []
         self._not_retried: dict[str, str] = {}
         self._fp16: Fp16 | None = None
-        self._fp16_on_trial = self._has_resumed = False
-        self._closures_begun = self._closures_done = 0
-        self._current: Stage | None = None
         self._stages: dict[tuple[str, int], Stage] = {}
         memory = device_memory(run.device)
         run.state.move_to(memory.limit_bytes if memory else None)
@@ -74,10 +66,11 @@ class Session:
                 message = f"steps that run out of memory are not retried: {reason}."
                 run.emit_once(reason, "notice", message)
         elif name == "train":
-            self._patches.append(patch_closures(run.trainer, self._make_closure))
+            self._training = steps = TrainingSteps(run, self._stages[name, 0])
+            self._patches.append(patch_closures(run.trainer, steps.make_closure))
             if not has_native_bf16(run.device):
                 loop = optimization_loop(run.trainer)
-                self._patches.append(Patch(loop, "run", self._run_batch))
+                self._patches.append(Patch(loop, "run", partial(self._run_batch, steps)))
             self._resume_amp()
         else:
             guarded = partial(self._evaluate, name)
@@ -86,14 +79,16 @@ class Session:
     def resume_at(self, batches_done: int) -> None:
         """Go on from a checkpoint that was saved in the middle of an epoch."""
         pass_over_batches(self._run.trainer, batches_done)
-        self._has_resumed = True
+        if self._training is not None:
+            self._training.has_resumed = True
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
         self.sync_state()
         while self._patches:
             self._patches.pop().remove()
-        self._parameters.close()
+        if self._training is not None:
+            self._training.close()
         self._remove_fp16()
 
     def sync_state(self) -> None:
@@ -103,7 +98,7 @@ class Session:
 
     def micro_batch(self) -> int | None:
         """How many rows ran together in the last step."""
-        stage = self._current
+        stage = self._run.stage
         if stage is None or stage.micro_batch is not None:
             return None if stage is None else stage.micro_batch
         return None if not stage.shape else loader_batch_size(self._run.trainer) or stage.shape[0]
@@ -112,18 +107,18 @@ class Session:
         """Where an error that ends the run has struck."""
         places, trainer = places_of(error), self._run.trainer
         in_update = "optimizer" in places and "before_update" not in places
-        if "train" not in self._not_retried:
+        if (steps := self._training) is not None:
             # An optimizer such as LBFGS moves the weights between its calls of the closure.
             in_update = "optimizer" in places and (
-                self._closures_begun > 1 or (in_update and self._closures_done == 1)
+                steps.begun > 1 or (in_update and steps.done == 1)
             )
         name = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
-        shapes = self._current.describe_shapes() if self._current else ""
+        shapes = self._run.stage.describe_shapes() if self._run.stage else ""
         if places & {"transfer", "loader"}:
             shapes = ""
         not_retried = self._not_retried.get(name)
-        if self._current is not None and self._current.unrecorded:
-            not_retried = f"the batch or the module cannot be copied ({self._current.unrecorded})"
+        if self._run.stage is not None and self._run.stage.unrecorded:
+            not_retried = f"the batch or the module cannot be copied ({self._run.stage.unrecorded})"
         return Scene(self._run.account, places, shapes, in_update, not_retried, leak)
 
     def _why_not_retried(self, name: str) -> str | None:
@@ -135,45 +130,22 @@ class Session:
         unsupported = why_unsupported(run.trainer)
         return unsupported and f"recovery does not support {unsupported}; all else works"
 
-    def _is_tuning(self) -> bool:
-        """Lightning's batch size finder takes the callbacks away while it provokes failures."""
-        return not vars(self._run.trainer)["callbacks"]
-
     def _evaluate(self, name: str, original: Callable[..., Any], *args: Any) -> Any:
-        if self._is_tuning():
-            return original(*args)
+        if not self._run.trainer.callbacks:  # type: ignore[attr-defined]
+            return original(*args)  # The batch size finder is provoking failures.
         # Each loader may have a branch of the step to itself.
         key = (name, args[2] if len(args) > 2 else 0)
         if key not in self._stages:
             self._stages[key] = Stage(name, self._run.trainer)
-        self._current = stage = self._stages[key]
-        return EvalStep(self._run, stage, args, original)()
-
-    def _make_closure(
-        self, original: Callable[..., Any], kwargs: dict[str, Any], optimizer: Optimizer, index: int
-    ) -> Any:
-        if self._is_tuning():
-            return original(kwargs, optimizer, index)
-        if self._has_resumed:
-            settle_resumed_loop(self._run.trainer)
-            self._has_resumed = False
-        self._closures_begun = self._closures_done = 0
-        return self._parts.closure(partial(self._train, tuple(kwargs.values()), optimizer, index))
-
-    def _train(self, args: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> Any:
-        run = self._run
-        self._current = stage = self._stages["train", 0]
-        self._closures_begun += 1
-        result = TrainStep(run, stage, args, self._parts, self._parameters, optimizer, batch_idx)()
-        if self._fp16_on_trial and result.loss is not None and not math.isfinite(result.loss):
-            raise FloatingPointError("the loss is not finite")
-        self._closures_done += 1
-        if run.allocator.can_thrash and (warning := run.allocator.thrash_warning()):
-            run.emit("allocator_pressure", warning)
-        return result
+        return evaluate(self._run, self._stages[key], original, args)
 
     def _run_batch(
-        self, original: Callable[..., Any], optimizer: Optimizer, index: int, kwargs: dict[str, Any]
+        self,
+        steps: TrainingSteps,
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        index: int,
+        kwargs: dict[str, Any],
     ) -> Any:
         """Run a batch, and run it anew if its ladder asks for fp16."""
         try:
@@ -182,17 +154,17 @@ class Session:
             ladder: TrainLadder = switch.ladder
         run = self._run
         forget_optimizer_step(run.trainer)
-        self._fp16, self._fp16_on_trial, run.account = Fp16(run.trainer, {}), True, None
+        self._fp16, steps.checks_loss, run.account = Fp16(run.trainer, {}), True, None
         try:
             output = original(optimizer, index, {**kwargs, "batch": ladder.batch()})
         except Exception as error:
             self._remove_fp16()
-            if self._closures_done:
+            if steps.done:
                 raise
             problem = "it did not fit" if can_retry(error) else f"the step raised {describe(error)}"
             ladder.fail_amp(problem)
         finally:
-            self._fp16_on_trial = False
+            steps.checks_loss = False
         run.state.recoveries += 1
         tell_amp(ladder)
         return output

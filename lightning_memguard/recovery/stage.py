@@ -1,10 +1,8 @@
 """What is known about the steps of one stage: their usual batch, and what they change."""
 
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
@@ -15,11 +13,9 @@ from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
 from lightning_memguard.recovery.randomness import TorchRandomState
-from lightning_memguard.recovery.switches import Switches
+from lightning_memguard.recovery.switches import reads_mode
 
 _FIRST_STEPS = 2
-
-Before = tuple[Snapshot, Switches, TorchRandomState | None]
 
 
 @dataclass
@@ -56,6 +52,11 @@ class Stage:
     Attributes:
         name: ``train``, ``validate``, ``test`` or ``predict``.
         logs: Where its loop collects what is logged.
+        watched: The holders to record at each step.
+        modules: Those whose ``training`` matters.
+        parameters: All the module's.
+        shapes: The cost and shape of the latest batches.
+        copies_batch: Whether the step may edit its batch, so that a copy is needed.
         large: The names of the large tensors that the step changes.
         is_surveying: Whether this step records everything.
         is_random: Whether the step has been seen to draw from torch's generators.
@@ -76,13 +77,13 @@ class Stage:
         self.unrecorded: str | None = None
         self.micro_batch: int | None = None
         self._module = trainer.lightning_module
-        self._modules: list[nn.Module] = []
-        self._parameters: list[nn.Parameter] = []
+        self.modules: list[nn.Module] = []
+        self.parameters: list[nn.Parameter] = []
         self._steps = 0
-        self.is_surveying = True
-        self._watched: dict[str, Holder] = {}
+        self.is_surveying = self.copies_batch = True
+        self.watched: list[Holder] = []
         self._edits_batch = self.is_random = False
-        self._shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
+        self.shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
 
     @property
     def is_coupled(self) -> bool:
@@ -92,50 +93,34 @@ class Stage:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the last batch's largest tensor."""
-        return self._shapes[-1][1] if self._shapes else ()
+        return self.shapes[-1][1] if self.shapes else ()
 
     def survey_again(self) -> None:
         """Have the next step record everything, since the model may have changed."""
         self.is_surveying = True
 
-    def keep(self, batch: object, *, sparing: bool = False) -> KeptBatch:
-        """Keep the batch before a step; ``sparing`` copies no tensor."""
-        kept = KeptBatch(batch, (self._edits_batch or self._steps < _FIRST_STEPS) and not sparing)
-        self._shapes.append((kept.cost, kept.shape))
-        return kept
-
-    def record(self, device: torch.device) -> Before:
-        """Record the module before a step."""
-        holders: Iterable[Holder] = self._watched.values()
-        if self.is_surveying:
-            holders = holders_of(self._module)
-            self._modules = [holder.module for holder in holders]
-            self._parameters = list(self._module.parameters())
-            self._watched = {
-                holder.name: holder
-                for holder in holders
-                if holder.always_changes or holder.name in self._watched
-            }
-        return (
-            Snapshot(holders, self.large, all_metrics=self.is_surveying),
-            Switches(self._modules, self._parameters),
-            TorchRandomState(device) if self.is_random or self.is_surveying else None,
-        )
+    def survey(self) -> list[Holder]:
+        """List the modules and parameters anew, and return every holder."""
+        holders = holders_of(self._module)
+        self.modules = [holder.module for holder in holders if reads_mode(holder.module)]
+        self.parameters = list(self._module.parameters())
+        names = {holder.name for holder in self.watched}
+        self.watched = [h for h in holders if h.always_changes or h.name in names]
+        return holders
 
     def snapshot_all(self) -> Snapshot:
         """Record every module, as before each pass of a batch that is being recovered."""
-        return Snapshot(holders_of(self._module), self.large, all_metrics=self.is_surveying)
+        return Snapshot(holders_of(self._module), self.large, self.is_surveying)
 
-    def learn_from_step(self, kept: KeptBatch, before: Before) -> None:
+    def learn(self, kept: KeptBatch, snapshot: Snapshot, draws: TorchRandomState | None) -> None:
         """Note what a step that succeeded has changed."""
-        if not self._edits_batch:
-            self._edits_batch = kept.was_edited(self._steps < _FIRST_STEPS)
+        self._edits_batch = self._edits_batch or kept.was_edited(self._steps < _FIRST_STEPS)
         if self.is_surveying:
-            snapshot, _, draws = before
             self.watch(snapshot.changes())
             self.is_random = self.is_random or (draws is not None and draws.has_moved())
             self._steps += 1
             self.is_surveying = self._steps < _FIRST_STEPS
+        self.copies_batch = self._edits_batch or self._steps < _FIRST_STEPS
 
     def watch(self, changes: Changes) -> list[str]:
         """Record these at every step from now on.
@@ -143,23 +128,25 @@ class Stage:
         Returns:
             The buffers among them that the step's first attempt changed beyond recall.
         """
+        watched = {holder.name: holder for holder in self.watched}
         missed = [
             name
             for name, change in changes.items()
             if change.role == "buffer"
-            and not (change.can_undo and (self.is_surveying or change.holder.name in self._watched))
+            and not (change.can_undo and (self.is_surveying or change.holder.name in watched))
         ]
         for name, change in changes.items():
-            self._watched[change.holder.name] = change.holder
+            watched[change.holder.name] = change.holder
             if change.how == "edit":
                 self.large.add(name)
+        self.watched = list(watched.values())
         return missed
 
     def describe_shapes(self) -> str:
         """The last batch against the median, such as ``16 x 2048; the usual is 16 x 310``."""
         if not self.shape:
             return ""
-        *earlier, (_, shape) = self._shapes
+        *earlier, (_, shape) = self.shapes
         text = " x ".join(map(str, shape))
         if not earlier:
             return f"a batch of {text}"

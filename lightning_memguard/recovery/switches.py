@@ -1,11 +1,22 @@
 """Puts back the switches that a step was interrupted in flipping."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from torch import Tensor, nn
 
-_TRAINING, _TRAINABLE = attrgetter("training"), attrgetter("requires_grad")
+from lightning_memguard._compat.modules import is_bare_layer
+
+_SAME_IN_BOTH_MODES = frozenset(
+    {nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d}
+    | {nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.Identity, nn.Flatten}
+    | {nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d}
+    | {nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softmax}
+)
+
+
+def reads_mode(module: nn.Module) -> bool:
+    """Whether ``train()`` and ``eval()`` can change what a module does."""
+    return type(module) not in _SAME_IN_BOTH_MODES or not is_bare_layer(module)
 
 
 class Switches:
@@ -13,8 +24,8 @@ class Switches:
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
         self._modules, self._parameters = modules, parameters
-        self._training = tuple(map(_TRAINING, modules))
-        self._trainable = tuple(map(_TRAINABLE, parameters))
+        self._training = [module.training for module in modules]
+        self._trainable = [parameter.requires_grad for parameter in parameters]
 
     @classmethod
     def of(cls, root: nn.Module) -> "Switches":

@@ -1,4 +1,4 @@
-"""A training step: what stands of an attempt that failed, and how the batch is finished."""
+"""What stands of a training step that has failed, and how its batch is finished."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -7,22 +7,19 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_memguard._compat.seams import TrainingParts
-from lightning_memguard.recovery.amp import autocast
-from lightning_memguard.recovery.backward import Backward, Parameters
-from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.attempt import Attempt
+from lightning_memguard.recovery.backward import Backward
 from lightning_memguard.recovery.changes import redo
-from lightning_memguard.recovery.failures import Failure, UnrecoverableError, describe
+from lightning_memguard.recovery.failures import UnrecoverableError, describe
 from lightning_memguard.recovery.gradients import Counts
 from lightning_memguard.recovery.ladder import Joined
 from lightning_memguard.recovery.narration import tell_training
 from lightning_memguard.recovery.randomness import RandomState
+from lightning_memguard.recovery.rescue import Rescue
 from lightning_memguard.recovery.run import Run
-from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.step import Step
 from lightning_memguard.recovery.train_ladder import TrainLadder
 from lightning_memguard.recovery.tree import detached
 
@@ -30,95 +27,68 @@ from lightning_memguard.recovery.tree import detached
 _CHECKED_SPLITS = 3
 
 
-class TrainStep(Step):
-    """The forward pass, the clearing of gradients and the backward pass of one batch.
+class TrainRescue(Rescue):
+    """For a training step.
 
-    If the whole batch's forward pass finishes and only its backward pass fails, then its output,
-    its logs and its changes to the module stand, and the pieces supply just the gradient.
+    If the whole batch's forward pass has finished and only its backward pass failed, then its
+    output, its logs and its changes to the module stand, and the pieces supply just the gradient.
     """
-
-    _output: Any = None
-    _received: Counts | None = None
-    _awaited: Counts | None = None
-    _refusal: UnrecoverableError | None = None
 
     def __init__(
         self,
         run: Run,
-        stage: Stage,
+        attempt: Attempt,
         args: tuple[Any, ...],
         parts: TrainingParts,
-        parameters: Parameters,
-        optimizer: Optimizer,
-        batch_idx: int,
+        backward: Backward,
+        output: Any,
     ) -> None:
-        super().__init__(run, stage, args)
-        self._parts = parts
-        self._parameters = parameters.current(optimizer, refresh=stage.is_surveying)
-        self._hooks = parameters.hooks
-        self._backward = Backward(parts, optimizer, batch_idx, parameters)
-        self._must_run_whole = run.ranks.must_run_whole
+        super().__init__(run, attempt, args)
+        self._parts, self._backward, self._parameters = parts, backward, backward.parameters
+        self._received = Counts()
+        self._awaited: Counts | None = None
+        self._refusal: UnrecoverableError | None = None
+        if self._phase == "backward":
+            self._read_graph(output)
+        self._output = detached(output)
 
-    @override
-    def _whole(self) -> Any:
-        run = self._run
-        if self._hooks is not None:
-            self._hooks.reset()
-        with self._tap:
-            if run.state.amp is None:
-                self._output = self._parts.forward(*self._args)
-            else:
-                with autocast(run.state.amp, run.device):
-                    self._output = self._parts.forward(*self._args)
-        self._phase = "backward"
-        result = self._parts.result(self._output)
-        self._backward.clear_once()
-        if result.closure_loss is not None:
-            self._backward.whole(result.closure_loss, mark=self._hooks is None)
-            if self._hooks is not None:
-                run.ranks.note_complete(self._hooks.visited)
-        self._output = None
-        return result
-
-    @override
-    def _let_go(self) -> None:
-        if self._phase != "backward":
-            return
+    def _read_graph(self, output: Any) -> None:
+        """Find how far the backward pass came, while its graph is still there."""
         ranks, backward = self._run.ranks, self._backward
         is_armed = ranks.syncs and backward.is_enabled
-        backward.is_announced &= "before_backward" not in self._places
+        backward.is_announced &= "before_backward" not in self._attempt.places
         visited = self._received = backward.received_from_whole(may_drop=not is_armed)
-        if self._hooks is not None:
-            self._received, visited = self._hooks.received.copy(), self._hooks.visited
+        if backward.hooks is not None:
+            self._received, visited = backward.hooks.received.copy(), backward.hooks.visited
         try:
             if is_armed:
-                self._awaited = ranks.awaited(self._output, self._parameters, visited)
+                self._awaited = ranks.awaited(output, self._parameters, visited)
         except UnrecoverableError as refusal:
             self._refusal = UnrecoverableError(str(refusal))
-        self._output = detached(self._output)
         self._tap.calls[:] = [replace(c, value=detached(c.value)) for c in self._tap.calls]
 
     @override
     def _check_attempt(self) -> None:
-        self._run.ranks.check_place(self._places, recording=self._must_run_whole)
+        self._run.ranks.check_place(self._attempt.places, recording=self._attempt.must_run_whole)
         if self._refusal is not None:
             raise self._refusal
 
-    @override
-    def _recover(self, kept: KeptBatch, failure: Failure | None, allowance: float) -> Any:
+    def finish(self) -> Any:
+        """The closure's result, with the gradients in place."""
         run, parts, backward, rest = self._run, self._parts, self._backward, self._args[1:]
+        kept, has_started = self._take_back(), self._attempt.is_wanted
         ladder = TrainLadder(
-            run, self._stage, kept, lambda batch: parts.forward(batch, *rest), parts, backward
+            run, self._stage, kept, lambda batch: parts.forward((batch, *rest)), parts, backward
         )
-        self._check(ladder, kept, failure)
+        self._check(ladder, kept)
         ladder.logged = self._tap.standing()
-        if not self._has_started:
+        if not has_started:
             run.ranks.skip_wrapper()
         draws = RandomState(run.device)
         weights = self._fingerprint() if self._stage.splits < _CHECKED_SPLITS else None
-        joined = self._climb(ladder, failure, allowance)
+        joined = self._climb(ladder)
         # One piece repeats the failed attempt's draws, if those were recorded.
-        repeats = len(ladder.pieces) == 1 and (self._has_same_draws or not self._has_started)
+        repeats = len(ladder.pieces) == 1 and (self._has_same_draws or not has_started)
         has_drawn = draws.has_moved()
         self._stage.is_random |= has_drawn
         if weights is not None and (moved := _moved(weights, self._fingerprint())):
@@ -146,7 +116,7 @@ class TrainStep(Step):
         ladder.release()
         return result
 
-    def _climb(self, ladder: TrainLadder, failure: Failure | None, allowance: float) -> Joined:
+    def _climb(self, ladder: TrainLadder) -> Joined:
         with ExitStack() as stack:
             stack.enter_context(self._metrics_kept(self._phase != "backward"))
             if self._awaited is not None:
@@ -155,7 +125,7 @@ class TrainStep(Step):
                 aliases = self._run.ranks.aliased(self._parameters, self._awaited)
                 self._backward.parameters = stack.enter_context(aliases)
             try:
-                joined = ladder.climb(failure, allowance, self._received or Counts())
+                joined = ladder.climb(self._failure, self._attempt.allowance, self._received)
             except Exception:
                 ladder.undo_amp()
                 raise

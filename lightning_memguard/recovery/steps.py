@@ -1,0 +1,112 @@
+"""Runs a step as Lightning would, and hands it to a rescue if memory runs out."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_memguard._compat.checkpoints import settle_resumed_loop
+from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard.recovery.amp import autocast
+from lightning_memguard.recovery.attempt import Attempt
+from lightning_memguard.recovery.backward import Backward, Parameters
+from lightning_memguard.recovery.rescue import EvalRescue
+from lightning_memguard.recovery.run import Run
+from lightning_memguard.recovery.stage import Stage
+from lightning_memguard.recovery.train_rescue import TrainRescue
+
+
+def evaluate(run: Run, stage: Stage, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """A step of validation, test or prediction."""
+    run.stage = stage
+    run.ranks.start_step()
+    attempt = Attempt(run, stage, args[0], False)
+    if attempt.is_wanted:
+        try:
+            with attempt.tap:
+                output = function(*args)
+        except Exception as error:
+            if not attempt.fail(error, "forward"):
+                raise
+        else:
+            attempt.succeed()
+            return output
+    return EvalRescue(run, attempt, args, function).finish()
+
+
+class TrainingSteps:
+    """Makes the closures of one fit. Like ``Attempt``, this is what a healthy run pays for.
+
+    Attributes:
+        begun: How often the optimizer has called the current batch's closure.
+        done: How many of those calls have returned.
+        has_resumed: Whether the next batch is the first after a checkpoint from mid-epoch.
+        checks_loss: Whether a loss that is not finite raises.
+    """
+
+    def __init__(self, run: Run, stage: Stage) -> None:
+        self._run, self._stage, self._parts = run, stage, TrainingParts(run.trainer)
+        self._parameters = Parameters(run.module, run.ranks.needs_hooks)
+        self._is_ddp, self._can_thrash = run.ranks.is_ddp, run.allocator.can_thrash
+        self.begun = self.done = 0
+        self.has_resumed = self.checks_loss = False
+
+    def close(self) -> None:
+        """Remove the hooks from the parameters."""
+        self._parameters.close()
+
+    def make_closure(
+        self, original: Callable[..., Any], kwargs: dict[str, Any], optimizer: Optimizer, index: int
+    ) -> Any:
+        """Stands in for Lightning's ``_make_closure``."""
+        if not self._run.trainer.callbacks:  # type: ignore[attr-defined]
+            # Lightning's batch size finder takes the callbacks away while it provokes failures.
+            return original(kwargs, optimizer, index)
+        if self.has_resumed:
+            settle_resumed_loop(self._run.trainer)
+            self.has_resumed = False
+        self.begun = self.done = 0
+        return self._parts.closure(partial(self._step, tuple(kwargs.values()), optimizer, index))
+
+    def _step(self, args: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> Any:
+        """The forward pass, the clearing of gradients and the backward pass."""
+        run, stage, parts = self._run, self._stage, self._parts
+        run.stage = stage
+        self.begun += 1
+        backward = Backward(parts, optimizer, batch_idx, self._parameters, stage.is_surveying)
+        if self._is_ddp:
+            run.ranks.start_step()
+        attempt = Attempt(run, stage, args[0], self._is_ddp and run.ranks.must_run_whole)
+        output = result = None
+        if attempt.is_wanted:
+            phase = "forward"
+            try:
+                with attempt.tap:
+                    if run.state.amp is None:
+                        output = parts.forward(args)
+                    else:
+                        with autocast(run.state.amp, run.device):
+                            output = parts.forward(args)
+                phase = "backward"
+                result = parts.result(output)
+                backward.whole(result.closure_loss)
+                if backward.hooks is not None and result.closure_loss is not None:
+                    run.ranks.note_complete(backward.hooks.visited)
+            except Exception as error:
+                result = None
+                if not attempt.fail(error, phase):
+                    raise
+            else:
+                attempt.succeed()
+        if result is None:
+            rescue = TrainRescue(run, attempt, args, parts, backward, output)
+            del output  # It holds the failed attempt's graph.
+            result = rescue.finish()
+        if self.checks_loss and result.loss is not None and not math.isfinite(result.loss):
+            raise FloatingPointError("the loss is not finite")
+        self.done += 1
+        if self._can_thrash and (warning := run.allocator.thrash_warning()):
+            run.emit("allocator_pressure", warning)
+        return result
