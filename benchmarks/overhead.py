@@ -1,9 +1,9 @@
 """What MemGuard costs a healthy run, against a bare Trainer and DeviceStatsMonitor.
 
 A shared machine's speed drifts by far more than the cost. So the variants train at once, each in a
-forked process, and take turns of about 50 ms. A round gives each variant's ratio to the bare
-Trainer, and the table shows the median and the range of the rounds. Time is each process's CPU
-time, so its background threads count; on a GPU it is the wall time of its turns. Linux only.
+forked process, and take turns of a few steps. A round gives each variant's ratio to the bare
+Trainer, and the table shows the mean of the rounds with its 95% interval. Time is each process's
+CPU time, so its background threads count; on a GPU it is the wall time of its turns. Linux only.
 """
 
 import argparse
@@ -28,7 +28,8 @@ from torch.utils.data import DataLoader
 from lightning_memguard import MemGuard
 
 FORK = multiprocessing.get_context("fork")
-WARM_UP = 10
+# MemGuard looks more often at first. Over a run of hours that does not count.
+WARM_UP = 100
 VARIANTS = {
     "bare": list,
     "MemGuard": lambda: [MemGuard(summary=False)],
@@ -42,8 +43,8 @@ class Case:
     layers: int
     width: int
     rows: int
-    steps: int = 300
-    turn: int = 5
+    steps: int = 200
+    turn: int = 4
     logs: bool = True
     accumulate: int = 1
     workers: int = 0
@@ -51,25 +52,26 @@ class Case:
 
 
 CASES = [
-    Case("100 tensors", 50, 64, 96),
-    Case("short step", 2, 16, 16, steps=2000, turn=50, logs=False),
-    Case("accumulation", 50, 64, 128, accumulate=2),
-    Case("DDP", 50, 64, 64, ranks=2),
-    Case("1000 tensors", 500, 16, 16, steps=100, turn=1),
-    Case("2 workers", 50, 64, 96, workers=2),
-    Case("20 workers", 50, 64, 96, workers=20),
+    Case("100 tensors", 50, 64, 48),
+    Case("short step", 1, 16, 16, steps=1000, turn=25, logs=False),
+    Case("accumulation", 50, 64, 64, accumulate=2),
+    Case("DDP", 50, 64, 16, ranks=2),
+    Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
+    Case("2 workers", 50, 64, 48, workers=2),
+    Case("20 workers", 50, 64, 48, workers=20),
 ]
 
 
 class Model(pl.LightningModule):
     """Times its own steps, so that the bare Trainer needs no callback."""
 
-    def __init__(self, case, my_turn, next_turn):
+    def __init__(self, case, cores, all_ready, my_turn, next_turn):
         super().__init__()
         torch.manual_seed(0)
         layers = [(nn.Linear(case.width, case.width), nn.Tanh()) for _ in range(case.layers)]
         self.net = nn.Sequential(*(module for pair in layers for module in pair))
-        self.case, self.my_turn, self.next_turn = case, my_turn, next_turn
+        self.case, self.cores = case, cores
+        self.all_ready, self.my_turn, self.next_turn = all_ready, my_turn, next_turn
         self.first_cpu = self.cpu_time = self.turn_start = self.wall = 0.0
 
     def on_train_batch_start(self, batch, batch_idx):
@@ -82,10 +84,14 @@ class Model(pl.LightningModule):
             self.wall += time.perf_counter() - self.turn_start
             self.cpu_time = time.process_time() - self.first_cpu
             self.next_turn.release()
+        else:
+            os.sched_setaffinity(0, self.cores)
+            self.all_ready.wait(timeout=120)
         if not self.my_turn.acquire(timeout=120):
             raise TimeoutError("another variant has died")
         if step == self.case.steps:
             self.next_turn.release()
+            self.all_ready.wait(timeout=120)
         self.first_cpu = self.first_cpu or time.process_time()
         self.turn_start = time.perf_counter()
 
@@ -102,10 +108,12 @@ class Model(pl.LightningModule):
 def train(case, variant, rank, port, turns, accelerator, results):
     if case.ranks > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    if accelerator == "cpu" and not case.workers:
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[-1 - rank % len(cores)]])
-    model = Model(case, *turns)
+    cores = sorted(os.sched_getaffinity(0))
+    if accelerator == "cpu":
+        cores = [cores[-1 - rank % len(cores)]]
+    # Work that goes by the clock would otherwise count the other variants' turns too.
+    time.monotonic = time.process_time
+    model = Model(case, cores, *turns)
     batch = torch.randn(case.rows, case.width), torch.randn(case.rows, case.width)
     data = DataLoader([batch] * (WARM_UP + case.steps + 1), None, num_workers=case.workers)
     with tempfile.TemporaryDirectory() as folder:
@@ -138,9 +146,10 @@ def one_round(case, order, accelerator):
     results, ports, processes = FORK.Queue(), [free_port() for _ in order], []
     for rank in range(case.ranks):
         turns = [FORK.Semaphore(index == 0) for index in range(len(order))]
+        all_ready = FORK.Barrier(len(order))
         for index, variant in enumerate(order):
-            pair = turns[index], turns[(index + 1) % len(order)]
-            args = (case, variant, rank, ports[index], pair, accelerator, results)
+            signals = all_ready, turns[index], turns[(index + 1) % len(order)]
+            args = (case, variant, rank, ports[index], signals, accelerator, results)
             processes.append(FORK.Process(target=train, args=args))
             processes[-1].start()
     for process in processes:
@@ -155,13 +164,14 @@ def table_row(case, count, accelerator):
     cells = [case.name, f"{statistics.median(r['bare'] for r in rounds) * 1e3:.1f} ms"]
     for name in names[1:]:
         ratios = [seconds[name] / seconds["bare"] for seconds in rounds]
-        cells.append(f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})")
+        error = 2 * statistics.stdev(ratios) / count**0.5
+        cells.append(f"{statistics.mean(ratios):.3f} ± {error:.3f}")
     return f"| {' | '.join(cells)} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
     options = parser.parse_args()

@@ -88,7 +88,7 @@ class LogTap:
     _registered: Sequence[str] = ()
     _standing: Sequence[tuple[str, Any, tuple[Any, ...]]] = ()
 
-    def __init__(self, results: Any, hold: bool) -> None:
+    def __init__(self, results: Any, *, hold: bool) -> None:
         self._results, self._hold = results, hold
         self._known = 0 if results is None else len(results)
         # Plain tuples, since a healthy step never looks at them again.
@@ -101,6 +101,7 @@ class LogTap:
 
     def __enter__(self) -> None:
         if self._results is not None:
+            self._known = len(self._results)
             self._results.update_metrics = self._intercept
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -122,6 +123,11 @@ class LogTap:
         except BaseException:
             self.is_torn = _as_call(key, sums, value, batch_size, on_batch).is_collective
             raise
+
+    def forget(self) -> None:
+        """Let the calls stand, and be ready for another step."""
+        self._seen.clear()
+        self._registered, self.is_torn = (), False
 
     def undo(self) -> None:
         """Leave Lightning as if nothing had been logged."""

@@ -3,13 +3,14 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -62,7 +63,7 @@ def _missing_names(trainer: Trainer) -> list[str]:
                 attrgetter(name)(lightning_module(trainer, module))
             except (AttributeError, ImportError):
                 missing.append(name)
-    if "_model" not in vars(trainer.strategy):
+    if not hasattr(trainer.strategy, "_model"):
         missing.append("Strategy._model")
     return missing
 
@@ -81,7 +82,9 @@ class Patch(partial[Any]):
 
     def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "Patch":
         self = super().__new__(cls, function, getattr(owner, name))
-        self._owner, self._name, self._shadowed = owner, name, vars(owner).get(name)
+        # Not by `vars(owner)`, which makes Python 3.11 slower at all of an object's attributes.
+        is_own = getattr(self.args[0], "__func__", None) is not getattr(type(owner), name, self)
+        self._owner, self._name, self._shadowed = owner, name, self.args[0] if is_own else None
         setattr(owner, name, self)
         return self
 
@@ -92,7 +95,8 @@ class Patch(partial[Any]):
     def remove(self) -> None:
         """Put the method back."""
         if self._shadowed is None:
-            vars(self._owner).pop(self._name, None)
+            with suppress(AttributeError):
+                delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._shadowed)
 
@@ -111,6 +115,27 @@ def forget_optimizer_step(trainer: Trainer) -> None:
     )
 
 
+@cache
+def _closure_type(base: type[Any]) -> Callable[[Callable[[], Any]], Any]:
+    class Closure(base):  # type: ignore[misc]
+        """Lightning's, without its layers for the parts that ``step`` takes care of."""
+
+        _backward_fn = _zero_grad_fn = _result = None
+
+        def __init__(self, step: Callable[[], Any]) -> None:
+            self._step_fn = step
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return super().__call__(*args, **kwargs)
+            self._result = result = self._step_fn()
+            if result.closure_loss is None:
+                base(lambda: result)()  # For Lightning's warning.
+            return result.loss
+
+    return Closure
+
+
 class TrainingParts:
     """The parts of Lightning's closure, to be called one by one.
 
@@ -127,8 +152,9 @@ class TrainingParts:
         self._trainer, self.world_size = trainer, trainer.world_size
         self._loop = loop = optimization_loop(trainer)
         self._call_strategy = lightning_module(trainer, "trainer.call")._call_strategy_hook
-        self.closure: Callable[[Callable[[], Any]], Any]
-        self.closure = lightning_module(trainer, "loops.optimization.automatic").Closure
+        self.closure = _closure_type(
+            lightning_module(trainer, "loops.optimization.automatic").Closure
+        )
         self.zero_grad: Callable[[int, Optimizer], Callable[[], None] | None]
         self.backward: Callable[[Optimizer], Callable[[Tensor], None] | None]
         self.zero_grad, self.backward = loop._make_zero_grad_fn, loop._make_backward_fn

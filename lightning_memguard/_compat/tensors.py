@@ -1,27 +1,24 @@
 """Version counters, and the hooks and storage of tensors."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+# They raise AttributeError for what is no tensor, and RuntimeError where a tensor lacks one.
+version = attrgetter("_version")
+type_shape_version = attrgetter("__class__", "shape", "_version")
+
 
 def version_of(array: Any) -> int | None:
     """How often a tensor was edited in place. Arrays, inference and lazy tensors cannot say."""
     try:
-        version: int = array._version
+        count: int = array._version
     except (AttributeError, RuntimeError, ValueError):
         return None
-    return version
-
-
-def shape_and_version(tensor: Tensor) -> tuple[torch.Size, int] | None:
-    """Both, unless it lacks one, as nested and inference tensors do."""
-    try:
-        return tensor.shape, tensor._version
-    except RuntimeError:
-        return None
+    return count
 
 
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:

@@ -1,5 +1,6 @@
 """A callback that passes Lightning's hooks on to other callbacks."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard._compat.namespaces import Callback
+from lightning_memguard._compat.progress import training_totals
 from lightning_memguard.callbacks.base import BUNDLE_KEY, BUNDLE_VERSION, GuardCallback
+from lightning_memguard.callbacks.rest import Rest, skipped_at_rest
 
 _HOOKS = ["teardown", *(name for name in dir(Callback) if name.startswith("on_"))]
 _EVERY_STEP = [
@@ -26,6 +29,7 @@ class Bundle(GuardCallback):
     _keeps_all_events = True
     # No property, since Lightning reads it before every hook.
     state_key = BUNDLE_KEY
+    _resting: Rest | None = None
 
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
@@ -48,9 +52,34 @@ class Bundle(GuardCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._resting = None
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
         self._route()
+
+    @skipped_at_rest
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._wake(ending=1)
+        _forward(self, "on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
+        members = self._routes["on_train_batch_end"]
+        # A user's own hook must see every batch, and only Lightning is known to skip a `None`.
+        if self in trainer.callbacks and all(map(_is_stock, (self, *members))):  # type: ignore[attr-defined]
+            batches = until = math.inf
+            for member in members:
+                own_batches, own_until = member._rest(trainer)
+                batches, until = min(batches, own_batches), min(until, own_until)
+            totals = training_totals(trainer)
+            self._resting = Rest(totals, totals.processed, totals.processed + batches, until)
+
+    def _wake(self, *, ending: int = 0) -> None:
+        """End the rest. The members count its batches, less those that are ``ending`` now."""
+        rest, self._resting = self._resting, None
+        if rest is not None and (rested := rest.totals.processed - rest.start - ending) > 0:
+            for member in self._routes["on_train_batch_end"]:
+                member._count_rest(rested)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -107,13 +136,23 @@ def _listens(member: GuardCallback, name: str) -> bool:
     return getattr(member, name) is not None and _overrides(member, GuardCallback, name)
 
 
+def _is_stock(callback: GuardCallback) -> bool:
+    """Whether its ``on_train_batch_end`` is this package's."""
+    return getattr(callback.on_train_batch_end, "__module__", "").startswith(f"{__package__}.")
+
+
+def _forward(bundle: Bundle, name: str, *args: Any, **kwargs: Any) -> None:
+    bundle._wake()
+    for member in bundle._routes[name]:
+        if hook := getattr(member, name):
+            hook(*args, **kwargs)
+        else:
+            bundle._route()
+
+
 def _forwarder(name: str) -> Callable[..., None]:
     def forward(self: Bundle, *args: Any, **kwargs: Any) -> None:
-        for member in self._routes[name]:
-            if hook := getattr(member, name):
-                hook(*args, **kwargs)
-            else:
-                self._route()
+        _forward(self, name, *args, **kwargs)
 
     forward.__name__ = name
     return forward

@@ -9,7 +9,7 @@ from lightning_memguard.probes.host import Allowance, HostReading
 from lightning_memguard.units import GIB
 
 THRESHOLD = 0.9
-LONGEST_PAUSE_S = 0.5
+LONGEST_PAUSE_S = 2.0
 _SHORTEST_PAUSE_S = 0.01
 # More than a few processes can fault in, so that no rise gets far between two looks.
 _FASTEST_GROWTH_BYTES_PER_S = 8 * GIB

@@ -15,70 +15,107 @@ from lightning_memguard.recovery.failures import Failure, can_retry, describe, d
 from lightning_memguard.recovery.randomness import TorchRandomState
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.switches import Switches
+from lightning_memguard.recovery.usual_batch import UsualBatch
 
 
 class Attempt:
-    """Records the batch and the module before a step.
+    """Records the batch and the module before a step. It serves step after step, until one fails.
 
     Attributes:
-        is_wanted: Whether to run the batch whole. If not, it is for a rescue to run.
-        must_run_whole: Whether DDP has to see this step as it is.
-        allowance: The largest piece that the plan allows.
-        kept: The batch, unless it could not be kept.
-        before: The module, its switches and the random generators, if they were recorded.
         tap: For the step's calls of ``self.log``.
+        snapshot: The module, if it was recorded. ``stage.switches`` then goes with it.
+        draws: The random generators, if the step may draw from them.
+        has_started: False if the batch is not to be tried whole.
+        allowance: The largest piece that the plan then allows.
         failure: The error, if memory ran out.
         places: The parts of Lightning's loop that it has passed through.
     """
 
-    places: AbstractSet[str] = frozenset()
-
-    def __init__(self, run: Run, stage: Stage, batch: object, must_run_whole: bool) -> None:
-        self.stage, self.tap, self.allowance = stage, LogTap(stage.logs, False), math.inf
-        self.kept: KeptBatch | None = None
-        self.before: tuple[Snapshot, Switches, TorchRandomState | None] | None = None
+    def __init__(self, run: Run, stage: Stage) -> None:
+        self._run, self.stage, self.tap = run, stage, LogTap(stage.logs, hold=False)
+        self._plan = run.state.plan(stage.name)
+        self._kept: KeptBatch | None = None
+        self._usual: UsualBatch | None = None
+        self._usual_shape: tuple[int, tuple[int, ...]] = (0, ())
+        self.snapshot: Snapshot | None = None
+        self.draws: TorchRandomState | None = None
+        self.has_started, self.allowance = True, math.inf
         self.failure: Failure | None = None
-        self.is_wanted, self.must_run_whole, stage.micro_batch = True, must_run_whole, None
-        if stage.unrecorded is not None:
-            return
-        self._plan = plan = run.state.plans.get(stage.name) or run.state.plan(stage.name)
+        self.places: AbstractSet[str] = frozenset()
+
+    def begin(self, batch: object, must_run_whole: bool) -> bool:
+        """Get ready, and say whether to run the batch whole."""
+        stage = self._run.stage = self.stage
         try:
-            self.kept = kept = KeptBatch(batch, stage.copies_batch)
-            stage.shapes.append((kept.cost, kept.shape))
-            if kept.cost > plan.fits:
-                self.allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
-                if self.allowance < kept.cost and not must_run_whole:
-                    self.is_wanted = False
-                    return
-            surveys = stage.is_surveying
-            self.before = (
-                Snapshot(stage.survey() if surveys else stage.watched, stage.large, surveys),
-                Switches(stage.modules, stage.parameters),
-                TorchRandomState(run.device) if surveys or stage.is_random else None,
-            )
+            if self._usual is not None and not stage.is_surveying and self._usual.keep(batch):
+                stage.shapes.append(self._usual_shape)
+                holders = stage.watched
+            elif self._keep(batch, must_run_whole):
+                holders = stage.survey() if stage.is_surveying else stage.watched
+            else:
+                return self.has_started
+            if stage.is_surveying or stage.is_random:
+                self.draws = TorchRandomState(self._run.device)
+            stage.switches.read()
+            self.snapshot = Snapshot(holders, stage.large, stage.is_surveying)
         except Exception as error:
             if can_retry(error):
-                self.is_wanted = False
+                self.has_started = False
                 self.fail(error, "forward")
             else:
                 # Something that cannot be copied is no reason to end a healthy run.
-                stage.unrecorded, self.kept = describe(error), None
+                stage.unrecorded, self._kept, self._usual = describe(error), None, None
+        return self.has_started
+
+    def _keep(self, batch: object, must_run_whole: bool) -> bool:
+        """Keep any batch and ask the plan. Returns whether the module is to be recorded too."""
+        stage = self.stage
+        stage.micro_batch = None
+        if stage.unrecorded is not None:
+            return False
+        self._kept = kept = KeptBatch(batch, stage.copies_batch)
+        stage.shapes.append((kept.cost, kept.shape))
+        if kept.cost > self._plan.fits:
+            allowance = self._plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
+            if allowance < kept.cost and not must_run_whole:
+                self.has_started, self.allowance = False, allowance
+        return self.has_started
 
     def succeed(self) -> None:
-        """Learn from a step that has run."""
-        stage, kept = self.stage, self.kept
-        if kept is None or self.before is None:
-            return
+        """Learn from a step that has run, and let go of its record."""
+        self.tap.forget()
+        if self._kept is not None:
+            self._learn(self._kept)
+        elif self._usual is not None and self._usual.release():
+            self.stage.note_edit()
+            self._usual = None
+        self._kept = self.snapshot = self.draws = None
+
+    def _learn(self, kept: KeptBatch) -> None:
+        stage, was_surveying = self.stage, self.stage.is_surveying
+        assert self.snapshot is not None
         if kept.cost > self._plan.fits:
             self._plan.fitted(kept.cost, whole=True)
         try:
-            if stage.is_surveying or (not stage.copies_batch and kept.was_edited(False)):
-                stage.learn(kept, self.before[0], self.before[2])
+            stage.learn(kept, self.snapshot, self.draws)
         except Exception as error:
             # The step is done. If memory was short, the next one can be studied instead.
             if not can_retry(error):
                 stage.unrecorded = describe(error)
+        if stage.copies_batch or stage.unrecorded:
+            self._usual = None
+        elif was_surveying:
+            self._usual, self._usual_shape = UsualBatch.like(kept.original), stage.shapes[-1]
+
+    def batch(self, live: object) -> tuple[KeptBatch, bool]:
+        """For a rescue: the batch as it was before, and whether an edit to it is beyond recall."""
+        if self._kept is not None:
+            return self._kept, self._kept.is_lost()
+        if self._usual is not None and self._usual.original is not None:
+            return KeptBatch(self._usual.original, False), self._usual.release()
+        kept = KeptBatch(live, False)
+        self.stage.shapes.append((kept.cost, kept.shape))
+        return kept, False
 
     def fail(self, error: Exception, phase: str) -> bool:
         """Take note of an error, and say whether a rescue can follow.

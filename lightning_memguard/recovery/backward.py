@@ -55,14 +55,7 @@ class Parameters:
 
 
 class Backward:
-    """The backward passes of one batch.
-
-    Args:
-        parts: The parts of Lightning's closure.
-        optimizer: The optimizer.
-        batch_idx: The batch's number in its epoch.
-        listed: The parameters. They are listed anew if the optimizer has gained some.
-        refresh: Whether to list them anew in any case.
+    """The backward passes of one batch. It serves batch after batch, until one needs a rescue.
 
     Attributes:
         hooks: What counts the whole batch's pass, where version counters cannot.
@@ -75,30 +68,27 @@ class Backward:
         last_loss: The loss of the last piece that has had a backward pass.
     """
 
-    is_announced = before_logs = False
-    last_loss: Tensor | None = None
-    visited: Counts | None = None
-    _piece: Counts | None = None
-    _versions: VersionLedger | None = None
+    def __init__(self, parts: TrainingParts, listed: Parameters) -> None:
+        self._parts, self._listed = parts, listed
+        self.parameters: Sequence[Tensor] = listed.all
+        self.hooks = listed.hooks
+        self.starts_window = self.is_announced = self.before_logs = False
+        self.last_loss: Tensor | None = None
+        self.visited: Counts | None = None
+        self._piece: Counts | None = None
+        self._versions: VersionLedger | None = None
 
-    def __init__(
-        self,
-        parts: TrainingParts,
-        optimizer: Optimizer,
-        batch_idx: int,
-        listed: Parameters,
-        refresh: bool,
-    ) -> None:
-        optimized = 0
+    def begin(self, optimizer: Optimizer, batch_idx: int, refresh: bool) -> None:
+        """Start a batch. List the parameters anew on request, or if the optimizer has more."""
+        listed, optimized = self._listed, 0
         for group in optimizer.param_groups:
             optimized += len(group["params"])
         if refresh or optimized != listed.optimized:
             listed.refresh(optimizer)
-        self._parts, self._optimizer, self._cleared = parts, optimizer, listed.cleared
-        self._zero_grad = parts.zero_grad(batch_idx, optimizer)
-        self._whole = parts.backward(optimizer)
-        self.parameters: Sequence[Tensor] = listed.all
-        self.hooks = listed.hooks
+            self.parameters, self.hooks = listed.all, listed.hooks
+        self._optimizer = optimizer
+        self._zero_grad = self._parts.zero_grad(batch_idx, optimizer)
+        self._whole = self._parts.backward(optimizer)
         self.starts_window = self._zero_grad is not None
         if self.hooks is not None:
             self.hooks.reset()
@@ -127,8 +117,8 @@ class Backward:
             return
         if self.hooks is not None:
             pass
-        elif self.starts_window and self._cleared is not None:
-            self._versions = self._cleared
+        elif self.starts_window and self._listed.cleared is not None:
+            self._versions = self._listed.cleared
         elif self.starts_window or not loss.requires_grad:
             self._mark()
         else:
@@ -136,6 +126,7 @@ class Backward:
             loss.register_hook(self._mark)  # type: ignore[no-untyped-call]
         self.is_announced = True
         self._whole(loss)
+        self.is_announced, self._versions = False, None
 
     def _mark(self, *_: Any) -> None:
         self._versions = VersionLedger(self.parameters)

@@ -1,13 +1,13 @@
 """Measures a batch, and keeps it as it was in case the step edits it and then fails."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.tensors import shape_and_version, version_of
+from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.recovery.tree import children, leaves, map_leaves, rebuild
 
 Array = Tensor | np.ndarray
@@ -86,44 +86,28 @@ class KeptBatch:
         shape: The shape of the largest tensor, if there is one.
     """
 
-    def __init__(self, batch: Any, copy: bool) -> None:
-        self._copies, self.cost, self._largest = copy, 0, 0
-        self.shape: tuple[int, ...] = ()
-        self._arrays: list[tuple[Array, int | None, Array]] = []
-        (self.original,) = self._keep_each((batch,))
-        self.cost = self.cost or 1
+    cost = _largest = 0
+    shape: tuple[int, ...] = ()
 
-    def _keep_each(self, nodes: Iterable[Any]) -> list[Any]:
-        """The usual tensors and containers, at the least cost. ``_keep`` takes the rest."""
-        kept = []
-        for node in nodes:
-            kind = type(node)
-            if kind is Tensor and not self._copies and (seen := shape_and_version(node)):
-                shape, version = seen
-                self.cost += (size := shape.numel())
-                if size > self._largest:
-                    self._largest, self.shape = size, shape
-                self._arrays.append((node, version, node))
-            elif kind is list and len(node) < _LONG_LIST:
-                node = self._keep_each(node)
-            else:
-                node = self._keep(node)
-            kept.append(node)
-        return kept
+    def __init__(self, batch: Any, copy: bool) -> None:
+        self._copies = copy
+        self._arrays: list[tuple[Array, int | None, Array]] = []
+        self.original = self._keep(batch)
+        self.cost = self.cost or 1
 
     def _keep(self, node: Any) -> Any:
         kind = type(node)
         if kind is list or kind is tuple:
             if len(node) < _LONG_LIST or not (width := _plain_width(node)):
-                return kind(self._keep_each(node))
+                return kind(map(self._keep, node))
             self.cost += width * len(node)
             return kind(node)
-        if kind is dict:
-            return dict(zip(node, self._keep_each(node.values()), strict=True))
-        if isinstance(node, Array):
+        if kind is Tensor:
+            size = node.numel()
+        elif isinstance(node, Array):
             size = elements(node)
         elif (items := children(node)) is not None:
-            return rebuild(node, dict(zip(items, self._keep_each(items.values()), strict=True)))
+            return rebuild(node, {key: self._keep(item) for key, item in items.items()})
         else:
             self.cost += elements(node)
             self._arrays += [(array, version_of(array), array) for array in arrays_within(node)]

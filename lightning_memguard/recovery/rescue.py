@@ -23,34 +23,32 @@ class Rescue:
         self._run, self._attempt, self._args = run, attempt, args
         self._stage, self._tap, self._failure = attempt.stage, attempt.tap, attempt.failure
         self._phase = "forward" if attempt.failure is None else attempt.failure.phase
-        self._has_same_draws = False
+        self._has_same_draws = self._is_batch_lost = False
         self._flags: AbstractSet[str] = frozenset()
         self._undone: Changes = {}
 
     def _take_back(self) -> KeptBatch:
         """Undo the attempt, and return its batch."""
         self._tap.undo()
-        if self._attempt.before is not None:
-            snapshot, switches, draws = self._attempt.before
+        snapshot, draws = self._attempt.snapshot, self._attempt.draws
+        if snapshot is not None:
             if self._phase == "forward":
-                switches.restore()
+                self._stage.switches.restore()
             if draws is not None:
                 draws.restore()
             self._has_same_draws = draws is not None
             self._flags = snapshot.keep_lone_flags()
             self._undone = snapshot.roll_back()
-        if (kept := self._attempt.kept) is None:
-            kept = KeptBatch(self._args[0], False)
-            self._stage.shapes.append((kept.cost, kept.shape))
+        kept, self._is_batch_lost = self._attempt.batch(self._args[0])
         return kept
 
-    def _check(self, ladder: Ladder, kept: KeptBatch) -> None:
+    def _check(self, ladder: Ladder) -> None:
         """Give up if the failed attempt cannot be taken back."""
         try:
             self._check_attempt()
             if self._tap.is_torn:
                 raise UnrecoverableError("it struck in a collective of self.log")
-            if kept.is_lost():
+            if self._is_batch_lost:
                 raise UnrecoverableError(
                     "the step had edited its batch in place, which it does not always do, so no "
                     "copy was kept; edit a clone instead"
@@ -92,7 +90,7 @@ class EvalRescue(Rescue):
         """The step's output."""
         kept, function, rest = self._take_back(), self._function, self._args[1:]
         ladder = EvalLadder(self._run, self._stage, kept, lambda batch: function(batch, *rest))
-        self._check(ladder, kept)
+        self._check(ladder)
         with self._metrics_kept(True):
             joined = ladder.climb(self._failure, self._attempt.allowance, Counts())
         redo(joined.changes)

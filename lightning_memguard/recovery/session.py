@@ -24,7 +24,7 @@ from lightning_memguard.recovery.giving_up import Scene
 from lightning_memguard.recovery.narration import tell_amp
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.steps import TrainingSteps, evaluate
+from lightning_memguard.recovery.steps import EvalSteps, TrainingSteps
 from lightning_memguard.recovery.train_ladder import SwitchToFp16, TrainLadder
 
 _HOOKS = {
@@ -48,6 +48,7 @@ class Session:
         self._not_retried: dict[str, str] = {}
         self._fp16: Fp16 | None = None
         self._stages: dict[tuple[str, int], Stage] = {}
+        self._evaluations: dict[tuple[str, int], EvalSteps] = {}
         memory = device_memory(run.device)
         run.state.move_to(memory.limit_bytes if memory else None)
 
@@ -135,9 +136,10 @@ class Session:
             return original(*args)  # The batch size finder is provoking failures.
         # Each loader may have a branch of the step to itself.
         key = (name, args[2] if len(args) > 2 else 0)
-        if key not in self._stages:
-            self._stages[key] = Stage(name, self._run.trainer)
-        return evaluate(self._run, self._stages[key], original, args)
+        if key not in self._evaluations:
+            stage = self._stages.setdefault(key, Stage(name, self._run.trainer))
+            self._evaluations[key] = EvalSteps(self._run, stage)
+        return self._evaluations[key](original, args)
 
     def _run_batch(
         self,

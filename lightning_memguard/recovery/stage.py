@@ -13,7 +13,7 @@ from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
 from lightning_memguard.recovery.randomness import TorchRandomState
-from lightning_memguard.recovery.switches import reads_mode
+from lightning_memguard.recovery.switches import Switches, reads_mode
 
 _FIRST_STEPS = 2
 
@@ -53,8 +53,7 @@ class Stage:
         name: ``train``, ``validate``, ``test`` or ``predict``.
         logs: Where its loop collects what is logged.
         watched: The holders to record at each step.
-        modules: Those whose ``training`` matters.
-        parameters: All the module's.
+        switches: Those of the module that can change what a step does.
         shapes: The cost and shape of the latest batches.
         copies_batch: Whether the step may edit its batch, so that a copy is needed.
         large: The names of the large tensors that the step changes.
@@ -77,8 +76,7 @@ class Stage:
         self.unrecorded: str | None = None
         self.micro_batch: int | None = None
         self._module = trainer.lightning_module
-        self.modules: list[nn.Module] = []
-        self.parameters: list[nn.Parameter] = []
+        self.switches = Switches((), ())
         self._steps = 0
         self.is_surveying = self.copies_batch = True
         self.watched: list[Holder] = []
@@ -102,8 +100,8 @@ class Stage:
     def survey(self) -> list[Holder]:
         """List the modules and parameters anew, and return every holder."""
         holders = holders_of(self._module)
-        self.modules = [holder.module for holder in holders if reads_mode(holder.module)]
-        self.parameters = list(self._module.parameters())
+        modules = [holder.module for holder in holders if reads_mode(holder.module)]
+        self.switches = Switches(modules, list(self._module.parameters()))
         names = {holder.name for holder in self.watched}
         self.watched = [h for h in holders if h.always_changes or h.name in names]
         return holders
@@ -114,13 +112,18 @@ class Stage:
 
     def learn(self, kept: KeptBatch, snapshot: Snapshot, draws: TorchRandomState | None) -> None:
         """Note what a step that succeeded has changed."""
-        self._edits_batch = self._edits_batch or kept.was_edited(self._steps < _FIRST_STEPS)
+        if not self._edits_batch and kept.was_edited(self._steps < _FIRST_STEPS):
+            self.note_edit()
         if self.is_surveying:
             self.watch(snapshot.changes())
             self.is_random = self.is_random or (draws is not None and draws.has_moved())
             self._steps += 1
             self.is_surveying = self._steps < _FIRST_STEPS
-        self.copies_batch = self._edits_batch or self._steps < _FIRST_STEPS
+            self.copies_batch = self._edits_batch or self.is_surveying
+
+    def note_edit(self) -> None:
+        """Copy every batch from now on, since the step has edited one."""
+        self._edits_batch = self.copies_batch = True
 
     def watch(self, changes: Changes) -> list[str]:
         """Record these at every step from now on.

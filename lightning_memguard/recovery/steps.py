@@ -18,22 +18,31 @@ from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.train_rescue import TrainRescue
 
 
-def evaluate(run: Run, stage: Stage, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """A step of validation, test or prediction."""
-    run.stage = stage
-    run.ranks.start_step()
-    attempt = Attempt(run, stage, args[0], False)
-    if attempt.is_wanted:
+class EvalSteps:
+    """Runs the steps of validation, test or prediction for one loader."""
+
+    def __init__(self, run: Run, stage: Stage) -> None:
+        self._run, self._attempt = run, Attempt(run, stage)
+
+    def __call__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """The output of the step ``function``."""
+        run, attempt = self._run, self._attempt
+        run.ranks.start_step()
+        if attempt.begin(args[0], False):
+            try:
+                with attempt.tap:
+                    output = function(*args)
+            except Exception as error:
+                if not attempt.fail(error, "forward"):
+                    self._attempt = Attempt(run, attempt.stage)
+                    raise
+            else:
+                attempt.succeed()
+                return output
         try:
-            with attempt.tap:
-                output = function(*args)
-        except Exception as error:
-            if not attempt.fail(error, "forward"):
-                raise
-        else:
-            attempt.succeed()
-            return output
-    return EvalRescue(run, attempt, args, function).finish()
+            return EvalRescue(run, attempt, args, function).finish()
+        finally:
+            self._attempt = Attempt(run, attempt.stage)
 
 
 class TrainingSteps:
@@ -52,6 +61,11 @@ class TrainingSteps:
         self._is_ddp, self._can_thrash = run.ranks.is_ddp, run.allocator.can_thrash
         self.begun = self.done = 0
         self.has_resumed = self.checks_loss = False
+        self._renew()
+
+    def _renew(self) -> None:
+        self._attempt = Attempt(self._run, self._stage)
+        self._backward = Backward(self._parts, self._parameters)
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""
@@ -72,15 +86,15 @@ class TrainingSteps:
 
     def _step(self, args: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> Any:
         """The forward pass, the clearing of gradients and the backward pass."""
-        run, stage, parts = self._run, self._stage, self._parts
-        run.stage = stage
+        run, parts, attempt, backward = self._run, self._parts, self._attempt, self._backward
         self.begun += 1
-        backward = Backward(parts, optimizer, batch_idx, self._parameters, stage.is_surveying)
+        backward.begin(optimizer, batch_idx, self._stage.is_surveying)
+        must_run_whole = False
         if self._is_ddp:
+            must_run_whole = run.ranks.must_run_whole
             run.ranks.start_step()
-        attempt = Attempt(run, stage, args[0], self._is_ddp and run.ranks.must_run_whole)
         output = result = None
-        if attempt.is_wanted:
+        if attempt.begin(args[0], must_run_whole):
             phase = "forward"
             try:
                 with attempt.tap:
@@ -97,13 +111,17 @@ class TrainingSteps:
             except Exception as error:
                 result = None
                 if not attempt.fail(error, phase):
+                    self._renew()
                     raise
             else:
                 attempt.succeed()
         if result is None:
-            rescue = TrainRescue(run, attempt, args, parts, backward, output)
-            del output  # It holds the failed attempt's graph.
-            result = rescue.finish()
+            try:
+                rescue = TrainRescue(run, attempt, args, parts, backward, output, must_run_whole)
+                del output  # It holds the failed attempt's graph.
+                result = rescue.finish()
+            finally:
+                self._renew()
         if self.checks_loss and result.loss is not None and not math.isfinite(result.loss):
             raise FloatingPointError("the loss is not finite")
         self.done += 1

@@ -24,8 +24,12 @@ class Switches:
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
         self._modules, self._parameters = modules, parameters
-        self._training = [module.training for module in modules]
-        self._trainable = [parameter.requires_grad for parameter in parameters]
+        self.read()
+
+    def read(self) -> None:
+        """Take them as they are now."""
+        self._training = [module.training for module in self._modules]
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
 
     @classmethod
     def of(cls, root: nn.Module) -> "Switches":

@@ -42,10 +42,11 @@ class TrainRescue(Rescue):
         parts: TrainingParts,
         backward: Backward,
         output: Any,
+        was_recording: bool,
     ) -> None:
         super().__init__(run, attempt, args)
         self._parts, self._backward, self._parameters = parts, backward, backward.parameters
-        self._received = Counts()
+        self._received, self._was_recording = Counts(), was_recording
         self._awaited: Counts | None = None
         self._refusal: UnrecoverableError | None = None
         if self._phase == "backward":
@@ -69,18 +70,18 @@ class TrainRescue(Rescue):
 
     @override
     def _check_attempt(self) -> None:
-        self._run.ranks.check_place(self._attempt.places, recording=self._attempt.must_run_whole)
+        self._run.ranks.check_place(self._attempt.places, recording=self._was_recording)
         if self._refusal is not None:
             raise self._refusal
 
     def finish(self) -> Any:
         """The closure's result, with the gradients in place."""
         run, parts, backward, rest = self._run, self._parts, self._backward, self._args[1:]
-        kept, has_started = self._take_back(), self._attempt.is_wanted
+        kept, has_started = self._take_back(), self._attempt.has_started
         ladder = TrainLadder(
             run, self._stage, kept, lambda batch: parts.forward((batch, *rest)), parts, backward
         )
-        self._check(ladder, kept)
+        self._check(ladder)
         ladder.logged = self._tap.standing()
         if not has_started:
             run.ranks.skip_wrapper()

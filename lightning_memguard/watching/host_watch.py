@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import store
-from lightning_memguard._compat.steps import optimizer_steps
+from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
 from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
 from lightning_memguard.diagnosis import host_messages
 from lightning_memguard.diagnosis.pressure import (
@@ -47,7 +47,7 @@ class HostWatch:
         self._batches = 0
         self._next_look = self._read_at = 0.0
         self._global_step = 0
-        self._at_optimizer_step = self._epoch_ended = False
+        self._has_stepped = self._epoch_ended = False
         self._alarmed = self._owes_checkpoint = self._wants_fewer = False
         self._told_shared = self._told_failure = False
         self.last: HostReading | None = None
@@ -61,6 +61,21 @@ class HostWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the callback is part of no run."""
         return type(None), ()
+
+    @property
+    def rests_until(self) -> float:
+        """Until when training batches need only be counted."""
+        # Under manual optimization, only counting at each batch shows which ones step.
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        return 0.0 if self._stops or self._owes_checkpoint or is_manual else self._next_look
+
+    @property
+    def _at_optimizer_step(self) -> bool:
+        return self._has_stepped and not is_accumulating(self._trainer)
+
+    def count_rest(self, batches: int) -> None:
+        self._batches += batches
+        self._has_stepped = True
 
     def look_soon(self) -> None:
         """Look after the next batch, whenever the last look was."""
@@ -81,7 +96,7 @@ class HostWatch:
 
     def after_training_batch(self, batch: object) -> None:
         step = optimizer_steps(self._trainer)
-        self._at_optimizer_step, self._global_step = step != self._global_step, step
+        self._has_stepped, self._global_step = step != self._global_step, step
         self.after_batch(batch, 0)
         if self._owes_checkpoint and self._at_optimizer_step:
             self._emit("notice", f"host memory is short. {self._save()}")

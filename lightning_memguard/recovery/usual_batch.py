@@ -1,0 +1,53 @@
+"""Keeps the commonest kind of batch at the least cost: a few tensors of unchanging shapes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Size, Tensor
+
+from lightning_memguard._compat.tensors import type_shape_version, version
+
+
+class UsualBatch:
+    """Stands in for a ``KeptBatch`` as long as batches look like the one that it was made of.
+
+    Attributes:
+        original: A copy of the current batch's container, with its tensors.
+    """
+
+    def __init__(self, kind: type, looks: list[tuple[type, Size, int]]) -> None:
+        self._kind, self._looks = kind, looks
+        self._versions = [count for _, _, count in looks]
+        self._tensors: Iterable[Tensor] = ()
+        self.original: Any = None
+
+    @classmethod
+    def like(cls, batch: Any) -> "UsualBatch | None":
+        """One for a list, tuple or dict of tensors that have version counters."""
+        if (kind := type(batch)) not in (list, tuple, dict):
+            return None
+        try:
+            looks = [*map(type_shape_version, batch.values() if kind is dict else batch)]
+        except (AttributeError, RuntimeError):
+            return None
+        return cls(kind, looks) if all(look[0] is Tensor for look in looks) else None
+
+    def keep(self, batch: Any) -> bool:
+        """Keep a batch, if it is like the first."""
+        kind = self._kind
+        if type(batch) is not kind:
+            return False
+        original = kind(batch)
+        tensors = original.values() if kind is dict else original
+        try:
+            if [*map(type_shape_version, tensors)] != self._looks:
+                return False
+        except (AttributeError, RuntimeError):
+            return False
+        self.original, self._tensors = original, tensors
+        return True
+
+    def release(self) -> bool:
+        """Let go of the batch, and say whether the step has edited one of its tensors."""
+        tensors, self._tensors, self.original = self._tensors, (), None
+        return [*map(version, tensors)] != self._versions
