@@ -24,6 +24,7 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import MeanAbsoluteError
 
 from lightning_memguard import MemGuard
 
@@ -49,6 +50,7 @@ class Case:
     accumulate: int = 1
     workers: int = 0
     ranks: int = 1
+    stateful: bool = False
 
 
 CASES = [
@@ -56,47 +58,72 @@ CASES = [
     Case("short step", 1, 16, 16, steps=1000, turn=25, logs=False),
     Case("accumulation", 50, 64, 64, accumulate=2),
     Case("DDP", 50, 64, 16, ranks=2),
+    Case("BatchNorm, dropout and a metric", 25, 64, 48, stateful=True),
     Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
     Case("2 workers", 50, 64, 48, workers=2),
     Case("20 workers", 50, 64, 48, workers=20),
 ]
 
 
-class Model(pl.LightningModule):
-    """Times its own steps, so that the bare Trainer needs no callback."""
+def layer(case):
+    extras = [nn.BatchNorm1d(case.width), nn.Dropout(0.1)] if case.stateful else []
+    return [nn.Linear(case.width, case.width), *extras, nn.Tanh()]
 
-    def __init__(self, case, cores, all_ready, my_turn, next_turn):
+
+class Turns:
+    """Lets one variant run at a time, and times it."""
+
+    def __init__(self, case, accelerator, all_ready, mine, following):
+        self.case, self.on_gpu = case, accelerator == "cuda"
+        self.all_ready, self.mine, self.following = all_ready, mine, following
+        self.first_cpu = self.start = self.wall = self.waited = self.seconds = 0.0
+        # Work that goes by the clock would otherwise count the other variants' turns too.
+        time.monotonic = lambda now=time.monotonic: now() - self.waited
+
+    def before(self, step, rank):
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        end = time.perf_counter()
+        if step:
+            self.wall += end - self.start
+            self.seconds = self.wall if self.on_gpu else time.process_time() - self.first_cpu
+            self.following.release()
+        else:
+            if not self.on_gpu:
+                cores = sorted(os.sched_getaffinity(0))
+                os.sched_setaffinity(0, [cores[-1 - rank % len(cores)]])
+            self.all_ready.wait(timeout=120)
+        if not self.mine.acquire(timeout=120):
+            raise TimeoutError("another variant has died")
+        if step == self.case.steps:
+            self.following.release()
+            self.all_ready.wait(timeout=120)
+        self.first_cpu = self.first_cpu or time.process_time()
+        self.start = time.perf_counter()
+        self.waited += self.start - end
+
+
+class Model(pl.LightningModule):
+    """Takes its turns by itself, so that the bare Trainer needs no callback."""
+
+    def __init__(self, case, turns):
         super().__init__()
         torch.manual_seed(0)
-        layers = [(nn.Linear(case.width, case.width), nn.Tanh()) for _ in range(case.layers)]
-        self.net = nn.Sequential(*(module for pair in layers for module in pair))
-        self.case, self.cores = case, cores
-        self.all_ready, self.my_turn, self.next_turn = all_ready, my_turn, next_turn
-        self.first_cpu = self.cpu_time = self.turn_start = self.wall = 0.0
+        self.case, self.turns = case, turns
+        self.net = nn.Sequential(*(m for _ in range(case.layers) for m in layer(case)))
+        if case.stateful:
+            self.error = MeanAbsoluteError()
 
     def on_train_batch_start(self, batch, batch_idx):
         step = batch_idx - WARM_UP
-        if step < 0 or step % self.case.turn:
-            return
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        if step:
-            self.wall += time.perf_counter() - self.turn_start
-            self.cpu_time = time.process_time() - self.first_cpu
-            self.next_turn.release()
-        else:
-            os.sched_setaffinity(0, self.cores)
-            self.all_ready.wait(timeout=120)
-        if not self.my_turn.acquire(timeout=120):
-            raise TimeoutError("another variant has died")
-        if step == self.case.steps:
-            self.next_turn.release()
-            self.all_ready.wait(timeout=120)
-        self.first_cpu = self.first_cpu or time.process_time()
-        self.turn_start = time.perf_counter()
+        if step >= 0 and step % self.case.turn == 0:
+            self.turns.before(step, self.global_rank)
 
     def training_step(self, batch, batch_idx):
-        loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        output = self.net(batch[0])
+        loss = nn.functional.mse_loss(output, batch[1])
+        if self.case.stateful:
+            self.error.update(output.detach(), batch[1])
         if self.case.logs:
             self.log("loss", loss)
         return loss
@@ -105,15 +132,10 @@ class Model(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def train(case, variant, rank, port, turns, accelerator, results):
+def train(case, variant, rank, port, signals, accelerator, results):
     if case.ranks > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    cores = sorted(os.sched_getaffinity(0))
-    if accelerator == "cpu":
-        cores = [cores[-1 - rank % len(cores)]]
-    # Work that goes by the clock would otherwise count the other variants' turns too.
-    time.monotonic = time.process_time
-    model = Model(case, cores, *turns)
+    model = Model(case, Turns(case, accelerator, *signals))
     batch = torch.randn(case.rows, case.width), torch.randn(case.rows, case.width)
     data = DataLoader([batch] * (WARM_UP + case.steps + 1), None, num_workers=case.workers)
     with tempfile.TemporaryDirectory() as folder:
@@ -131,9 +153,7 @@ def train(case, variant, rank, port, turns, accelerator, results):
             enable_model_summary=False,
         ).fit(model, data)
     if rank == 0:
-        results.put(
-            (variant, (model.cpu_time if accelerator == "cpu" else model.wall) / case.steps)
-        )
+        results.put((variant, model.turns.seconds / case.steps))
 
 
 def free_port():

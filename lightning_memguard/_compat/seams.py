@@ -81,10 +81,11 @@ class Patch(partial[Any]):
     _shadowed: Any
 
     def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "Patch":
-        self = super().__new__(cls, function, getattr(owner, name))
+        original = getattr(owner, name)
+        self = super().__new__(cls, function, original)
         # Not by `vars(owner)`, which makes Python 3.11 slower at all of an object's attributes.
-        is_own = getattr(self.args[0], "__func__", None) is not getattr(type(owner), name, self)
-        self._owner, self._name, self._shadowed = owner, name, self.args[0] if is_own else None
+        is_own = getattr(original, "__func__", None) is not getattr(type(owner), name, self)
+        self._owner, self._name, self._shadowed = owner, name, original if is_own else None
         setattr(owner, name, self)
         return self
 

@@ -33,7 +33,6 @@ class Attempt:
 
     def __init__(self, run: Run, stage: Stage) -> None:
         self._run, self.stage, self.tap = run, stage, LogTap(stage.logs, hold=False)
-        self._plan = run.state.plan(stage.name)
         self._kept: KeptBatch | None = None
         self._usual: UsualBatch | None = None
         self._usual_shape: tuple[int, tuple[int, ...]] = (0, ())
@@ -75,8 +74,8 @@ class Attempt:
             return False
         self._kept = kept = KeptBatch(batch, stage.copies_batch)
         stage.shapes.append((kept.cost, kept.shape))
-        if kept.cost > self._plan.fits:
-            allowance = self._plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
+        if kept.cost > (plan := self._run.state.plan(stage.name)).fits:
+            allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
             if allowance < kept.cost and not must_run_whole:
                 self.has_started, self.allowance = False, allowance
         return self.has_started
@@ -94,8 +93,8 @@ class Attempt:
     def _learn(self, kept: KeptBatch) -> None:
         stage, was_surveying = self.stage, self.stage.is_surveying
         assert self.snapshot is not None
-        if kept.cost > self._plan.fits:
-            self._plan.fitted(kept.cost, whole=True)
+        if kept.cost > (plan := self._run.state.plan(stage.name)).fits:
+            plan.fitted(kept.cost, whole=True)
         try:
             stage.learn(kept, self.snapshot, self.draws)
         except Exception as error:
