@@ -1,7 +1,7 @@
 """The try at a whole batch that every step starts with, and what it takes to undo it.
 
-A healthy run pays for this at each step, and pays by the functions and objects that it touches:
-the model has pushed them all out of the processor's caches. So the path is kept flat.
+A healthy run pays for this at each step, by the code and the objects that it touches: the model has
+pushed them all out of the processor's caches. So what can be is kept from one step to the next.
 """
 
 import math
@@ -12,6 +12,7 @@ from lightning_memguard._compat.seams import places_of
 from lightning_memguard.recovery.batch import KeptBatch
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.failures import Failure, can_retry, describe, drop_frames
+from lightning_memguard.recovery.layer_snapshot import LayerSnapshot
 from lightning_memguard.recovery.randomness import TorchRandomState
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
@@ -24,6 +25,7 @@ class Attempt:
     Attributes:
         tap: For the step's calls of ``self.log``.
         snapshot: The module, if it was recorded. ``stage.switches`` then goes with it.
+        layers: What the snapshot leaves out: the buffers of torch's own layers.
         draws: The random generators, if the step may draw from them.
         has_started: False if the batch is not to be tried whole.
         allowance: The largest piece that the plan then allows.
@@ -35,8 +37,10 @@ class Attempt:
         self._run, self.stage, self.tap = run, stage, LogTap(stage.logs, hold=False)
         self._kept: KeptBatch | None = None
         self._usual: UsualBatch | None = None
+        self._seeks_usual = True
         self._usual_shape: tuple[int, tuple[int, ...]] = (0, ())
         self.snapshot: Snapshot | None = None
+        self.layers: LayerSnapshot | None = None
         self.draws: TorchRandomState | None = None
         self.has_started, self.allowance = True, math.inf
         self.failure: Failure | None = None
@@ -56,6 +60,11 @@ class Attempt:
             if stage.is_surveying or stage.is_random:
                 self.draws = TorchRandomState(self._run.device)
             stage.switches.read()
+            if stage.is_surveying or not stage.layers:
+                self.layers = None
+            elif self.layers is None or not self.layers.retake():
+                self.layers = None  # Its copies go first, and it is stale if this fails.
+                self.layers = LayerSnapshot(stage.layers, stage.large)
             self.snapshot = Snapshot(holders, stage.large, stage.is_surveying)
         except Exception as error:
             if can_retry(error):
@@ -91,7 +100,8 @@ class Attempt:
         self._kept = self.snapshot = self.draws = None
 
     def _learn(self, kept: KeptBatch) -> None:
-        stage, was_surveying = self.stage, self.stage.is_surveying
+        stage, was_copied = self.stage, self.stage.copies_batch
+        self._seeks_usual |= stage.is_surveying
         assert self.snapshot is not None
         if kept.cost > (plan := self._run.state.plan(stage.name)).fits:
             plan.fitted(kept.cost, whole=True)
@@ -103,7 +113,8 @@ class Attempt:
                 stage.unrecorded = describe(error)
         if stage.copies_batch or stage.unrecorded:
             self._usual = None
-        elif was_surveying:
+        elif self._seeks_usual and not was_copied:
+            self._seeks_usual = False
             self._usual, self._usual_shape = UsualBatch.like(kept.original), stage.shapes[-1]
 
     def batch(self, live: object) -> tuple[KeptBatch, bool]:

@@ -39,6 +39,8 @@ class Rescue:
             self._has_same_draws = draws is not None
             self._flags = snapshot.keep_lone_flags()
             self._undone = snapshot.roll_back()
+            if self._attempt.layers is not None:
+                self._undone |= self._attempt.layers.roll_back()
         kept, self._is_batch_lost = self._attempt.batch(self._args[0])
         return kept
 

@@ -52,7 +52,8 @@ class Stage:
     Attributes:
         name: ``train``, ``validate``, ``test`` or ``predict``.
         logs: Where its loop collects what is logged.
-        watched: The holders to record at each step.
+        watched: The holders to record at each step, but for ``layers``.
+        layers: Those of torch's own, which have only buffers.
         switches: Those of the module that can change what a step does.
         shapes: The cost and shape of the latest batches.
         copies_batch: Whether the step may edit its batch, so that a copy is needed.
@@ -80,6 +81,7 @@ class Stage:
         self._steps = 0
         self.is_surveying = self.copies_batch = True
         self.watched: list[Holder] = []
+        self.layers: list[Holder] = []
         self._edits_batch = self.is_random = False
         self.shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
 
@@ -102,8 +104,8 @@ class Stage:
         holders = holders_of(self._module)
         modules = [holder.module for holder in holders if reads_mode(holder.module)]
         self.switches = Switches(modules, list(self._module.parameters()))
-        names = {holder.name for holder in self.watched}
-        self.watched = [h for h in holders if h.always_changes or h.name in names]
+        names = {holder.name for holder in self.watched + self.layers}
+        self._watch_only([h for h in holders if h.always_changes or h.name in names])
         return holders
 
     def snapshot_all(self) -> Snapshot:
@@ -131,7 +133,7 @@ class Stage:
         Returns:
             The buffers among them that the step's first attempt changed beyond recall.
         """
-        watched = {holder.name: holder for holder in self.watched}
+        watched = {holder.name: holder for holder in self.watched + self.layers}
         missed = [
             name
             for name, change in changes.items()
@@ -142,8 +144,12 @@ class Stage:
             watched[change.holder.name] = change.holder
             if change.how == "edit":
                 self.large.add(name)
-        self.watched = list(watched.values())
+        self._watch_only(list(watched.values()))
         return missed
+
+    def _watch_only(self, holders: list[Holder]) -> None:
+        self.watched = [holder for holder in holders if holder.role != "buffer"]
+        self.layers = [holder for holder in holders if holder.role == "buffer"]
 
     def describe_shapes(self) -> str:
         """The last batch against the median, such as ``16 x 2048; the usual is 16 x 310``."""

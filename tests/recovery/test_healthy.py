@@ -13,6 +13,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -213,13 +214,15 @@ def test_steps_that_cannot_be_retried_train_as_before_with_one_notice(make, word
     assert word in notice
 
 
-@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_step_that_returns_none_is_skipped_as_in_a_free_run():
     class Skips(Net):
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
             return None if batch_idx % 2 == 0 else loss
 
+    Closure.warning_cache.clear()
+    with pytest.warns(UserWarning, match="`training_step` returned `None`"):
+        fit(Skips(), None, OOMRecovery())
     assert_exact(Skips, Limit(3))
 
 
