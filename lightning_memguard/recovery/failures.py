@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_memguard.diagnosis.classify import classify
+from lightning_memguard.reporting.errors import headline
 
 
 class UnrecoverableError(Exception):
@@ -53,5 +54,5 @@ def collect(device: torch.device) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An error's type and first line."""
-    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}".rstrip(":. ")
+    """An error's type and first line, to stand inside a sentence."""
+    return headline(error).rstrip(":. ")

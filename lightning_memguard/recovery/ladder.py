@@ -26,19 +26,16 @@ from lightning_memguard.recovery.outcomes import Outcome, Rules
 from lightning_memguard.recovery.passes import Pass, StepFunction
 from lightning_memguard.recovery.pieces import Piece, Whole
 from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.probe import norm_layers, probe, probe_piece
 from lightning_memguard.recovery.rows import UnsplittableError
 from lightning_memguard.recovery.run import Account, Run
 from lightning_memguard.recovery.splitting import (
     as_piece,
     describe_size,
-    doubtful_layout,
     split_limit,
 )
 from lightning_memguard.recovery.stage import Profile, Stage
+from lightning_memguard.recovery.study import Study
 from lightning_memguard.recovery.tree import Path
-
-_PROBE_SPACING = 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,7 @@ class Ladder(ABC):
         failures: The attempts that ran out of memory.
         outcomes: What each finished piece produced.
         flaws: Why the result differs from the whole batch's.
+        study: What is known of the step.
         kept_flags: The flags that failed attempts have set, and that stay set.
     """
 
@@ -88,19 +86,18 @@ class Ladder(ABC):
         self.flaws: list[str] = []
         self.expanded = False
         self.kept_flags: set[str] = set()
-        self.no_split: str | None = None
+        self.study = Study(run, stage, step)
         self._kept = kept
         self._root: Piece = Whole(kept.cost, kept.original)
         self._queue: deque[Job] = deque()
         self._received = Counts()
-        self._probed = False
         self._changes: Changes = {}
         self._logs: dict[tuple[str, int], LogCall] = {}
 
     @property
     def profile(self) -> Profile:
         """What is known of the step."""
-        return self.stage.profile or Profile(Rules())
+        return self.study.profile
 
     def batch(self) -> Any:
         """The batch as it was before any attempt."""
@@ -152,41 +149,19 @@ class Ladder(ABC):
         try:
             self._root = as_piece(self.run, self._kept, loader_batch_size(self.run.trainer))
         except UnsplittableError as error:
-            self.no_split = str(error)
+            self.study.no_split = str(error)
         return self._root
-
-    def _study(self, *, again: bool = False) -> None:
-        """Probe the step at its first split, and ever more rarely after that."""
-        stage = self.stage
-        again = again or self.profile.norms != norm_layers(self.run.module).keys()
-        if (
-            not self._probed
-            and self.no_split is None
-            and (again or stage.splits >= stage.next_probe)
-        ):
-            self._probed = True
-            found = probe(self.run, stage, self._root, self._step)
-            # A step that could be split before has an error of its own, which a piece will raise.
-            if found.error is None or stage.profile is None or stage.profile.error:
-                stage.profile = found
-            stage.next_probe = stage.splits * (_PROBE_SPACING if self._is_proven() else 2)
-        self.no_split = self.no_split or self.profile.error
-        if self.no_split is None and self.profile.coupling:
-            self.no_split = doubtful_layout(self.run, self._root, self.profile.coupling)
-
-    def _is_proven(self) -> bool:
-        return self.profile.is_tested
 
     def _plan(self) -> Plan:
         return self.run.state.plan(self.stage.name)
 
     def _follow_plan(self, allowance: float) -> None:
-        self._study()
+        self.study.update(self._root)
         self._cut(allowance)
 
     def _cut(self, allowance: float) -> None:
         """Split every job that is to run."""
-        if self.no_split is None:
+        if self.study.no_split is None:
             jobs = [part for job in self._queue for part in job.split(job.piece.within(allowance))]
             self._queue = deque(jobs)
 
@@ -201,7 +176,7 @@ class Ladder(ABC):
             self.account.tried.append("expandable segments")
             return
         self._plan().failed(self._queue[0].piece.cost)
-        self._study()
+        self.study.update(self._root)
         if not self._relieve():
             self.account.phase = failure.phase
             raise failure.error from failure.error.__cause__
@@ -212,7 +187,7 @@ class Ladder(ABC):
 
     def _halve(self) -> bool:
         failed = self._queue[0].piece
-        if self.no_split is None and len(halves := failed.split(2)) > 1:
+        if self.study.no_split is None and len(halves := failed.split(2)) > 1:
             self._queue = deque(
                 part
                 for job in self._queue
@@ -222,7 +197,7 @@ class Ladder(ABC):
             )
             self.account.tried.append(f"pieces of {describe_size(halves[0], self._root)}")
             return True
-        self._note_limit(split_limit(self.no_split, failed))
+        self._note_limit(split_limit(self.study.no_split, failed))
         return False
 
     def _note_limit(self, limit: str) -> None:
@@ -296,22 +271,10 @@ class Ladder(ABC):
     def _rules(self) -> Rules:
         return self.profile.rules
 
-    def _learn_more(self, join: Join) -> bool:
-        """A count that was zero on the probe's rows has no rule, so probe where it is not."""
-        telling = set(map(id, join.guessed.values()))
-        pieces = zip(self.pieces, self.outcomes, strict=True)
-        piece = next((p for p, o in pieces if id(o) in telling and len(p.split(2)) > 1), None)
-        if piece is None or not self.stage.extra_probes:
-            return False
-        self.stage.extra_probes -= 1
-        if (found := probe_piece(self.run, self.stage, piece, self._step)) is not None:
-            self.profile.rules.adopt(found.rules)
-        return found is not None
-
     def _join(self) -> Joined:
         is_prediction = self.stage.name == "predict"
         join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
-        if self._learn_more(join):
+        if self.study.learn_more(join, self.pieces, self.outcomes):
             join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
         values = join.values
         changes = {

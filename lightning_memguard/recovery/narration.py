@@ -118,9 +118,9 @@ def _tell_recovered(ladder: Ladder, where: str | None, how: list[str], result: s
         f"out of memory in {where or ladder.failures[0].phase}{shapes}. "
         f"Ran it {', '.join(how)}. {result}",
     )
-    if ladder.no_split is not None and not ladder.expanded:
+    if ladder.study.no_split is not None and not ladder.expanded:
         ladder.run.emit_once(
-            "no split", "notice", f"{split_limit(ladder.no_split, ladder.pieces[0])}."
+            "no split", "notice", f"{split_limit(ladder.study.no_split, ladder.pieces[0])}."
         )
 
 

@@ -82,11 +82,13 @@ class TrainLadder(Ladder):
 
     @override
     def _follow_plan(self, allowance: float) -> None:
-        self._study()
+        self.study.update(self._root)
         plain, cost = self._plan(), self._root.cost
         if self.stage.is_coupled and cost < plain.fails:
             return
-        smallest = cost if self.no_split else max(p.cost for p in self._root.within(allowance))
+        smallest = (
+            cost if self.study.no_split else max(p.cost for p in self._root.within(allowance))
+        )
         is_stuck = smallest > allowance and smallest >= plain.fails
         if (self.stage.is_coupled or is_stuck) and self._recompute():
             allowance = self._plan().allowance(cost, whole_or_nothing=self.stage.is_coupled)
@@ -142,10 +144,10 @@ class TrainLadder(Ladder):
     @override
     def _prepare(self) -> None:
         if self.weights is None and self._queue[0].piece is not self._root:
-            self._study()
+            self.study.update(self._root)
             self.weights = self._find_weights()
-            if self.weights.flaw and not self._probed:
-                self._study(again=True)
+            if self.weights.flaw and not self.study.has_probed:
+                self.study.update(self._root, again=True)
                 self.weights = self._find_weights()
 
     def _find_weights(self) -> LossWeights:
@@ -201,7 +203,7 @@ class TrainLadder(Ladder):
             # A step that takes turns between tasks computes its loss in more than one place.
             profile, origins = self.profile, frozenset(term.origin for term in loss.terms)
             is_known = weights.rule.counts(loss) and profile.origins in (None, origins)
-            if not (is_known or self._probed):
+            if not (is_known or self.study.has_probed):
                 raise _StaleRuleError
             profile.origins = origins
         count = weights.count(loss)
@@ -243,8 +245,8 @@ class TrainLadder(Ladder):
             self.weights = None
             if isinstance(error, _CoupledError):
                 self.profile.coupling = str(error)
-            self._study(again=isinstance(error, _StaleRuleError))
-            if (self.stage.is_coupled and self._recompute()) or self.no_split:
+            self.study.update(self._root, again=isinstance(error, _StaleRuleError))
+            if (self.stage.is_coupled and self._recompute()) or self.study.no_split:
                 self._queue = deque([Job(self._root, self._received)])
         elif self._blames_recompute(error):
             self.blocks, self.run.no_recompute = [], describe(error)
@@ -254,11 +256,6 @@ class TrainLadder(Ladder):
         else:
             self.fail_amp(f"the step raised {describe(error)}")
         return None
-
-    @override
-    def _is_proven(self) -> bool:
-        rule = self.profile.rules.by_path.get(LOSS)
-        return self.profile.is_tested and rule is not None and rule.kind != "rows"
 
     @override
     def _rules(self) -> Rules:

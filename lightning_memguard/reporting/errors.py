@@ -1,4 +1,10 @@
-"""Adds an explanation to the error that the user will see."""
+"""Words an error in one line, and adds an explanation to the one that the user will see."""
+
+
+def headline(error: BaseException) -> str:
+    """An error's type and first line."""
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
 def attach(error: BaseException, text: str) -> None:

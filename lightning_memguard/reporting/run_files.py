@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_memguard.events import Event
+from lightning_memguard.reporting.errors import headline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,10 +113,7 @@ def _append(file: io.FileIO, record: Mapping[str, Any]) -> None:
 
 def describe_ending(error: BaseException | None) -> str:
     """``"finished"``, or the type and the first line of the error that ended a run."""
-    if error is None:
-        return FINISHED
-    first_line = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    return FINISHED if error is None else headline(error)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
