@@ -11,7 +11,7 @@ BUILT_IN_ATTRIBUTES = frozenset(
     {*vars(pl.LightningModule()), "forward", "_hparams", "_hparams_initial"}
     | {"_defaults", "_persistent", "_reductions"}
 )
-# The attribute that holds what `buffers_of` gives.
+# Where `buffers_of` looks. Some TorchScript modules have it outside their `__dict__`.
 BUFFERS = "_buffers"
 
 
@@ -24,12 +24,6 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's own parameters."""
     return module._parameters
-
-
-def is_bare_layer(module: nn.Module) -> bool:
-    """Whether calling a module runs its class's ``forward`` and nothing else."""
-    extras = module._forward_pre_hooks, module._forward_hooks, module._modules
-    return not any(extras) and "forward" not in vars(module)
 
 
 def keeps_statistics(module: nn.Module) -> bool:

@@ -129,7 +129,11 @@ def _closure_type(base: type[Any]) -> Callable[[Callable[[], Any]], Any]:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return super().__call__(*args, **kwargs)
-            self._result = result = self._step_fn()
+            try:
+                self._result = result = self._step_fn()
+            finally:
+                if not torch.is_grad_enabled():
+                    torch.set_grad_enabled(True)
             if result.closure_loss is None:
                 base(lambda: result)()  # For Lightning's warning.
             return result.loss

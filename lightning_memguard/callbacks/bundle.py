@@ -30,6 +30,7 @@ class Bundle(GuardCallback):
     # No property, since Lightning reads it before every hook.
     state_key = BUNDLE_KEY
     _resting: Rest | None = None
+    _may_rest = False
 
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
@@ -42,7 +43,7 @@ class Bundle(GuardCallback):
             for name in _HOOKS
         }
         for name in _EVERY_STEP:
-            if getattr(self, name) is None:
+            if vars(self).get(name, True) is None:
                 delattr(self, name)
             # Lightning skips a hook that is not callable, and with it the profiler's bookkeeping,
             # which costs more than most of the members' hooks do.
@@ -56,6 +57,10 @@ class Bundle(GuardCallback):
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
         self._route()
+        # A user's own hook must see every batch, and only Lightning is known to skip a `None`.
+        is_direct = self in trainer.callbacks  # type: ignore[attr-defined]
+        hooked = self, *self._routes["on_train_batch_end"]
+        self._may_rest = is_direct and all(map(_is_stock, hooked))
 
     @skipped_at_rest
     @override
@@ -64,11 +69,9 @@ class Bundle(GuardCallback):
     ) -> None:
         self._wake(ending=1)
         _forward(self, "on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
-        members = self._routes["on_train_batch_end"]
-        # A user's own hook must see every batch, and only Lightning is known to skip a `None`.
-        if self in trainer.callbacks and all(map(_is_stock, (self, *members))):  # type: ignore[attr-defined]
+        if self._may_rest:
             batches = until = math.inf
-            for member in members:
+            for member in self._routes["on_train_batch_end"]:
                 own_batches, own_until = member._rest(trainer)
                 batches, until = min(batches, own_batches), min(until, own_until)
             totals = training_totals(trainer)
@@ -138,7 +141,9 @@ def _listens(member: GuardCallback, name: str) -> bool:
 
 def _is_stock(callback: GuardCallback) -> bool:
     """Whether its ``on_train_batch_end`` is this package's."""
-    return getattr(callback.on_train_batch_end, "__module__", "").startswith(f"{__package__}.")
+    name = "on_train_batch_end"
+    owner = next(kind for kind in type(callback).__mro__ if name in vars(kind))
+    return name not in vars(callback) and owner.__module__.startswith(f"{__package__}.")
 
 
 def _forward(bundle: Bundle, name: str, *args: Any, **kwargs: Any) -> None:

@@ -51,8 +51,7 @@ class Snapshot:
         self._copied: dict[Any, list[tuple[Place, Tensor, torch.Size]]] = {}
         for holder in holders:
             table = holder.attributes
-            if table[BUFFERS]:
-                buffers = buffers_of(holder.module)
+            if table.get(BUFFERS, True) and (buffers := buffers_of(holder.module)):
                 role: Role = "buffer" if holder.role == "attribute" else holder.role
                 self._record_table((holder, role, holder.name), buffers, buffers.copy(), 0)
             if holder.role == "buffer":

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lightning_memguard._compat.modules import buffers_of
 from lightning_memguard.recovery.changes import ABSENT
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder
@@ -19,7 +20,9 @@ class LayerSnapshot(Snapshot):
         self._tensors = [tensor for group in groups for tensor in group]
         self._addresses = [*map(Tensor.data_ptr, self._tensors)]
         self._views: list[list[Tensor]] | None = None
-        if not self._watched and all(tensor.is_contiguous() for tensor in self._tensors):
+        # Of TorchScript's tables there are only copies, which would not show a new tensor.
+        is_live = all(table is buffers_of(place[0].module) for place, table, _ in self._tables)
+        if is_live and not self._watched and all(map(Tensor.is_contiguous, self._tensors)):
             self._views = [[tensor.detach().view(-1) for tensor in group] for group in groups]
 
     def retake(self) -> bool:

@@ -13,7 +13,7 @@ from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
 from lightning_memguard.recovery.outcomes import Rules
 from lightning_memguard.recovery.randomness import TorchRandomState
-from lightning_memguard.recovery.switches import Switches, reads_mode
+from lightning_memguard.recovery.switches import Switches
 
 _FIRST_STEPS = 2
 
@@ -54,7 +54,7 @@ class Stage:
         logs: Where its loop collects what is logged.
         watched: The holders to record at each step, but for ``layers``.
         layers: Those of torch's own, which have only buffers.
-        switches: Those of the module that can change what a step does.
+        switches: The module's, as they were before the latest step.
         shapes: The cost and shape of the latest batches.
         copies_batch: Whether the step may edit its batch, so that a copy is needed.
         large: The names of the large tensors that the step changes.
@@ -102,7 +102,7 @@ class Stage:
     def survey(self) -> list[Holder]:
         """List the modules and parameters anew, and return every holder."""
         holders = holders_of(self._module)
-        modules = [holder.module for holder in holders if reads_mode(holder.module)]
+        modules = [holder.module for holder in holders]
         self.switches = Switches(modules, list(self._module.parameters()))
         names = {holder.name for holder in self.watched + self.layers}
         self._watch_only([h for h in holders if h.always_changes or h.name in names])

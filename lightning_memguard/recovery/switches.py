@@ -1,22 +1,23 @@
 """Puts back the switches that a step was interrupted in flipping."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_memguard._compat.modules import is_bare_layer
 
-_SAME_IN_BOTH_MODES = frozenset(
-    {nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d}
-    | {nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.Identity, nn.Flatten}
-    | {nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d}
-    | {nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softmax}
-)
+class _Attributes:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
-def reads_mode(module: nn.Module) -> bool:
-    """Whether ``train()`` and ``eval()`` can change what a module does."""
-    return type(module) not in _SAME_IN_BOTH_MODES or not is_bare_layer(module)
+def _table_of(module: nn.Module) -> dict[str, Any] | _Attributes:
+    """Scripted and compiled modules keep their mode elsewhere."""
+    is_plain = "training" in vars(module) and not hasattr(type(module), "training")
+    return vars(module) if is_plain else _Attributes(module)
 
 
 class Switches:
@@ -24,11 +25,13 @@ class Switches:
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
         self._modules, self._parameters = modules, parameters
+        # A module's attributes are slow to read, and its table is not.
+        self._tables = [_table_of(module) for module in modules]
         self.read()
 
     def read(self) -> None:
         """Take them as they are now."""
-        self._training = [module.training for module in self._modules]
+        self._training = [table["training"] for table in self._tables]
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
 
     @classmethod

@@ -1,6 +1,7 @@
 """Keeps the commonest kind of batch at the least cost: a few tensors of unchanging shapes."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import Size, Tensor
@@ -26,11 +27,11 @@ class UsualBatch:
         """One for a list, tuple or dict of tensors that have version counters."""
         if (kind := type(batch)) not in (list, tuple, dict):
             return None
-        try:
-            looks = [*map(type_shape_version, batch.values() if kind is dict else batch)]
-        except (AttributeError, RuntimeError):
-            return None
-        return cls(kind, looks) if all(look[0] is Tensor for look in looks) else None
+        tensors = batch.values() if kind is dict else batch
+        if all(type(each) is Tensor for each in tensors):
+            with suppress(RuntimeError):
+                return cls(kind, [*map(type_shape_version, tensors)])
+        return None
 
     def keep(self, batch: Any) -> bool:
         """Keep a batch, if it is like the first."""
@@ -42,7 +43,7 @@ class UsualBatch:
         try:
             if [*map(type_shape_version, tensors)] != self._looks:
                 return False
-        except (AttributeError, RuntimeError):
+        except Exception:  # An item may be anything, with a `__getattr__` of its own.
             return False
         self.original, self._tensors = original, tensors
         return True

@@ -1,5 +1,6 @@
 """MemGuard leaves the end of most batches out, and its members lose nothing by that."""
 
+import functools
 import time
 
 import pytest
@@ -94,6 +95,7 @@ def test_pressure_in_mid_window_waits_for_the_optimizer_step(machine):
 class Counts:
     seen = 0
 
+    @functools.wraps(MemGuard.on_train_batch_end)
     def on_train_batch_end(self, *args):
         super().on_train_batch_end(*args)
         self.seen += 1

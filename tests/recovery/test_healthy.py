@@ -226,6 +226,20 @@ def test_a_step_that_returns_none_is_skipped_as_in_a_free_run():
     assert_exact(Skips, Limit(3))
 
 
+def test_gradients_that_a_hook_switches_off_are_on_again_after_the_closure():
+    seen = []
+
+    class SwitchesOff(Net):
+        def on_after_backward(self):
+            torch.set_grad_enabled(False)
+
+        def on_train_batch_end(self, *_):
+            seen.append(torch.is_grad_enabled())
+
+    fit(SwitchesOff(), None, OOMRecovery(), accumulate_grad_batches=2)
+    assert seen == [True] * 4
+
+
 def test_the_other_namespace():
     class Other(pytorch_lightning.LightningModule):
         def __init__(self, limit):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_memguard import OOMRecovery
 from tests.recovery.test_recompute import Deep, run_pair
@@ -49,6 +50,19 @@ class TakesApart(Net):
 @pytest.mark.parametrize("pack", [list, lambda pair: dict(zip("xy", pair, strict=True))])
 def test_a_container_that_the_step_empties_is_whole_again(pack):
     assert_exact_late(TakesApart, as_loader([pack(batch) for batch in loader(LAST + 2)]))
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("first", [0, LAST - 2])
+def test_an_item_whose_attributes_raise_does_no_harm(first):
+    batches = [
+        [x, y, Dotted(name="a") if index >= first else torch.zeros(11)]
+        for index, (x, y) in enumerate(loader(LAST + 2))
+    ]
+    assert_exact_late(Net, DataLoader(batches, batch_size=None, collate_fn=list))
 
 
 def test_one_edit_of_a_batch_has_the_later_ones_copied():
@@ -136,6 +150,47 @@ class FlipsMode(Net):
 
 @pytest.mark.parametrize("middle", [Scales, hooked_layer, lambda: nn.Sequential(Scales())])
 def test_a_mode_that_the_step_was_flipping_is_put_back(middle):
+    assert_exact_late(lambda limit: FlipsMode(limit, middle=middle))
+
+
+def test_a_mode_that_only_the_step_reads_is_put_back():
+    class ReadsMode(FlipsMode):
+        def forward(self, x):
+            return super().forward(x) * (1.0 if self.middle.training else 3.0)
+
+    assert_exact_late(ReadsMode)
+
+
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x):
+        self.rows.add_(x.shape[0])
+        return x.tanh()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_s_new_buffer_is_undone():
+    class Rebinds(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == LAST - 1:
+                self.middle.rows = self.middle.rows.clone()
+
+    assert_exact_late(lambda limit: Rebinds(limit, middle=lambda: torch.jit.script(Counts())))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: torch.jit.trace(nn.Tanh(), torch.ones(1)),
+        lambda: torch.jit.script(Scales()),
+        lambda: torch.compile(Scales(), backend="eager"),
+    ],
+)
+def test_modules_that_keep_their_state_elsewhere(middle):
     assert_exact_late(lambda limit: FlipsMode(limit, middle=middle))
 
 
