@@ -24,15 +24,16 @@ class Switches:
     """Each module's ``training`` and each parameter's ``requires_grad``, as they are now."""
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
-        self._modules, self._parameters = modules, parameters
+        self._modules, self._parameters = modules, list(parameters)
         # A module's attributes are slow to read, and its table is not.
         self._tables = [_table_of(module) for module in modules]
         self.read()
 
     def read(self) -> None:
         """Take them as they are now."""
-        self._training = [table["training"] for table in self._tables]
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        # Copying touches all the objects in one tight loop, where their cache misses overlap.
+        self._training = [table["training"] for table in self._tables.copy()]
+        self._trainable = [parameter.requires_grad for parameter in self._parameters.copy()]
 
     @classmethod
     def of(cls, root: nn.Module) -> "Switches":
