@@ -7,67 +7,15 @@ CPU time, so its background threads count; on a GPU it is the wall time of its t
 """
 
 import argparse
-import gc
-import logging
 import multiprocessing
 import os
-import socket
 import statistics
-import tempfile
 import time
-import warnings
-from dataclasses import dataclass
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import DeviceStatsMonitor
-from lightning.pytorch.loggers import CSVLogger
-from torch import nn
-from torch.utils.data import DataLoader
-from torchmetrics import MeanAbsoluteError
-
-from lightning_memguard import MemGuard
+from overhead_cases import CASES, VARIANTS, fit, free_port, prepare
 
 FORK = multiprocessing.get_context("fork")
-# MemGuard looks more often at first. Over a run of hours that does not count.
-WARM_UP = 100
-VARIANTS = {
-    "bare": list,
-    "MemGuard": lambda: [MemGuard(summary=False)],
-    "DeviceStatsMonitor": lambda: [DeviceStatsMonitor(cpu_stats=True)],
-}
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    layers: int
-    width: int
-    rows: int
-    steps: int = 200
-    turn: int = 4
-    logs: bool = True
-    accumulate: int = 1
-    workers: int = 0
-    ranks: int = 1
-    stateful: bool = False
-
-
-CASES = [
-    Case("100 tensors", 50, 64, 48),
-    Case("short step", 1, 16, 16, steps=1000, turn=25, logs=False),
-    Case("accumulation", 50, 64, 64, accumulate=2),
-    Case("DDP", 50, 64, 16, ranks=2),
-    Case("BatchNorm, dropout and a metric", 25, 64, 48, stateful=True),
-    Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
-    Case("2 workers", 50, 64, 48, workers=2),
-    Case("20 workers", 50, 64, 48, workers=20),
-]
-
-
-def layer(case):
-    extras = [nn.BatchNorm1d(case.width), nn.Dropout(0.1)] if case.stateful else []
-    return [nn.Linear(case.width, case.width), *extras, nn.Tanh()]
 
 
 class Turns:
@@ -103,62 +51,11 @@ class Turns:
         self.waited += self.start - end
 
 
-class Model(pl.LightningModule):
-    """Takes its turns by itself, so that the bare Trainer needs no callback."""
-
-    def __init__(self, case, turns):
-        super().__init__()
-        torch.manual_seed(0)
-        self.case, self.turns = case, turns
-        self.net = nn.Sequential(*(m for _ in range(case.layers) for m in layer(case)))
-        if case.stateful:
-            self.error = MeanAbsoluteError()
-
-    def on_train_batch_start(self, batch, batch_idx):
-        step = batch_idx - WARM_UP
-        if step >= 0 and step % self.case.turn == 0:
-            self.turns.before(step, self.global_rank)
-
-    def training_step(self, batch, batch_idx):
-        output = self.net(batch[0])
-        loss = nn.functional.mse_loss(output, batch[1])
-        if self.case.stateful:
-            self.error.update(output.detach(), batch[1])
-        if self.case.logs:
-            self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1e-3)
-
-
 def train(case, variant, rank, port, signals, accelerator, results):
-    if case.ranks > 1:
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    model = Model(case, Turns(case, accelerator, *signals))
-    batch = torch.randn(case.rows, case.width), torch.randn(case.rows, case.width)
-    data = DataLoader([batch] * (WARM_UP + case.steps + 1), None, num_workers=case.workers)
-    with tempfile.TemporaryDirectory() as folder:
-        pl.Trainer(
-            accelerator=accelerator,
-            devices=case.ranks,
-            strategy="ddp" if case.ranks > 1 else "auto",
-            use_distributed_sampler=False,
-            callbacks=VARIANTS[variant](),
-            logger=CSVLogger(folder),
-            max_epochs=1,
-            accumulate_grad_batches=case.accumulate,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(model, data)
+    turns = Turns(case, accelerator, *signals)
+    fit(case, variant, turns, rank, port, accelerator)
     if rank == 0:
-        results.put((variant, model.turns.seconds / case.steps))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+        results.put((variant, turns.seconds / case.steps))
 
 
 def one_round(case, order, accelerator):
@@ -195,10 +92,7 @@ def main():
     parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    gc.freeze()
+    prepare()
     print(f"| Case | Bare step | {' | '.join(list(VARIANTS)[1:])} |\n|---|---|---|---|", flush=True)
     for case in CASES:
         if case.name in (options.case or [case.name]):
