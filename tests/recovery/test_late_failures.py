@@ -19,6 +19,8 @@ from tests.support.steps import (
     token_mean,
 )
 
+pytestmark = pytest.mark.slow
+
 LAST = 6
 
 
