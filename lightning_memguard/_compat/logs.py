@@ -114,8 +114,7 @@ class LogTap:
         results = self._results
         sums = results[key]
         on_batch = None if isinstance(value, torch.Tensor) else value._forward_cache
-        state = tuple(map(vars(sums).get, SUMS_STATE))
-        self._seen.append((key, sums, value, batch_size, on_batch, state))
+        self._seen.append((key, sums, value, batch_size, on_batch, _state_of(sums)))
         if self._hold:
             return
         try:

@@ -110,20 +110,17 @@ class Backward:
 
     def whole(self, loss: Tensor | None) -> None:
         """Clear and run Lightning's own backward pass, ready to say how far it came."""
-        if self._zero_grad is not None:
-            self._zero_grad()
-            self._zero_grad = None
+        self.clear_once()
         if self._whole is None or loss is None:
             return
-        if self.hooks is not None:
-            pass
-        elif self.starts_window and self._listed.cleared is not None:
-            self._versions = self._listed.cleared
-        elif self.starts_window or not loss.requires_grad:
-            self._mark()
-        else:
-            # As late as can be, since `on_before_backward` may edit the earlier gradients.
-            loss.register_hook(self._mark)  # type: ignore[no-untyped-call]
+        if self.hooks is None:
+            if self.starts_window and self._listed.cleared is not None:
+                self._versions = self._listed.cleared
+            elif self.starts_window or not loss.requires_grad:
+                self._mark()
+            else:
+                # As late as can be, since `on_before_backward` may edit the earlier gradients.
+                loss.register_hook(self._mark)  # type: ignore[no-untyped-call]
         self.is_announced = True
         self._whole(loss)
         self.is_announced, self._versions = False, None
