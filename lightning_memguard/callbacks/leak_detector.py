@@ -11,7 +11,7 @@ from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.diagnosis.leak_hunt import LeakHunt
-from lightning_memguard.diagnosis.leak_text import headline
+from lightning_memguard.diagnosis.leak_text import describe_growth
 from lightning_memguard.options import check_count
 from lightning_memguard.units import MIB, parse_bytes
 from lightning_memguard.watching.leak_scene import TrainerScene
@@ -151,7 +151,7 @@ class LeakDetector(GuardCallback):
             return
         self._due = self._batch + hunt.gap
         for leak in leaks:
-            growth = headline(leak.resource, leak.growth, leak.room, training=training)
+            growth = describe_growth(leak.resource, leak.growth, leak.room, training=training)
             self._emit(trainer, "leak", f"{growth}\n  {leak.cause}")
 
 

@@ -40,7 +40,9 @@ class Room:
         return max(0.0, self.free) / growth.rate
 
 
-def headline(resource: Resource, growth: Growth, room: Room | None, *, training: bool) -> str:
+def describe_growth(
+    resource: Resource, growth: Growth, room: Room | None, *, training: bool
+) -> str:
     """The first line. Outside training no steps pass, so it counts in batches."""
     in_steps = training and growth.steps_per_batch > 0
     pace, unit, units = (

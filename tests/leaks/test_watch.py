@@ -6,7 +6,7 @@ import pytest
 
 from lightning_memguard.diagnosis.holders import Look
 from lightning_memguard.diagnosis.leak_hunt import LeakHunt
-from lightning_memguard.diagnosis.leak_text import Room, headline
+from lightning_memguard.diagnosis.leak_text import Room, describe_growth
 from lightning_memguard.diagnosis.weighing import Held
 from lightning_memguard.units import MIB
 
@@ -60,7 +60,7 @@ def test_a_steady_leak_is_reported_once(resource):
 
 def test_the_headline_counts_in_logged_steps():
     (leak,) = Run(limit=10_360).leaks(400).values()
-    text = headline("host", leak.growth, leak.room, training=True)
+    text = describe_growth("host", leak.growth, leak.room, training=True)
     assert "by 2 MiB a step since step 0" in text
     assert text.endswith("the limit of 10.1 GiB is 5,000 steps away.")
 
