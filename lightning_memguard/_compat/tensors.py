@@ -58,3 +58,8 @@ def is_transformed(tensor: Tensor) -> bool:
 def has_gradient_hook(parameter: Tensor) -> bool:
     """Whether user code sees or edits a parameter's gradient in each backward pass."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_sparse_gradient(node: Any) -> bool:
+    """Whether a node of a graph is that of an embedding with ``sparse=True``."""
+    return getattr(node, "_saved_sparse", False) is True

@@ -19,7 +19,13 @@ from lightning_memguard._compat.modules import parameters_of
 from lightning_memguard._compat.tensors import alias_of
 from lightning_memguard.recovery.checkpoint import is_sharded
 from lightning_memguard.recovery.failures import UnrecoverableError
-from lightning_memguard.recovery.gradients import Counts, accumulator, forbid_gradients, reachable
+from lightning_memguard.recovery.gradients import (
+    Counts,
+    accumulated_by,
+    accumulator,
+    forbid_gradients,
+    nodes_behind,
+)
 from lightning_memguard.recovery.tree import leaves
 
 
@@ -102,7 +108,7 @@ class Ranks:
             used = {i for i, parameter in enumerate(parameters) if parameter.requires_grad}
             if self._wrapper.find_unused_parameters:
                 tensors = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor)]
-                used = reachable(tensors, parameters)
+                used = accumulated_by(nodes_behind(tensors), parameters)
             expected = Counts(used)
         if not (awaited := expected - visited):
             raise UnrecoverableError("it struck in DDP's reduction, after the last gradient")
@@ -144,6 +150,10 @@ class Ranks:
         if self._wrapper is None:
             return
         if not self.syncs:
+            if self._wrapper.find_unused_parameters and not self._wrapper.static_graph:
+                # The reducer must also learn of those that were given a zero without a pass.
+                for index in visited:
+                    _touch(parameters[index])
             ddp.arm_reducer(self._trainer, [])
             return
         if awaited is None:

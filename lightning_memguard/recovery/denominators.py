@@ -3,9 +3,7 @@
 Values cannot show this: a mean over tokens equals a mean over rows until a row is padded.
 """
 
-import inspect
 import math
-import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_memguard._compat.tensors import is_transformed
+from lightning_memguard.recovery.call_sites import call_site
 
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__div__"}
 _PRODUCTS = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
@@ -40,6 +39,10 @@ class Term:
             rows, each row's gradient depends on the others.
         is_floored: Whether a count of zero was raised to one to divide a sum that is not zero.
         origin: Stands for the place in the user's code that made it.
+        labels: What it counted, if it is torch's own mean over class labels. With none, that mean
+            is NaN, but its gradient is zero.
+        is_scaled: Whether it was multiplied by a number.
+        may_be_floor: Whether it was scaled by one, or divided by a count that was clamped.
     """
 
     denominator: float
@@ -47,13 +50,25 @@ class Term:
     is_linear: bool = True
     is_floored: bool = False
     origin: int = 0
+    labels: float | None = None
+    is_scaled: bool = False
+    may_be_floor: bool = False
+
+    @property
+    def is_bare_sum(self) -> bool:
+        """Whether it was neither divided nor scaled."""
+        return not (self.is_mean or self.is_scaled)
 
 
 Terms = tuple[Term, ...]
 
 
 class DenominatorTrace(TorchFunctionMode):
-    """While active, follows reductions to a single number through the arithmetic after them."""
+    """While active, follows reductions to a single number through the arithmetic after them.
+
+    Attributes:
+        has_run_backward: Whether the step has started a backward pass of its own.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +76,7 @@ class DenominatorTrace(TorchFunctionMode):
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
         self._integers: dict[int, Terms] = {}
-        self._floored_zero = False
+        self._floored_zero = self.has_run_backward = False
         self._read: set[int] = set()
 
     def terms(self, value: Any) -> Terms:
@@ -85,8 +100,10 @@ class DenominatorTrace(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         self._read.update(map(id, _flat(args)))
+        name = getattr(func, "__name__", "")
+        self.has_run_backward |= name == "backward" and kwargs.get("inputs") is None
         if isinstance(result, Tensor | float | int) and args:
-            self._note(getattr(func, "__name__", ""), args, kwargs, result)
+            self._note(name, args, kwargs, result)
         return result
 
     def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
@@ -115,7 +132,7 @@ class DenominatorTrace(TorchFunctionMode):
         elif (
             _is_total(result, args, kwargs) and (term := _reduction(name, args, kwargs)) is not None
         ):
-            terms = (*inherited, replace(term, origin=_call_site()))
+            terms = (*inherited, replace(term, origin=call_site()))
         if terms or inherited:
             self._tensors[result] = terms[-_MAX_TERMS:]
 
@@ -123,18 +140,20 @@ class DenominatorTrace(TorchFunctionMode):
         terms, counted = self.terms(numerator), self.terms(divisor)
         if not (terms or counted) or (by := _number(divisor)) is None:
             return inherited
+        may_be_floor = by == 1 or not all(term.is_linear for term in counted)
         is_floored = self._floored_zero and by == 1
         if is_floored and _number(numerator) == 0:
             by, is_floored = 0.0, False
         # A divisor that is itself trained, as in a Dice loss over the batch, is no count.
         is_count = not (counted and divisor.requires_grad if isinstance(divisor, Tensor) else False)
         return tuple(
-            Term(
-                term.denominator * abs(by),
-                True,
-                term.is_linear and is_count,
-                is_floored,
-                term.origin,
+            replace(
+                term,
+                denominator=term.denominator * abs(by),
+                is_mean=True,
+                is_linear=term.is_linear and is_count,
+                is_floored=is_floored,
+                may_be_floor=term.may_be_floor or may_be_floor,
             )
             for term in terms or (Term(1.0, False),)
         )
@@ -149,7 +168,15 @@ class DenominatorTrace(TorchFunctionMode):
             return inherited
         if factor == 0:
             return ()
-        return tuple(replace(t, denominator=t.denominator / abs(factor)) for t in inherited)
+        return tuple(
+            replace(
+                term,
+                denominator=term.denominator / abs(factor),
+                is_scaled=True,
+                may_be_floor=term.may_be_floor or factor == 1,
+            )
+            for term in inherited
+        )
 
     def _scalar(self, value: Any) -> Terms:
         """The terms of a single number."""
@@ -159,17 +186,6 @@ class DenominatorTrace(TorchFunctionMode):
 def _is_total(result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """A reduction within each row gives one number on a piece of one row, but keeps a dim."""
     return result.ndim == 0 or (result.numel() == 1 and len(args) == 1 and "dim" not in kwargs)
-
-
-def _call_site() -> int:
-    calls: list[tuple[str, int]] = []
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("lightning", "pytorch_lightning") and calls:
-            break
-        if package not in ("torch", "lightning_memguard"):
-            calls.append((frame.f_code.co_name, frame.f_lasti))
-    return hash(tuple(calls))
 
 
 def _bent(terms: Terms) -> Terms:
@@ -195,7 +211,8 @@ def _reduction(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Term |
     if name in _SUMS or reduction == "sum":
         return Term(1.0, False)
     if name in ("cross_entropy", "nll_loss") and reduction == "mean":
-        return Term(_counted_targets(source, args[1], kwargs), True)
+        labels = _counted_targets(source, args[1], kwargs)
+        return Term(labels, True, labels=labels)
     if name in ("std", "var"):
         return Term(source.numel(), True, is_linear=False)
     if name == "mean" or reduction in ("mean", "batchmean"):

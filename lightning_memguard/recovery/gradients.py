@@ -4,7 +4,7 @@ Neither needs a copy of the gradients. Parameters are named by their position in
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -118,15 +118,20 @@ def forbid_gradients(parameters: Sequence[Tensor], error: Exception) -> Iterator
         yield
 
 
-def reachable(outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> set[int]:
-    """The parameters that the outputs were computed from."""
+def nodes_behind(outputs: Sequence[Tensor]) -> set[Node]:
+    """The outputs' graph."""
     seen: set[Node] = set()
     stack = [output.grad_fn for output in outputs]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack.extend(child for child, _ in node.next_functions)
-    return {i for i, p in enumerate(parameters) if p.requires_grad and accumulator(p) in seen}
+    return seen
+
+
+def accumulated_by(nodes: Container[Node], parameters: Sequence[Tensor]) -> set[int]:
+    """The parameters to whose gradients these nodes add."""
+    return {i for i, p in enumerate(parameters) if p.requires_grad and accumulator(p) in nodes}
 
 
 def rescale(parameters: Sequence[Tensor], factor: float) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -50,7 +51,7 @@ class Job:
     piece: Piece
     received: Counts = field(default_factory=Counts)
 
-    def split(self, pieces: list[Piece]) -> list["Job"]:
+    def split(self, pieces: Sequence[Piece]) -> list["Job"]:
         """The same work in smaller pieces."""
         return [replace(self, piece=piece) for piece in pieces]
 

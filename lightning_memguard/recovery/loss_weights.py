@@ -18,6 +18,12 @@ def structural_flaw(rule: Rule, loss: Sample) -> str | None:
     return None
 
 
+def lacks_only_labels(loss: Sample | None) -> bool:
+    """Whether a loss is NaN for want of class labels, which leaves its gradient finite."""
+    empty = [term for term in (loss.terms if loss else ()) if not term.denominator]
+    return bool(empty) and all(term.labels == 0 for term in empty)
+
+
 class LossWeights:
     """The weights of one batch's pieces.
 

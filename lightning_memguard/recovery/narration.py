@@ -102,7 +102,13 @@ def tell_evaluation(ladder: Ladder, joined: Joined) -> None:
                 "batch size so that batches fit whole, or compute the value with torchmetrics.",
             )
         elif not ladder.profile.is_tested:
-            result = "No two rows ran together, so it is unverified that rows are independent."
+            result = "It is unverified that its rows are independent."
+            ladder.run.emit_once(
+                f"unverified {where}",
+                "unverified_split",
+                f"in {where}, no rows could be compared together and apart, so how the pieces' "
+                "values merge is a guess. A torchmetrics object would be exact.",
+            )
     _tell_recovered(ladder, where, [_pieces(ladder)], result)
 
 
@@ -159,6 +165,11 @@ def _inexact_training(ladder: TrainLadder, flaw: str) -> str:
 def _doubt(ladder: TrainLadder) -> str | None:
     """Why the weighting is an assumption."""
     weights, profile = ladder.weights, ladder.profile
+    if name := ladder.empty.doubtful:
+        return (
+            "the step returns zero early on some pieces, so it cannot be seen whether the whole "
+            f"batch gives {name} a gradient, and with it weight decay."
+        )
     if weights is None or ladder.run.options.loss_weight is not None:
         return None
     losses = [outcome.loss for outcome in ladder.outcomes if outcome.loss is not None]
@@ -167,6 +178,11 @@ def _doubt(ladder: TrainLadder) -> str | None:
         return (
             f"the pieces are {_WEIGHTING[weights.rule.kind]}, but no rows could be compared "
             f"together and apart to verify that, or that rows are independent. {remedy}"
+        )
+    if ladder.is_unchecked:
+        return (
+            "the loss takes another way on some pieces, as with an early return or a floor on a "
+            f"count, and they could not be run together to verify their weights. {remedy}"
         )
     if any(map(has_gradient_hook, ladder.run.module.parameters())):
         return (

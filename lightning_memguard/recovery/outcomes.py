@@ -30,6 +30,8 @@ class Outcome:
         size: The piece's rows.
         given: The piece's weight by the user's ``loss_weight``.
         carried: If the step hands a state for each row on to the next batch, a note of that.
+        reads: Stands for the parameters that the step has read.
+        has_run_backward: Whether it has added to their gradients by itself.
     """
 
     values: dict[str, Any]
@@ -39,12 +41,14 @@ class Outcome:
     size: float = 1.0
     given: float | None = None
     carried: str | None = None
+    reads: int = 0
+    has_run_backward: bool = False
 
     def sample(self, path: Path, value: Any) -> Sample:
         """A number in the tree, less what it was before the step."""
         if path in self.starts:
             value = as_tensor(value) - as_tensor(self.starts[path])
-        return Sample(value, self.terms.get(path, ()), self.size, self.given)
+        return Sample(value, self.terms.get(path, ()), self.size, self.given, self.reads)
 
     @property
     def loss(self) -> Sample | None:
@@ -102,9 +106,11 @@ def learn(
             samples = [outcome.sample(path, value) for outcome, value in found]
             if not _tells_nothing(sample, samples):
                 kinds = loss if path == LOSS else _kinds(sample, whole.hints.get(path))
-                rules.by_path[path], holds = explain_value(sample, samples, tolerance, kinds)
+                rule, holds = explain_value(sample, samples, tolerance, kinds)
                 if not holds:
                     rules.unexplained.add(path)
+                if not (holds and _may_be_mean(rule, sample, samples, kinds)):
+                    rules.by_path[path] = rule
             continue
         if is_list(node) and all(is_list(value) for _, value in found):
             per_call = all(len(value) == len(node) for _, value in found)
@@ -123,6 +129,16 @@ def _tells_nothing(whole: Sample, parts: Sequence[Sample]) -> bool:
     if any(value.shape != values[0].shape for value in values):
         return False
     return not values[0].isfinite().all() or not any(value.any() for value in values)
+
+
+def _may_be_mean(rule: Rule, whole: Sample, parts: Sequence[Sample], kinds: Sequence[Kind]) -> bool:
+    """A mean looks like a sum if one half has nothing to count, and shows no such sum."""
+
+    def shape(sample: Sample) -> list[tuple[int, str]]:
+        return [(term.origin, f"{term.denominator:.6g}") for term in sample.terms]
+
+    differs = any(part.is_zero and shape(part) != shape(whole) for part in parts)
+    return rule.kind == "sum" and kinds[0] == "counted" and differs
 
 
 def _kinds(sample: Sample, hint: Kind | None) -> list[Kind]:

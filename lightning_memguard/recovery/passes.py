@@ -82,8 +82,17 @@ class Pass:
         self.logs = {key: replace(call, value=None) for key, call in logs.items()}
         carried = _carried(changes, trace, self._piece.rows)
         hints, starts = _hints(logs, changes), _starts(changes)
+        reads = hash(tuple(map(trace.has_read, run.module.parameters())))
         return output, Outcome(
-            detached(values), terms, hints, starts, self._piece.size, given, carried
+            detached(values),
+            terms,
+            hints,
+            starts,
+            self._piece.size,
+            given,
+            carried,
+            reads,
+            trace.has_run_backward,
         )
 
     def close(self, *, keep_metrics: bool, failed: bool = False) -> frozenset[str]:

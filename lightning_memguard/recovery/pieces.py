@@ -39,7 +39,7 @@ class Piece(ABC):
         """The piece as a batch. It shares its tensors with the whole."""
 
     @abstractmethod
-    def split(self, count: int) -> list["Piece"]:
+    def split(self, count: int) -> Sequence["Piece"]:
         """About ``count`` pieces, in order; only itself if it cannot get smaller."""
 
     def within(self, allowance: float) -> list["Piece"]:
@@ -48,7 +48,7 @@ class Piece(ABC):
             return [self]
         pieces = self.split(self._count_for(allowance))
         if len(pieces) == 1:
-            return pieces
+            return list(pieces)
         return [part for piece in pieces for part in piece.within(allowance)]
 
     def _count_for(self, allowance: float) -> int:
@@ -97,7 +97,7 @@ class RowRange(Piece):
         return self.layout.take(self.batch, self.start, self.stop)
 
     @override
-    def split(self, count: int) -> list[Piece]:
+    def split(self, count: int) -> list["RowRange"]:
         count = max(1, min(count, self.rows // self.min_rows))
         # The larger pieces come first, so that a failure comes early.
         each, extra = divmod(self.rows, count)
@@ -112,6 +112,10 @@ class RowRange(Piece):
     @override
     def sample(self, rows: int) -> Piece:
         return self._part(self.start, min(self.stop, self.start + max(rows, 2 * self.min_rows)))
+
+    def up_to(self, other: "RowRange") -> "RowRange":
+        """From its first row to the other's last."""
+        return self._part(self.start, other.stop)
 
     def _part(self, start: int, stop: int) -> "RowRange":
         return replace(self, cost=self.cost * (stop - start) / self.rows, start=start, stop=stop)

@@ -18,13 +18,14 @@ from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules, learn
 from lightning_memguard.recovery.passes import StepFunction, dry_run
 from lightning_memguard.recovery.pieces import Piece
 from lightning_memguard.recovery.randomness import RandomState, SameDraws
-from lightning_memguard.recovery.rules import Kind, as_tensor, is_numeric
+from lightning_memguard.recovery.rules import Kind, Sample, as_tensor, is_numeric
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Profile, Stage
 from lightning_memguard.recovery.tree import Path, leaves
 
 # Odd, so that the halves break up rows that belong together in pairs or fours.
 _ROWS, _FEW_ROWS = 5, 3
+_SAMPLES = 4
 _HALF_PRECISION = 2e-2
 NOT_A_MEAN = (
     "the loss of some rows together is neither the mean nor the sum of their losses apart, as with "
@@ -57,10 +58,20 @@ def _probe_rows(run: Run, stage: Stage, batch: Piece, step: StepFunction, rows: 
     """Probe this many rows, or as many as fit."""
     while rows > 1 and len((sample := batch.sample(rows)).split(2)) > 1:
         if (profile := probe_piece(run, stage, sample, step)) is not None:
-            return profile
+            is_mute = stage.name == "train" and not (profile.is_tested or profile.error)
+            others = (probe_piece(run, stage, other, step) for other in _other_samples(batch, rows))
+            return next((p for p in others if p and p.is_tested), profile) if is_mute else profile
         rows = run.state.probe_rows[stage.name] = (rows + 1) // 2
     norms = norm_layers(run.module)
     return Profile(Rules(), _norm_coupling(list(norms.values())), norms=frozenset(norms))
+
+
+def _other_samples(batch: Piece, rows: int) -> Iterator[Piece]:
+    """For when the first rows say nothing about the loss, such as those without targets."""
+    count = min(_SAMPLES, (batch.rows or _SAMPLES * rows) // rows)
+    for part in batch.split(count)[1:] if count > 1 else ():
+        if len((sample := part.sample(rows)).split(2)) > 1:
+            yield sample
 
 
 def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile | None:
@@ -72,8 +83,23 @@ def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Pro
         draws.restore()
 
 
+def probe_losses(
+    run: Run, stage: Stage, step: StepFunction, pieces: list[Piece]
+) -> tuple[list[Sample], float] | None:
+    """The losses of a piece and its parts, and their tolerance. ``None`` if they cannot be had."""
+    draws = RandomState(run.device)
+    try:
+        return _Probe(run, stage, step, draws).losses(pieces)
+    finally:
+        draws.restore()
+
+
 def _norm_coupling(names: list[str]) -> str | None:
     return f"BatchNorm ({names[0]}) normalises each piece by its own statistics" if names else None
+
+
+class _StepError(Exception):
+    """The step raises, in every way that it is run."""
 
 
 class _Way(NamedTuple):
@@ -89,18 +115,38 @@ class _Probe:
 
     def profile(self, pieces: list[Piece]) -> Profile | None:
         """Compare the first piece with the others, its halves. ``None`` if they do not fit."""
+        try:
+            way, found = self._run_somehow(pieces)
+        except _StepError as problem:
+            norms = frozenset(norm_layers(self._run.module))
+            return Profile(
+                Rules(), norms=norms, error=f"the step fails on a part of it ({problem})"
+            )
+        return None if found is None else self._compare(*found, way, pieces[0])
+
+    def losses(self, pieces: list[Piece]) -> tuple[list[Sample], float] | None:
+        """The pieces' losses and the tolerance, unless they do not fit or come by chance."""
+        try:
+            way, found = self._run_somehow(pieces)
+        except _StepError:
+            return None
+        if found is None or self._by_chance({LOSS}, found[0][0], pieces[0], way):
+            return None
+        losses = [outcome.loss for outcome in found[0] if outcome.loss is not None]
+        return (losses, self._tolerance(way)) if len(losses) == len(pieces) else None
+
+    def _run_somehow(
+        self, pieces: list[Piece]
+    ) -> tuple[_Way, tuple[list[Outcome], Changes] | None]:
         problem = ""
         for way in self._ways():
             try:
-                found = self._outcomes(pieces, way)
+                return way, self._outcomes(pieces, way)
             except CollectiveError:
                 raise
             except Exception as error:
                 problem = describe(error)
-                continue
-            return None if found is None else self._compare(*found, way, pieces[0])
-        norms = frozenset(norm_layers(self._run.module))
-        return Profile(Rules(), norms=norms, error=f"the step fails on a part of it ({problem})")
+        raise _StepError(problem)
 
     def _ways(self) -> list[_Way]:
         """The most telling way first. A step may need autocast, its gradients or its own draws."""
@@ -162,7 +208,9 @@ class _Probe:
         rules.unexplained -= by_chance
         for path in by_chance:
             del rules.by_path[path]
-        is_tested = LOSS in rules.by_path if self._stage.name == "train" else not by_chance
+        # Lightning gives a logged sum the batch size 1 until some mean has made it look one up.
+        is_steady = all(path[0] == "logs" and path[2] == "rows" for path in by_chance)
+        is_tested = LOSS in rules.by_path if self._stage.name == "train" else is_steady
 
         coupling = _norm_coupling(self._norms)
         if LOSS in rules.unexplained:

@@ -25,12 +25,24 @@ class Sample:
         terms: The reductions that it came from.
         size: The piece's rows.
         given: The piece's weight by the user's ``loss_weight``.
+        reads: Stands for the parameters that the step has read.
     """
 
     value: Any
     terms: Terms = ()
     size: float = 1.0
     given: float | None = None
+    reads: int = 0
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether the value is zero throughout."""
+        return not as_tensor(self.value).any()
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is a plain zero or an empty sum, as a step with nothing to count returns."""
+        return all(term.is_bare_sum for term in self.terms) and self.is_zero
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,9 @@ class Rule:
             return [] if sample.given is None else [sample.given]
         if self.kind != "counted":
             return [sample.size]
-        if sample.terms and self.length in (None, len(sample.terms)):
+        if sample.terms and self.length in (None, len(sample.terms)) and not sample.is_blank:
             return [sample.terms[index].denominator for index in self.terms]
-        # A step with nothing to count often returns a plain zero.
-        return [] if as_tensor(sample.value).any() else [0.0] * len(self.terms)
+        return [0.0] * len(self.terms) if sample.is_zero else []
 
     def merge(self, samples: Sequence[Sample]) -> Tensor:
         """The whole batch's value."""
@@ -115,9 +126,13 @@ def guess(samples: Sequence[Sample], hint: Kind | None = None) -> Rule:
             for value, sample in zip(values, samples, strict=True)
         )
         return Rule("same" if is_constant and not is_count else "sum")
-    terms = max((sample.terms for sample in samples), key=len)
-    if means := tuple(index for index, term in enumerate(terms) if term.is_mean):
-        return Rule("counted", means[:1], len(terms))
+    telling = [sample.terms for sample in samples if not sample.is_zero]
+    terms = max(telling or [sample.terms for sample in samples], key=len)
+    for index, term in enumerate(terms):
+        # A factor that differs between the pieces is the reciprocal of a count.
+        factors = {other[index].denominator for other in telling if len(other) == len(terms)}
+        if term.is_mean or len(factors) > 1:
+            return Rule("counted", (index,), len(terms))
     return Rule("sum" if terms else "rows")
 
 
@@ -142,12 +157,14 @@ def explain_value(
         dim = next((d for d, n in enumerate(largest[: target.ndim]) if n != target.shape[d]), 0)
         rule = Rule("concat", dim=dim)
         # Rounding can flip a predicted class, and sequences may differ in length.
-        return rule, not target.is_floating_point() or _error(rule, target, parts) <= 10 * tolerance
+        return rule, not target.is_floating_point() or relative_error(
+            rule, target, parts
+        ) <= 10 * tolerance
     rules = [rule for kind in kinds for rule in _variants(kind, whole, parts)]
     if any(rule.kind == "counted" for rule in rules) and kinds[0] == "counted":
         # A contrastive loss starts at log(rows), and log(4) is also the sum of log(2) and log(2).
         rules = [rule for rule in rules if rule.kind != "sum"]
-    errors = [_error(rule, target, parts) for rule in rules]
+    errors = [relative_error(rule, target, parts) for rule in rules]
     for rule, error in zip(rules, errors, strict=True):
         if error <= (tolerance if target.is_floating_point() else 0):
             return rule, True
@@ -171,7 +188,8 @@ def _variants(kind: Kind, whole: Sample, parts: Sequence[Sample]) -> list[Rule]:
     return [Rule("counted", counted, len(whole.terms) if aligned else None)] if counted else []
 
 
-def _error(rule: Rule, target: Tensor, parts: Sequence[Sample]) -> float:
+def relative_error(rule: Rule, target: Tensor, parts: Sequence[Sample]) -> float:
+    """How far the merged parts are from the target, for their size."""
     if not can_merge(rule, parts):
         return float("inf")
     merged = [rule.merge(parts)]
@@ -181,11 +199,13 @@ def _error(rule: Rule, target: Tensor, parts: Sequence[Sample]) -> float:
         return float("inf")
     if not target.numel():
         return 0.0
-    expected = target.cpu().double()
-    sizes = [as_tensor(part.value).cpu().double().abs().nan_to_num(0, 0, 0) for part in parts]
+    expected = target.detach().cpu().double()
+    sizes = [
+        as_tensor(part.value).detach().cpu().double().abs().nan_to_num(0, 0, 0) for part in parts
+    ]
     scale = max(_SMALLEST_SCALE, *(float(size.max()) for size in sizes if size.numel()))
     worst = 0.0
-    for value in (value.cpu().double() for value in merged):
+    for value in (value.detach().cpu().double() for value in merged):
         agree = (value == expected) | (value.isnan() & expected.isnan())
         gaps = (value - expected).abs().nan_to_num(float("inf")).masked_fill(agree, 0)
         worst = max(worst, float(gaps.max()))

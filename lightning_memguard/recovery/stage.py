@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_memguard._compat.logs import running_sums
 from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.borders import Borders
 from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.effects import Snapshot
 from lightning_memguard.recovery.holders import Holder, holders_of
@@ -61,6 +62,7 @@ class Stage:
         is_surveying: Whether this step records everything.
         is_random: Whether the step has been seen to draw from torch's generators.
         profile: What the last probe found.
+        borders: What the checks between unlike pieces have found.
         splits: How many batches have left the ordinary path.
         next_probe: The count of those at which to probe again.
         extra_probes: How many more probes may be spent on values that have no rule.
@@ -72,6 +74,7 @@ class Stage:
         self.name, self.logs = name, running_sums(trainer)
         self.large: set[str] = set()
         self.profile: Profile | None = None
+        self.borders = Borders()
         self.splits = self.next_probe = 0
         self.extra_probes = 8
         self.unrecorded: str | None = None

@@ -1,12 +1,14 @@
 """Decides when a step is probed while one of its batches is being recovered."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lightning_memguard.recovery.joining import Join
 from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules
 from lightning_memguard.recovery.passes import StepFunction
 from lightning_memguard.recovery.pieces import Piece
-from lightning_memguard.recovery.probe import norm_layers, probe, probe_piece
+from lightning_memguard.recovery.probe import norm_layers, probe, probe_losses, probe_piece
+from lightning_memguard.recovery.rules import Rule
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.splitting import doubtful_layout
 from lightning_memguard.recovery.stage import Profile, Stage
@@ -40,8 +42,10 @@ class Study:
         if is_due and not self.has_probed and self.no_split is None:
             self.has_probed = True
             found = probe(self._run, stage, batch, self._step)
+            # Rows without targets say nothing against what others have shown.
+            is_mute = self.profile.is_tested and not (again or found.is_tested or found.coupling)
             # A step that could be split before has an error of its own, which a piece will raise.
-            if found.error is None or stage.profile is None or stage.profile.error:
+            if stage.profile is None or stage.profile.error or not (found.error or is_mute):
                 stage.profile = found
             stage.next_probe = stage.splits * (_PROBE_SPACING if self._is_proven() else 2)
         self.no_split = self.no_split or self.profile.error
@@ -59,6 +63,14 @@ class Study:
         if (found := probe_piece(self._run, self._stage, piece, self._step)) is not None:
             self.profile.rules.adopt(found.rules)
         return found is not None
+
+    def check_borders(
+        self, rule: Rule, batch: Piece, pieces: Sequence[Piece], outcomes: Sequence[Outcome]
+    ) -> bool | None:
+        """Whether the loss's rule holds between unlike pieces. ``None`` if that is unknown."""
+        losses = [(p, loss) for p, o in zip(pieces, outcomes, strict=True) if (loss := o.loss)]
+        run_together = partial(probe_losses, self._run, self._stage, self._step)
+        return self._stage.borders.check(rule, batch, losses, run_together)
 
     def _is_proven(self) -> bool:
         rule = self.profile.rules.by_path.get(LOSS)

@@ -57,7 +57,9 @@ def weights_for(
         draws.restore()
     if not losses:
         return LossWeights(Rule("rows"), size, size)
-    rule = known[LOSS] = rule or guess(losses)
+    rule = rule or guess(losses)
+    if not all(loss.is_zero for loss in losses):
+        known[LOSS] = rule
     counter = LossWeights(rule, size, None)
     weights = LossWeights(rule, size, sum(map(counter.count, losses)))
     weights.flaw = counter.flaw

@@ -15,13 +15,15 @@ from lightning_memguard._compat.seams import TrainingParts
 from lightning_memguard.recovery.amp import AmpUnavailableError, autocast, choose_amp
 from lightning_memguard.recovery.backward import Backward
 from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.borders import BRANCHES
 from lightning_memguard.recovery.changes import Changes
 from lightning_memguard.recovery.collectives import CollectiveError
 from lightning_memguard.recovery.effects import Snapshot
+from lightning_memguard.recovery.empty_pieces import EmptyPieces
 from lightning_memguard.recovery.failures import Failure, UnrecoverableError, describe
-from lightning_memguard.recovery.gradients import rescale
-from lightning_memguard.recovery.ladder import Job, Ladder
-from lightning_memguard.recovery.loss_weights import LossWeights
+from lightning_memguard.recovery.gradients import Counts, rescale
+from lightning_memguard.recovery.ladder import Job, Joined, Ladder
+from lightning_memguard.recovery.loss_weights import LossWeights, lacks_only_labels
 from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules
 from lightning_memguard.recovery.passes import Pass, StepFunction
 from lightning_memguard.recovery.plan import Plan
@@ -55,6 +57,8 @@ class TrainLadder(Ladder):
         weights: The pieces' weights, once the batch is split.
         plans_before_amp: While AMP is on trial, the plans to go back to.
         logged: The calls of ``self.log`` whose collective has run already.
+        is_unchecked: Whether unlike pieces could not be run together.
+        empty: What the pieces reach, and which of them have nothing to count.
         once: What the hooks and the first backward pass changed on the module.
     """
 
@@ -73,6 +77,8 @@ class TrainLadder(Ladder):
         self.blocks: list[nn.Module] = []
         self.weights: LossWeights | None = None
         self.plans_before_amp: dict[str, Plan] | None = None
+        self.is_unchecked = False
+        self.empty = EmptyPieces()
         self.once: list[Changes] = []
         self.logged: set[tuple[str, int]] = set()
 
@@ -164,6 +170,8 @@ class TrainLadder(Ladder):
             self.account.phase = "backward"
             loss = self._parts.result(output).closure_loss
             del output
+            if outcome.has_run_backward:
+                self.flaws.append("the step calls backward itself, rather than autograd.grad")
             count, weight, factor = self._weigh(outcome)
             if not backward.is_announced or not self.once:
                 self._after_forward = self.stage.snapshot_all()
@@ -172,19 +180,28 @@ class TrainLadder(Ladder):
             )
             backward.clear_once()
             rescale(backward.parameters, factor)
-            if loss is not None and weight and backward.is_enabled and self._is_usable(job, loss):
-                backward.piece(loss, weight, job.received)
+            if loss is not None and backward.is_enabled:
+                if self.weights is not None and (sample := outcome.loss) is not None:
+                    self.empty.note(
+                        loss, backward.parameters, is_blank=sample.is_blank, has_weight=bool(weight)
+                    )
+                if weight and self._is_usable(job, loss, outcome, count):
+                    backward.piece(loss, weight, job.received)
         if self.weights is not None:
             self.weights.add(count, outcome.size)
         return outcome
 
-    def _is_usable(self, job: Job, loss: Tensor) -> bool:
+    def _is_usable(self, job: Job, loss: Tensor, outcome: Outcome, count: float) -> bool:
         """A loss that is not finite may be the split's doing, and must not reach the weights."""
         if torch.isfinite(loss).all():
             return True
+        # A piece with no count gets here only if no row of the batch has anything to count.
+        if not count and lacks_only_labels(outcome.loss):
+            return True
         if self.plans_before_amp is not None:
             raise FloatingPointError("the loss is not finite")
-        if job.piece is self._root:
+        is_independent = self.profile.is_tested and not self.stage.is_coupled
+        if job.piece is self._root or (not count and is_independent):
             return True
         if len(self._queue) == 1 and self._backward.last_loss is None:
             raise UnrecoverableError("the loss is not finite on any piece of the batch")
@@ -264,13 +281,28 @@ class TrainLadder(Ladder):
             return rules
         return replace(rules, by_path={**rules.by_path, LOSS: self.weights.rule})
 
+    @override
+    def _join(self) -> Joined:
+        if self.weights is not None and not (self.weights.flaw or self.stage.is_coupled):
+            rule = self.weights.rule
+            holds = self.study.check_borders(rule, self._root, self.pieces, self.outcomes)
+            self.is_unchecked = holds is None
+            if holds is False:
+                self.weights.flaw = BRANCHES
+        return super()._join()
+
     def finish_gradients(self) -> None:
         """Correct the gradients for the batch's true count, and note how they are flawed."""
         if self.weights is None:
             return
-        factor = self.weights.finish()
+        backward, factor = self._backward, self.weights.finish()
         if not math.isclose(factor, 1.0, rel_tol=1e-15):
-            rescale(self._backward.parameters, factor)
+            rescale(backward.parameters, factor)
+        backward.visited = self.empty.finish(
+            self.run.module, backward.parameters, backward.visited or Counts()
+        )
+        if self.empty.missed:
+            self.flaws.append(f"only rows without targets reach the sparse {self.empty.missed}")
         skipped = [outcome.loss is None for outcome in self.outcomes]
         if any(skipped) and not all(skipped):
             self.flaws.append("training_step returned None for some of the pieces")

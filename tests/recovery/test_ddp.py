@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from lightning_memguard import MemGuard, OOMRecovery
+from tests.recovery.test_no_targets import Routed, routed_batches
 from tests.recovery.test_recompute import Deep
 from tests.support.isolation import run_isolated
 from tests.support.ranks import free_port, run_ranks
@@ -79,18 +80,19 @@ class LateLimit(Limit):
         return super().__call__(hidden) if self.passes else self.passes.append(0) or hidden
 
 
-def train(model, *callbacks, accumulate=1, batches=8, epochs=2, **ddp):
+def train(model, *callbacks, accumulate=1, batches=8, epochs=2, data=None, **ddp):
     # Tiny buckets, so that a failure leaves some all-reduces begun and others not.
     strategy = DDPStrategy(bucket_cap_mb=1e-4, **ddp)
     trainer = quiet_trainer(
         *callbacks,
         strategy=strategy,
         devices=2,
+        use_distributed_sampler=data is None,
         max_epochs=epochs,
         accumulate_grad_batches=accumulate,
     )
     before = collectives()
-    trainer.fit(model, loader(batches), loader(2) if isinstance(model, Synced) else None)
+    trainer.fit(model, data or loader(batches), loader(2) if isinstance(model, Synced) else None)
     return collectives() - before
 
 
@@ -190,6 +192,30 @@ def recomputed():
 
 def test_one_rank_recomputes_batch_norm():
     assert max(run_ranks(recomputed)) < 1e-10
+
+
+def without_targets():
+    rank, gaps = connect(), []
+    for views, accumulate in [(False, 1), (True, 1), (False, 3)]:
+        options = {
+            "find_unused_parameters": True,
+            "gradient_as_bucket_view": views,
+            "accumulate": accumulate,
+        }
+        # Only rank 1 reaches the expert; with accumulation, in a batch that is not synced.
+        data = routed_batches(routes=rank == 1)
+        free = Routed(Limit())
+        train(free, data=data, **options)
+        for phase in ("forward", "backward"):
+            guard, model = OOMRecovery(), Routed(Limit(3 if rank else None, phase))
+            train(model, guard, Forgets(guard), data=data, **options)
+            gaps.append(float((weights(model) - weights(free)).abs().max()))
+    return max(gaps)
+
+
+@pytest.mark.slow
+def test_a_parameter_that_only_rows_without_targets_reach_is_reduced():
+    assert max(run_ranks(without_targets)) < 1e-10
 
 
 class Gathers(Net):

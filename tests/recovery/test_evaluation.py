@@ -42,7 +42,7 @@ def test_metrics_are_unchanged(stage, rows):
     found = getattr(quiet_trainer(guard), stage)(model, loaders, verbose=False)
     assert found == [pytest.approx(metrics, rel=1e-6) for metrics in expected]
     torch.testing.assert_close(model.kept, free.kept)
-    assert set(kinds(guard)) == {"oom_recovered"}
+    assert set(kinds(guard)) == {"oom_recovered", *["unverified_split"] * (rows == 1)}
 
 
 def test_predictions_come_back_whole_and_in_order():

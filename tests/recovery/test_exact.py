@@ -67,24 +67,6 @@ def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss
     assert "loss_weight" in notice
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize(
-    "loss",
-    [
-        token_mean,
-        lambda z, y: masked_mean(token_losses(z, y), y >= 0),
-        lambda z, y: masked_mean(token_losses(z, y), y >= 0, lambda n: n.clamp(min=1)),
-        lambda z, y: masked_mean(token_losses(z, y), y >= 0, lambda n: max(n.item(), 1)),
-        lambda z, y: token_mean(z, y) if (y >= 0).any() else z.sum() * 0,
-    ],
-)
-def test_a_piece_with_no_target_adds_nothing(loss, rows, accumulate):
-    data = loader(empty_rows=True)
-    assert_exact(partial(Net, loss=loss), Limit(rows), data, accumulate_grad_batches=accumulate)
-
-
 class Regularised(Net):
     def training_step(self, batch, batch_idx):
         penalty = sum(p.square().sum() for p in self.parameters())

@@ -70,6 +70,13 @@ class Thaws(Net):
         self.middle.train(batch_idx > 1)
 
 
+class Adversarial(Net):
+    def training_step(self, batch, batch_idx):
+        x = batch[0].clone().requires_grad_()
+        token_mean(self(x), batch[1]).backward()
+        return token_mean(self(x.detach() + 0.1 * x.grad.sign()), batch[1])
+
+
 CASES = {
     "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
     "contrastive": partial(Net, loss=contrastive),
@@ -79,11 +86,12 @@ CASES = {
     "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
     "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() + 9).sqrt()),
     "count that is zero": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
-    "over different things": partial(Net, loss=masked_aside),
+    "terms that are averaged in": partial(Net, loss=masked_aside),
     "carries hidden": Stateful,
     "BatchNorm (middle) normalises": Thaws,
     "teacher.weight": Teacher,
     "buffer queue": Queue,
+    "calls backward itself": Adversarial,
 }
 
 
