@@ -41,6 +41,7 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/leaks.py
 	$(BIN)/python benchmarks/explain.py
+	$(BIN)/python benchmarks/instructions.py
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -11,11 +11,13 @@ import multiprocessing
 import os
 import statistics
 import time
+from dataclasses import replace
 
 import torch
 from overhead_cases import CASES, VARIANTS, fit, free_port, prepare
 
 FORK = multiprocessing.get_context("fork")
+SIZING_ROUNDS = 10
 
 
 class Turns:
@@ -74,10 +76,25 @@ def one_round(case, order, accelerator):
     return dict(results.get(timeout=1) for _ in order)
 
 
+def resized(case, seconds):
+    """The case with rows that bring a bare step of this length nearer to its usual one."""
+    return replace(case, rows=max(16, round(case.rows * case.usual_s / seconds)))
+
+
+def all_rounds(case, count, accelerator):
+    """On a CPU, the batch follows the machine's speed, since a ratio depends on the step."""
+    names, follows = list(VARIANTS), case.usual_s and accelerator == "cpu"
+    for _ in range(SIZING_ROUNDS if follows else 0):
+        case = resized(case, one_round(case, ["bare"], accelerator)["bare"])
+    for n in range(count):
+        seconds = one_round(case, names[n % len(names) :] + names[: n % len(names)], accelerator)
+        yield seconds
+        if follows:
+            case = resized(case, seconds["bare"])
+
+
 def table_row(case, count, accelerator):
-    names = list(VARIANTS)
-    orders = [names[n % len(names) :] + names[: n % len(names)] for n in range(count)]
-    rounds = [one_round(case, order, accelerator) for order in orders]
+    names, rounds = list(VARIANTS), list(all_rounds(case, count, accelerator))
     cells = [case.name, f"{statistics.median(r['bare'] for r in rounds) * 1e3:.1f} ms"]
     for name in names[1:]:
         ratios = [seconds[name] / seconds["bare"] for seconds in rounds]

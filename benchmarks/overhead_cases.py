@@ -7,6 +7,7 @@ import socket
 import tempfile
 import warnings
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import lightning.pytorch as pl
 import torch
@@ -40,14 +41,18 @@ class Case:
     workers: int = 0
     ranks: int = 1
     stateful: bool = False
+    ragged: bool = False
+    # The step's length that the case stands for. Only cases that have one are counted.
+    usual_s: float | None = None
 
 
 CASES = [
-    Case("100 tensors", 50, 64, 48),
-    Case("short step", 1, 16, 16, steps=1000, turn=25, logs=False),
-    Case("accumulation", 50, 64, 64, accumulate=2),
-    Case("DDP", 50, 64, 16, ranks=2),
-    Case("BatchNorm, dropout and a metric", 25, 64, 48, stateful=True),
+    Case("100 tensors", 50, 64, 48, usual_s=0.01),
+    Case("short step", 1, 16, 16, steps=1000, turn=25, logs=False, usual_s=0.001),
+    Case("accumulation", 50, 64, 64, accumulate=2, usual_s=0.01),
+    Case("DDP", 50, 64, 16, ranks=2, usual_s=0.01),
+    Case("BatchNorm, dropout and a metric", 25, 64, 48, stateful=True, usual_s=0.01),
+    Case("changing shapes", 50, 64, 48, ragged=True, usual_s=0.01),
     Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
     Case("2 workers", 50, 64, 48, workers=2),
     Case("20 workers", 50, 64, 48, workers=20),
@@ -92,8 +97,9 @@ def fit(case, variant, turns, rank, port, accelerator):
     if case.ranks > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     model = Model(case, turns)
-    batch = torch.randn(case.rows, case.width), torch.randn(case.rows, case.width)
-    data = DataLoader([batch] * (WARM_UP + case.steps + 1), None, num_workers=case.workers)
+    sizes = range(case.rows - 8, case.rows + 9, 4) if case.ragged else [case.rows]
+    batches = cycle([(torch.randn(n, case.width), torch.randn(n, case.width)) for n in sizes])
+    data = DataLoader([*islice(batches, WARM_UP + case.steps + 1)], None, num_workers=case.workers)
     with tempfile.TemporaryDirectory() as folder:
         pl.Trainer(
             accelerator=accelerator,
@@ -119,4 +125,7 @@ def prepare():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
+    # Once glibc has freed a large block, as with any real model, it stops trimming the heap in each
+    # step. Which variant pays for those page faults is chance.
+    torch.empty(2**22)
     gc.freeze()
