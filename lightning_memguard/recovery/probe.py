@@ -76,20 +76,24 @@ def _other_samples(batch: Piece, rows: int) -> Iterator[Piece]:
 
 def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile | None:
     """Profile a step on all the rows of a piece. ``None`` if they do not fit."""
-    draws = RandomState(run.device)
-    try:
-        return _Probe(run, stage, step, draws).profile([piece, *piece.split(2)])
-    finally:
-        draws.restore()
+    with _probing(run, stage, step) as prober:
+        return prober.profile([piece, *piece.split(2)])
 
 
 def probe_losses(
     run: Run, stage: Stage, step: StepFunction, pieces: list[Piece]
 ) -> tuple[list[Sample], float] | None:
     """The losses of a piece and its parts, and their tolerance. ``None`` if they cannot be had."""
+    with _probing(run, stage, step) as prober:
+        return prober.losses(pieces)
+
+
+@contextmanager
+def _probing(run: Run, stage: Stage, step: StepFunction) -> Iterator["_Probe"]:
+    """A probe that leaves the random generators as it found them."""
     draws = RandomState(run.device)
     try:
-        return _Probe(run, stage, step, draws).losses(pieces)
+        yield _Probe(run, stage, step, draws)
     finally:
         draws.restore()
 

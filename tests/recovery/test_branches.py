@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memguard import OOMRecovery
-from tests.recovery.test_no_targets import ZEROS, returning_early, without_targets_in
+from tests.recovery.test_no_targets import (
+    ZEROS,
+    labelled_but_for,
+    returning_early,
+    without_targets_in,
+)
 from tests.support.steps import (
     Limit,
     Net,
@@ -53,14 +58,6 @@ WRONG_IN_PIECES = {
     ),
     "an early mean of zeros": returning_early(token_mean, lambda z, y: (z * 0).mean()),
 }
-
-
-def labelled_but_for(rows):
-    """All other rows are unpadded, so that they look alike to the probe."""
-    batches = [(x, y.clamp(min=0)) for x, y in loader(4, 12)]
-    for _, y in batches:
-        y[rows] = -100
-    return as_loader(batches)
 
 
 @pytest.mark.parametrize("loss", WRONG_IN_PIECES)

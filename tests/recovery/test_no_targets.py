@@ -150,6 +150,14 @@ def without_targets_in(rows):
     return as_loader(batches)
 
 
+def labelled_but_for(rows):
+    """All other rows are unpadded, so that they look alike to the probe."""
+    batches = [(x, y.clamp(min=0)) for x, y in loader(4, 12)]
+    for _, y in batches:
+        y[rows] = -100
+    return as_loader(batches)
+
+
 @pytest.mark.parametrize("zero", ZEROS)
 @pytest.mark.parametrize("loss", [token_mean, partial(token_mean, reduction="sum")])
 @pytest.mark.parametrize("rows", [slice(3, 6), slice(0, 6)], ids=["half the probe", "the probe"])
@@ -260,9 +268,6 @@ def test_a_mean_over_pairs_that_no_piece_holds_gives_up():
 
 
 def test_unlabelled_rows_with_a_term_of_their_own_are_not_dropped_in_silence():
-    batches = [(x, y.clamp(min=0)) for x, y in loader(4, 12)]
-    for _, y in batches:
-        y[6:] = -100
     make = partial(Net, loss=lambda z, y: token_mean(z, y) + z.square().mean())
-    guard, *_ = compare(make, Limit(6), as_loader(batches))
+    guard, *_ = compare(make, Limit(6), labelled_but_for(slice(6, 12)))
     assert messages(guard, "inexact_split")
