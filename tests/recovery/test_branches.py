@@ -1,5 +1,6 @@
 """Losses that take another way on some pieces are exact, or the user is told."""
 
+import random
 from functools import partial
 
 import pytest
@@ -154,6 +155,23 @@ def test_the_check_becomes_rare_and_like_pieces_get_none():
 
     # Ten checks, each of the pair, its two pieces, and the pair again to rule out chance.
     assert passes_without_gradients(LAST_PIECE) - passes_without_gradients(slice(0)) == 10 * 4
+
+
+def test_the_probe_and_the_check_use_up_no_random_numbers():
+    def loss(z, y):
+        for _ in y:
+            random.random()
+        return token_mean(z, y) if (y >= 0).any() else z.sum() * 0
+
+    def next_draw(limit, *callbacks):
+        model, data = Net(limit, loss), labelled_but_for(LAST_PIECE)
+        random.seed(0)
+        quiet_trainer(*callbacks).fit(model, data)
+        return random.random()
+
+    guard = OOMRecovery()
+    assert next_draw(Limit(3), guard) == next_draw(Limit())
+    assert kinds(guard)["oom_recovered"]
 
 
 def hinge(z, margin):
