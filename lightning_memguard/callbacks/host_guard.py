@@ -10,9 +10,9 @@ from typing_extensions import override
 
 from lightning_memguard._compat.worker_errors import find_worker_death
 from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.host.watch import HostWatch
 from lightning_memguard.options import check_choice
 from lightning_memguard.units import MIB, parse_bytes
-from lightning_memguard.watching.host_watch import HostWatch
 
 
 class HostGuard(GuardCallback):

@@ -10,11 +10,11 @@ from lightning_memguard._compat.running_loop import running_crews
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
-from lightning_memguard.diagnosis.leak_hunt import LeakHunt
-from lightning_memguard.diagnosis.leak_text import describe_growth
+from lightning_memguard.leaks.hunt import LeakHunt
+from lightning_memguard.leaks.inspector import TrainerScene
+from lightning_memguard.leaks.messages import describe_growth
 from lightning_memguard.options import check_count
 from lightning_memguard.units import MIB, parse_bytes
-from lightning_memguard.watching.leak_scene import TrainerScene
 
 
 class LeakDetector(GuardCallback):

@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.options import check_choice, check_positive
-from lightning_memguard.watching.stall_watch import StallWatch
+from lightning_memguard.stalls.watch import StallWatch
 
 
 class StallWatchdog(GuardCallback):

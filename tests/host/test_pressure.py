@@ -10,12 +10,12 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard
-from lightning_memguard.diagnosis.pressure import PressureTrend
+from lightning_memguard.host import watch as host_watch
+from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
 from lightning_memguard.probes.host import Allowance, HostReading
 from lightning_memguard.probes.process import MachineMemory, rss_bytes
 from lightning_memguard.units import GIB, MIB
-from lightning_memguard.watching import host_watch
 from tests.host.data import Rows
 from tests.host.tools import Model, OtherModel, Validated, kinds, of_kind, set_cgroup
 from tests.support.isolation import run_isolated

@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import StallWatchdog
 from lightning_memguard.callbacks.base import GuardCallback
-from lightning_memguard.diagnosis import stall
 from lightning_memguard.probes import worker_stacks
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.worker_stacks import WorkerStack, WorkerStacks
-from lightning_memguard.watching import stall_watch
+from lightning_memguard.stalls import analysis
+from lightning_memguard.stalls import watch as stall_watch
 from tests.host.data import Hang, Rows, Stream, reseed
 from tests.host.tools import Model, OnStall, OtherModel, Validated, examine_only_while, kinds
 from tests.support.isolation import Isolated
@@ -119,9 +119,11 @@ def test_a_batch_that_a_worker_drops(used, words, monkeypatch):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
 
     def is_dropped():
-        receiving = stall.frames.is_receiving(stall_watch._stack_of(threading.main_thread().ident))
+        receiving = analysis.frames.is_receiving(
+            stall_watch._stack_of(threading.main_thread().ident)
+        )
         workers = watchdog._watch._stacks.collect() if receiving else []
-        idle = [stall.frames.is_idle_worker(worker.frames) for worker in workers]
+        idle = [analysis.frames.is_idle_worker(worker.frames) for worker in workers]
         return not messages and idle and all(idle)
 
     def interrupt(*_):
@@ -151,8 +153,8 @@ def test_a_batch_that_a_worker_drops(used, words, monkeypatch):
 )
 def test_opencv_is_named_only_after_a_fork(line, forked, loaded, words):
     worker = WorkerStack(7, "sleeping", (FrameSummary("data.py", 1, "load", line=line),), forked)
-    seen = stall.Stall(1, stall.Standing("here", "data"), [], [worker], has_opencv=loaded)
-    message = stall.describe_stall(seen)
+    seen = analysis.Stall(1, analysis.Standing("here", "data"), [], [worker], has_opencv=loaded)
+    message = analysis.describe_stall(seen)
     assert words in message if words else "cause" not in message
 
 
@@ -322,7 +324,7 @@ def test_the_default_is_patient_with_what_is_slow_by_nature(tmp_path):
         **{"train 1": 20, "validate 3": 20, "metrics": 20},
         **{"compile": 60, "checkpoint": 60},
     }
-    assert stall.default_patience_s([], steady=True, longest_pause_s=400) == 1200
+    assert analysis.default_patience_s([], steady=True, longest_pause_s=400) == 1200
 
 
 def test_places_are_told_through_the_sanity_check_validation_and_a_resume(tmp_path):
@@ -375,7 +377,7 @@ def test_every_batch_is_progress_after_a_tuner_has_wound_the_counts_back():
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):
-    monkeypatch.setattr(stall, "USUAL_PATIENCE_S", 0.1)
+    monkeypatch.setattr(analysis, "USUAL_PATIENCE_S", 0.1)
     watchdog = StallWatchdog()
     model = Model(lambda model: len(model.seen) == 2 and hang.users_own_function())
     quiet_trainer(watchdog, OnStall(lambda _: hang.released.touch())).fit(model, DataLoader(Rows()))
@@ -384,7 +386,7 @@ def test_the_default_reports_in_the_end(hang, monkeypatch):
 
 @pytest.mark.parametrize(("timeout", "reports"), [(None, [False, True]), (600, [True, True])])
 def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monkeypatch):
-    compiling = {1: stall.Standing("in training batch 0", "step", patience_s=3600)}
+    compiling = {1: analysis.Standing("in training batch 0", "step", patience_s=3600)}
     monkeypatch.setattr(stall_watch.StallWatch, "_ask_ranks", lambda _: dict(compiling))
     watchdog, seen = StallWatchdog(timeout=timeout), []
 
@@ -402,10 +404,10 @@ def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monke
 )
 def test_counts_are_compared_within_an_epoch(ended, words):
     ranks = {
-        0: stall.Standing("here", "ranks", ended=ended, running=(7, 2)),
-        1: stall.Standing(ended=[(0, 3), (9, 3)]),
+        0: analysis.Standing("here", "ranks", ended=ended, running=(7, 2)),
+        1: analysis.Standing(ended=[(0, 3), (9, 3)]),
     }
-    assert words in stall.describe_stall(stall.Stall(1, ranks[0], [], ranks=ranks))
+    assert words in analysis.describe_stall(analysis.Stall(1, ranks[0], [], ranks=ranks))
 
 
 @pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "5"}, {"abort": "yes"}])
@@ -423,7 +425,7 @@ def stall_on_two_ranks(folder, uneven):
         if rank == 1:
             return hang.is_on()
         stack = stall_watch._stack_of(fit.ident)
-        waits = stall.what_waits(stack, in_batch=True, distributed=True) in ("ranks", "backward")
+        waits = analysis.what_waits(stack, in_batch=True, distributed=True) in ("ranks", "backward")
         return waits and len(model.seen) >= 2 and Path(folder, "reported-1").exists()
 
     model = Model()

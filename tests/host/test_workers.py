@@ -15,11 +15,11 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_memguard import HostGuard, explain
+from lightning_memguard.host import watch as host_watch
 from lightning_memguard.probes import host
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.workers import worker_memory, worker_pids
 from lightning_memguard.units import MIB
-from lightning_memguard.watching import host_watch
 from tests.host.data import Rows, Stream, end_by
 from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup
 from tests.support.isolation import run_isolated

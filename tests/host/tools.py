@@ -7,8 +7,8 @@ import torch
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.probes import host
 from lightning_memguard.probes.cgroup import JobMemory
+from lightning_memguard.stalls.watch import StallWatch
 from lightning_memguard.units import MIB
-from lightning_memguard.watching.stall_watch import StallWatch
 
 
 class Steps:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lightning_memguard.diagnosis.bytecode import SOME_METRIC, emptied_each_epoch, emptied_in_steps
-from lightning_memguard.diagnosis.datasets import caches, largest_collection
+from lightning_memguard.leaks.bytecode import SOME_METRIC, emptied_each_epoch, emptied_in_steps
+from lightning_memguard.leaks.datasets import caches, largest_collection
 
 SEEN = []
 

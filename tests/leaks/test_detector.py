@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector
 from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.leaks import inspector as leak_scene
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import MIB
-from lightning_memguard.watching import leak_scene
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard import LeakDetector
-from lightning_memguard.diagnosis import holders
-from lightning_memguard.diagnosis.holders import grown, look
+from lightning_memguard.leaks import holders
+from lightning_memguard.leaks.holders import grown, look
 from lightning_memguard.units import KIB
 
 

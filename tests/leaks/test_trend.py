@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lightning_memguard.diagnosis.trend import Trend
+from lightning_memguard.leaks.trend import Trend
 
 
 def growths(curve, batches, *, every=16, noise=0.0, seed=0):

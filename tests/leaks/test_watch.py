@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from lightning_memguard.diagnosis.holders import Look
-from lightning_memguard.diagnosis.leak_hunt import LeakHunt
-from lightning_memguard.diagnosis.leak_text import Room, describe_growth
-from lightning_memguard.diagnosis.weighing import Held
+from lightning_memguard.leaks.holders import Look
+from lightning_memguard.leaks.hunt import LeakHunt
+from lightning_memguard.leaks.messages import Room, describe_growth
+from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.units import MIB
 
 

@@ -10,8 +10,8 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, MemoryMonitor
-from lightning_memguard.diagnosis.leak_hunt import LeakHunt
-from lightning_memguard.diagnosis.pressure import PressureTrend
+from lightning_memguard.host.pressure import PressureTrend
+from lightning_memguard.leaks.hunt import LeakHunt
 from lightning_memguard.probes import host
 from lightning_memguard.probes.process import MachineMemory
 from lightning_memguard.units import GIB

@@ -8,7 +8,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from lightning_memguard.diagnosis import objects
+from lightning_memguard.leaks import objects
 
 SOME_CONTAINER, SOME_METRIC = "*clear", "*reset"
 

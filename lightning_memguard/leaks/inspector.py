@@ -8,9 +8,9 @@ from functools import cached_property
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.running_loop import logged_metrics, running_loaders
-from lightning_memguard.diagnosis import bytecode, holders, objects
-from lightning_memguard.diagnosis.holders import Holder, Look
-from lightning_memguard.diagnosis.leak_text import Resource, Room
+from lightning_memguard.leaks import bytecode, holders, objects
+from lightning_memguard.leaks.holders import Holder, Look
+from lightning_memguard.leaks.messages import Resource, Room
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.cgroup import job_memory

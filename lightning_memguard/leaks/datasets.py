@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_memguard.diagnosis import bytecode, objects
+from lightning_memguard.leaks import bytecode, objects
 
 _FETCHERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _CACHED_FUNCTION = type(functools.cache(len))

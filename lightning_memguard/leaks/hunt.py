@@ -4,9 +4,9 @@ import math
 import time
 
 from lightning_memguard._compat.running_loop import Crew
-from lightning_memguard.diagnosis.leak_text import Resource
-from lightning_memguard.diagnosis.leak_watch import Leak, LeakWatch, is_much_worse
-from lightning_memguard.diagnosis.worker_watch import WorkerScene, WorkerWatch
+from lightning_memguard.leaks.messages import Resource
+from lightning_memguard.leaks.watch import Leak, LeakWatch, is_much_worse
+from lightning_memguard.leaks.worker_watch import WorkerScene, WorkerWatch
 
 _LEAST_DESCRIPTORS = 64
 _LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 128, 16, 4

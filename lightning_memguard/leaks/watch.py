@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from lightning_memguard.diagnosis import leak_text
-from lightning_memguard.diagnosis.holders import Holder, Look, grown
-from lightning_memguard.diagnosis.leak_text import Resource, Room
-from lightning_memguard.diagnosis.trend import Growth, Trend
+from lightning_memguard.leaks import messages
+from lightning_memguard.leaks.holders import Holder, Look, grown
+from lightning_memguard.leaks.messages import Resource, Room
+from lightning_memguard.leaks.trend import Growth, Trend
 
 _ONSET_ERROR = 32  # In batches: how far off the start of a growth may be.
 
@@ -152,7 +152,7 @@ class LeakWatch:
             too_late = bounded or (
                 scene.is_released(guilty[0]) and not _outlived_epoch(scene, growth)
             )
-            cause = leak_text.name_holders(self.resource, guilty, too_late=too_late)
+            cause = messages.name_holders(self.resource, guilty, too_late=too_late)
             return replace(leak, culprit=guilty[0].name, cause=cause)
         if holders:
             return None
@@ -162,12 +162,12 @@ class LeakWatch:
         if not self._matters_unexplained(growth, room):
             return None
         if (freed := self._collect_garbage(scene)) > growth.amount / 3:
-            return replace(leak, culprit="garbage", cause=leak_text.collected(self.resource, freed))
+            return replace(leak, culprit="garbage", cause=messages.collected(self.resource, freed))
         suspects = (
             grown(first, second, "objects", max(8, batches / 8)) if self.resource == "host" else []
         )
         complete = first.complete and second.complete
-        cause = leak_text.unexplained(self.resource, next(iter(suspects), None), complete=complete)
+        cause = messages.unexplained(self.resource, next(iter(suspects), None), complete=complete)
         return replace(leak, cause=cause)
 
     def _holders(self, first: Look, second: Look, expected: float, batches: int) -> list[Holder]:

@@ -10,18 +10,18 @@ from lightning.pytorch import Trainer
 from lightning_memguard._compat import store
 from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
 from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
-from lightning_memguard.diagnosis import host_messages
-from lightning_memguard.diagnosis.pressure import (
+from lightning_memguard.events import EventKind
+from lightning_memguard.host import messages
+from lightning_memguard.host.loaders import Queues, Reducer
+from lightning_memguard.host.pressure import (
     LONGEST_PAUSE_S,
     Pressure,
     PressureTrend,
     loading_is_large,
 )
-from lightning_memguard.events import EventKind
 from lightning_memguard.probes.host import HostProbe, HostReading
 from lightning_memguard.recovery.checkpoint import can_save_alone, save_checkpoint
 from lightning_memguard.reporting.errors import attach
-from lightning_memguard.watching.host_loaders import Queues, Reducer
 
 _CHECKPOINT = "host_pressure"
 _HORIZON_BATCHES = 4
@@ -118,7 +118,7 @@ class HostWatch:
             with self._contained():
                 if changes := self._reducer.start_epoch(self._trainer, halve=halve):
                     epoch = self._trainer.current_epoch
-                    self._emit("workers_reduced", host_messages.describe_reduction(epoch, changes))
+                    self._emit("workers_reduced", messages.describe_reduction(epoch, changes))
 
     def explain_death(self, death: RuntimeError) -> None:
         """Report a dead worker, and add the report to the error that the user will see."""
@@ -127,7 +127,7 @@ class HostWatch:
             return
         with self._contained():
             killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
-            text = host_messages.describe_death(worker_exit_code(death), last, age_s, killed)
+            text = messages.describe_death(worker_exit_code(death), last, age_s, killed)
             attach(death, text)
             self._emit("worker_died", text)
 
@@ -167,7 +167,7 @@ class HostWatch:
         if self._alarmed:
             return
         self._alarmed = True
-        lines = [host_messages.describe_pressure(pressure, reading, queued)]
+        lines = [messages.describe_pressure(pressure, reading, queued)]
         if self._fitting:
             lines.append(self._save())
         if self._stops:
@@ -178,7 +178,7 @@ class HostWatch:
             lines.append("The next epoch, if there is one, runs with fewer workers.")
         elif large:
             why = f" HostGuard leaves the workers alone: {obstacle}." if obstacle else ""
-            lines.append(f"{host_messages.FEWER_WORKERS}.{why}")
+            lines.append(f"{messages.FEWER_WORKERS}.{why}")
         else:
             lines.append(
                 "Ask for more memory, or keep less in it; a `leak` event names what grows."

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_memguard._compat.graphs import plain_tensors
-from lightning_memguard.diagnosis import objects
-from lightning_memguard.diagnosis.weighing import Held, Path, Scale, members
+from lightning_memguard.leaks import objects
+from lightning_memguard.leaks.sizing import Held, Path, Scale, members
 
 LOOK_SECONDS = 1.0
 FIGURES: Path = ("matplotlib.pyplot",)

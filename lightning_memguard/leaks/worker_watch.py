@@ -4,9 +4,9 @@ from itertools import pairwise
 from typing import Protocol
 
 from lightning_memguard._compat.running_loop import Crew
-from lightning_memguard.diagnosis import datasets, leak_text
-from lightning_memguard.diagnosis.leak_watch import Leak, Scene, fits, is_much_worse, is_ripe
-from lightning_memguard.diagnosis.trend import Growth, Trend
+from lightning_memguard.leaks import datasets, messages
+from lightning_memguard.leaks.trend import Growth, Trend
+from lightning_memguard.leaks.watch import Leak, Scene, fits, is_much_worse, is_ripe
 from lightning_memguard.probes.heap import anonymous_bytes, faulted_bytes, inherited_bytes
 
 _MOST_CREWS = 16
@@ -81,7 +81,7 @@ class WorkerWatch:
         # Each worker's heap takes its time to settle, and with many workers that adds up.
         if not record.caches and growth.amount < max(2, len(crew.pids)) * self._minimum:
             return None
-        return self._report("kept", scene, growth, leak_text.worker_caches(record.caches))
+        return self._report("kept", scene, growth, messages.worker_caches(record.caches))
 
     def _check_copied(self, scene: WorkerScene, crew: Crew, record: _CrewRecord) -> Leak | None:
         # The reading takes milliseconds. So it waits for enough page faults, and comes ever more
@@ -117,7 +117,7 @@ class WorkerWatch:
         collection = datasets.largest_collection(crew.dataset)
         if collection is None and (batches < self._patience or sum(rises) < 8 * self._minimum):
             return None
-        return self._report("copied", scene, growth, leak_text.copied_on_write(collection))
+        return self._report("copied", scene, growth, messages.copied_on_write(collection))
 
     def _is_due(
         self, how: str, scene: WorkerScene, crew: Crew, growth: Growth, patience: int

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_memguard.diagnosis.holders import Holder
-from lightning_memguard.diagnosis.trend import Growth
+from lightning_memguard.leaks.holders import Holder
+from lightning_memguard.leaks.trend import Growth
 from lightning_memguard.units import format_bytes
 
 Resource = Literal["host", "free_heap", "device", "shared", "descriptors", "workers"]

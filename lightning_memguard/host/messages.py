@@ -2,7 +2,7 @@
 
 import signal
 
-from lightning_memguard.diagnosis.pressure import Pressure
+from lightning_memguard.host.pressure import Pressure
 from lightning_memguard.probes.host import Allowance, HostReading
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.units import format_bytes

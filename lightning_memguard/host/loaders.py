@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_memguard._compat.resizing import ResizedLoader, batches_in_flight, why_fixed
-from lightning_memguard.diagnosis import host_messages
+from lightning_memguard.host import messages
 from lightning_memguard.probes.prefetch import (
     Prefetch,
     loaders_with_workers,
@@ -56,11 +56,11 @@ class Queues:
         if needed > self._room_bytes:
             queue = max(self._queues, key=lambda queue: queue.total_bytes)
             settings = f"num_workers={queue.num_workers}, prefetch_factor={queue.prefetch_factor}"
-            return host_messages.describe_shortfall(
+            return messages.describe_shortfall(
                 queue.batch_bytes, needed, self._room_bytes, settings, local_ranks
             )
         if shared.used_bytes >= 0.9 * shared.total_bytes:
-            return host_messages.describe_full(shared)
+            return messages.describe_full(shared)
         return None
 
 

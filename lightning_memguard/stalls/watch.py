@@ -17,12 +17,12 @@ from lightning.pytorch import Trainer
 from lightning_memguard._compat import frames, store
 from lightning_memguard._compat.frames import Stack
 from lightning_memguard._compat.progress import BatchCounter, Batches
-from lightning_memguard.diagnosis import stall
-from lightning_memguard.diagnosis.stall import Stall, Standing
 from lightning_memguard.events import EventKind
 from lightning_memguard.probes.process import shared_memory
 from lightning_memguard.probes.worker_stacks import WorkerStacks
 from lightning_memguard.probes.workers import worker_pids
+from lightning_memguard.stalls import analysis
+from lightning_memguard.stalls.analysis import Stall, Standing
 
 T = TypeVar("T")
 Edge = Literal["set-up", "boundary", "in", "after"]
@@ -141,7 +141,7 @@ class StallWatch:
                 self._stacks.close()
 
     def _watch(self) -> None:
-        shortest_s = self._timeout_s or stall.USUAL_PATIENCE_S
+        shortest_s = self._timeout_s or analysis.USUAL_PATIENCE_S
         tick_s = min(max(shortest_s / 20, 0.005), 2.0)
         mark, idle_s, reported = self._mark, 0.0, False
         ticked = pruned = time.monotonic()
@@ -182,7 +182,7 @@ class StallWatch:
             ranks[self._trainer.global_rank] = own
         workers = self._stacks.collect() if self._stacks and own.wait == "data" else []
         seen = Stall(idle_s, own, stack, workers, ranks, shared_memory(), "cv2" in sys.modules)
-        message = stall.describe_stall(seen)
+        message = analysis.describe_stall(seen)
         if self._aborts and self._mark == mark and not self._closed.is_set():
             self._abort(message)
         self._emit("stall", message)
@@ -190,9 +190,9 @@ class StallWatch:
 
     def _standing(self, mark: _Mark, stack: Stack) -> Standing:
         trainer, edge = self._trainer, mark.edge
-        wait = stall.what_waits(stack, in_batch=edge == "in", distributed=self._distributed)
+        wait = analysis.what_waits(stack, in_batch=edge == "in", distributed=self._distributed)
         steady = mark.batches.ended > 0 and (edge == "in" or wait == "data")
-        patience_s = stall.default_patience_s(
+        patience_s = analysis.default_patience_s(
             stack, steady=steady, longest_pause_s=self._longest_pause_s
         )
         if self._timeout_s is not None:

@@ -17,7 +17,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_memguard._compat import graphs
-from lightning_memguard.diagnosis import objects
+from lightning_memguard.leaks import objects
 
 Path = tuple[str, ...]
 

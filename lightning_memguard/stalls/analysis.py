@@ -9,7 +9,7 @@ from typing import Literal
 
 from lightning_memguard._compat import frames
 from lightning_memguard._compat.frames import Stack
-from lightning_memguard.diagnosis.host_messages import MORE_SHARED_MEMORY, describe_shared
+from lightning_memguard.host.messages import MORE_SHARED_MEMORY, describe_shared
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.worker_stacks import WorkerStack
 

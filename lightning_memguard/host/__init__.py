@@ -1,0 +1,1 @@
+"""Warns and acts before host memory runs out: the logic of ``HostGuard``."""
