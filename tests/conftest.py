@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 # Set before torch loads, and inherited by every process that a test starts.
 os.environ.update(
@@ -11,6 +12,20 @@ os.environ.update(
 )
 
 import pytest
+
+from tests.support import simulated_cuda
+
+# Not in `pytest_configure`: by then a folder's own conftest.py has imported torch.
+if "--simulated-cuda" in sys.argv:
+    os.environ["MEMGUARD_SIMULATED_CUDA"] = "1"  # xdist's workers have another command line.
+if os.environ.get("MEMGUARD_SIMULATED_CUDA") and not simulated_cuda.why_unavailable():
+    simulated_cuda.load()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-cuda", action="store_true", help="run on tests/support/simulated_cuda"
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +41,13 @@ def _no_banners():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.config.getoption("--simulated-cuda"):
+        if reason := simulated_cuda.why_unavailable():
+            pytest.skip(reason)
+        assert simulated_cuda.is_loaded(), "give --simulated-cuda on the command line itself"
+        if item.get_closest_marker("real_gpu") or item.get_closest_marker("cpu_only"):
+            pytest.skip("is not for the simulated CUDA device")
+    if item.get_closest_marker("gpu") or item.get_closest_marker("real_gpu"):
         import torch
 
         if not torch.cuda.is_available():
