@@ -23,7 +23,7 @@ def counts_and_caps_bytes():
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (1024, 3072)
     with memory.capped(2**20), pytest.raises(torch.OutOfMemoryError) as caught:
         block(2**20)
-    assert explain(str(caught.value)) is not None
+    assert explain(caught.value).cause == "too_large"
     block(2**20)
     del held
     assert (memory.used_bytes, memory.allocations, memory.failures) == (0, 4, 1)
@@ -56,6 +56,12 @@ def trains_as_the_cpu_does():
     torch.testing.assert_close(trained["cuda"], trained["cpu"])
 
 
+def updates_batchnorms_statistics():
+    norm = torch.nn.BatchNorm1d(1, momentum=1.0).cuda()
+    norm(torch.tensor([[1.0], [3.0]], device="cuda")).sum().backward()
+    assert (norm.running_mean.item(), norm.running_var.item()) == (2, 2)
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -63,6 +69,7 @@ def trains_as_the_cpu_does():
         fails_the_nth_allocation_once,
         refuses_mixed_devices_and_counts_waits,
         trains_as_the_cpu_does,
+        updates_batchnorms_statistics,
     ],
 )
 def test_the_device(check):

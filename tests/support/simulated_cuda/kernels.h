@@ -132,11 +132,29 @@ void check_devices(const FunctionSchema& schema, const torch::jit::Stack& stack)
   }
 }
 
+// BatchNorm updates its running statistics though its schema does not say so. The fallback would
+// update copies and drop them, so it gets views. Returns the tensors that own the views' bytes.
+std::vector<Tensor> share_running_statistics(const FunctionSchema& schema,
+                                             torch::jit::Stack& stack) {
+  std::vector<Tensor> owners;
+  const auto& arguments = schema.arguments();
+  for (size_t i = 0; i < arguments.size(); i++) {
+    auto& value = torch::jit::peek(stack, i, arguments.size());
+    if (arguments[i].name().starts_with("running_") && !arguments[i].alias_info() &&
+        value.isTensor() && value.toTensor().defined()) {
+      owners.push_back(value.toTensor());
+      value = host_view(owners.back());
+    }
+  }
+  return owners;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   check_devices(op.schema(), *stack);
   const auto& name = op.schema().name();
   count_kernel(/*synchronizes=*/name == "aten::_local_scalar_dense" || name == "aten::equal" ||
                name == "aten::nonzero" || name == "aten::masked_select");
+  const auto owners = share_running_statistics(op.schema(), *stack);
   InsideFallback inside;
   native::cpu_fallback(op, stack);
 }

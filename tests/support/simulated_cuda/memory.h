@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 // Python reads and writes this through ctypes. Keep it in step with `Memory` in __init__.py.
 struct Memory {
@@ -59,18 +60,27 @@ class CappedAllocator : public c10::Allocator {
     std::free(header);
   }
 
+  // The message presents the cap as the card's size, so that a test can stand for a small card.
   [[noreturn]] static void fail(int64_t size) {
     auto& memory = simulated_memory;
     memory.failures++;
-    const double mib = 1 << 20;
     const int64_t free = std::max<int64_t>(memory.limit_bytes - memory.used_bytes, 0);
-    char text[400];
-    snprintf(text, sizeof text,
-             "CUDA out of memory. Tried to allocate %.2f MiB. GPU 0 has a total capacity of "
-             "%.2f GiB of which %.2f MiB is free. Of the allocated memory %.2f MiB is allocated "
-             "by PyTorch, and 0 bytes is reserved by PyTorch but unallocated.",
-             size / mib, memory.total_bytes / mib / 1024, free / mib, memory.used_bytes / mib);
-    C10_THROW_ERROR(OutOfMemoryError, text);
+    C10_THROW_ERROR(OutOfMemoryError,
+                    "CUDA out of memory. Tried to allocate " + format_size(size) +
+                        ". GPU 0 has a total capacity of " + format_size(memory.limit_bytes) +
+                        " of which " + format_size(free) + " is free. Of the allocated memory " +
+                        format_size(memory.used_bytes) + " is allocated by PyTorch, and 0 bytes " +
+                        "is reserved by PyTorch but unallocated.");
+  }
+
+  static std::string format_size(int64_t bytes) {
+    if (bytes < 1024) return std::to_string(bytes) + " bytes";
+    double size = bytes / 1024.0;
+    const char* unit = "KMG";
+    for (; size >= 1024 && unit[1]; unit++) size /= 1024;
+    char text[32];
+    snprintf(text, sizeof text, "%.2f %ciB", size, *unit);
+    return text;
   }
 };
 
