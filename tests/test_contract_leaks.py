@@ -9,7 +9,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 from lightning_memguard._compat import graphs
-from lightning_memguard._compat.running_loop import logged_metrics, running_crews, running_loaders
+from lightning_memguard._compat.running_loop import (
+    logged_metrics,
+    running_loaders,
+    running_worker_pools,
+)
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -53,12 +57,12 @@ def observe_a_fit():
             self.layer, self.mean = torch.nn.Linear(1, 1), MeanMetric()
 
         def observe(self, stage):
-            (crew,) = running_crews(self.trainer)
+            (pool,) = running_worker_pools(self.trainer)
             children = {child.pid for child in multiprocessing.active_children()}
             seen[stage] = (
-                len(children & set(crew.pids)),
-                len(crew.dataset),
-                crew.persistent,
+                len(children & set(pool.pids)),
+                len(pool.dataset),
+                pool.persistent,
                 {len(loader) for loader in running_loaders(self.trainer)},
                 logged_metrics(self.trainer),
             )

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
     """The workers of one DataLoader, and the parent's copy of their dataset."""
 
     pids: list[int]
@@ -15,12 +15,14 @@ class Crew:
     persistent: bool
 
 
-def running_crews(trainer: Trainer) -> list[Crew]:
+def running_worker_pools(trainer: Trainer) -> list[WorkerPool]:
     """The workers that feed the current stage."""
     loop: Any = trainer._active_loop
     mode = getattr(getattr(loop._data_fetcher, "iterator", None), "_iterator", None)
     return [
-        Crew([worker.pid for worker in each._workers], each._dataset, each._persistent_workers)
+        WorkerPool(
+            [worker.pid for worker in each._workers], each._dataset, each._persistent_workers
+        )
         for each in getattr(mode, "iterators", ())
         if hasattr(each, "_workers") and hasattr(each, "_persistent_workers")
     ]

@@ -72,7 +72,7 @@ class HostGuard(GuardCallback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
-            self._watch.look_soon()
+            self._watch.check_soon()
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -125,7 +125,7 @@ class HostGuard(GuardCallback):
         if self._limit_bytes is None:
             return {}
         reading = self._watch.last if self._watch else None
-        limits = [allowance.limit_bytes for allowance in reading.allowances] if reading else []
+        limits = [limit.limit_bytes for limit in reading.limits] if reading else []
         return {"host_limit_mib": min(limits, default=self._limit_bytes) / MIB}
 
     @override

@@ -6,13 +6,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard._compat.running_loop import running_crews
+from lightning_memguard._compat.running_loop import running_worker_pools
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
-from lightning_memguard.leaks.hunt import LeakHunt
-from lightning_memguard.leaks.inspector import TrainerScene
 from lightning_memguard.leaks.messages import describe_growth
+from lightning_memguard.leaks.tracker import LeakTracker
+from lightning_memguard.leaks.trainer_view import TrainerView
 from lightning_memguard.options import check_count
 from lightning_memguard.units import MIB, parse_bytes
 
@@ -96,14 +96,14 @@ class LeakDetector(GuardCallback):
 
     @override
     def _rest(self, trainer: Trainer) -> tuple[float, float]:
-        return math.inf if self._hunt is None else self._due - self._batch - 1, math.inf
+        return math.inf if self._tracker is None else self._due - self._batch - 1, math.inf
 
     @override
     def _count_rest(self, batches: int) -> None:
         self._batch += batches
 
     def _start_afresh(self) -> None:
-        self._hunt: LeakHunt | None = LeakHunt(self._min_growth, self._patience)
+        self._tracker: LeakTracker | None = LeakTracker(self._min_growth, self._patience)
         self._batch = self._due = self._epoch_start = self._previous_epoch_start = 0
         self._evaluated = self._evaluation_start = 0
 
@@ -121,11 +121,11 @@ class LeakDetector(GuardCallback):
             self._check(trainer, stage, done=self._evaluated - self._evaluation_start)
 
     def _check(self, trainer: Trainer, stage: str, *, done: int, ending: bool = False) -> None:
-        hunt, training = self._hunt, stage == "train"
-        if hunt is None:
+        tracker, training = self._tracker, stage == "train"
+        if tracker is None:
             return
         try:
-            scene = TrainerScene(
+            run = TrainerView(
                 trainer,
                 stage,
                 batch=self._batch,
@@ -137,21 +137,21 @@ class LeakDetector(GuardCallback):
                 ending=ending,
                 host_limits=lambda: _host_limits(trainer),
             )
-            leaks = hunt.check(scene, stage, running_crews(trainer))
+            leaks = tracker.check(run, stage, running_worker_pools(trainer))
         except Exception as error:
             # torch raises this from a signal handler, and so also in the middle of our code.
             if is_worker_death(error):
                 raise
-            self._hunt = None
+            self._tracker = None
             self._emit(
                 trainer,
                 "notice",
                 f"LeakDetector failed and is off for the rest of this run: {error!r}",
             )
             return
-        self._due = self._batch + hunt.gap
+        self._due = self._batch + tracker.gap
         for leak in leaks:
-            growth = describe_growth(leak.resource, leak.growth, leak.room, training=training)
+            growth = describe_growth(leak.resource, leak.growth, leak.headroom, training=training)
             self._emit(trainer, "leak", f"{growth}\n  {leak.cause}")
 
 

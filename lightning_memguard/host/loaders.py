@@ -20,7 +20,7 @@ from lightning_memguard.probes.process import SharedMemory
 _REMEASURE_S = 5.0
 
 
-class Queues:
+class PrefetchQueues:
     """The batches that wait in the loaders of the current stage.
 
     Args:
@@ -64,7 +64,7 @@ class Queues:
         return None
 
 
-class Reducer:
+class WorkerReducer:
     """Halves the workers and the prefetch of a fit's loaders, until ``restore``."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 import signal
 
 from lightning_memguard.host.pressure import Pressure
-from lightning_memguard.probes.host import Allowance, HostReading
+from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.units import format_bytes
 
@@ -25,10 +25,10 @@ _SIGKILL = 9
 _SIGBUS = getattr(signal, "SIGBUS", 7)
 
 
-def describe_use(allowance: Allowance) -> str:
+def describe_use(limit: HostLimit) -> str:
     """Such as ``14.5 GiB, 91% of the 16 GiB limit``."""
-    limit = _LIMITS[allowance.source].format(format_bytes(allowance.limit_bytes))
-    return f"{format_bytes(allowance.used_bytes)}, {allowance.fraction:.0%} of {limit}"
+    name = _LIMITS[limit.source].format(format_bytes(limit.limit_bytes))
+    return f"{format_bytes(limit.used_bytes)}, {limit.fraction:.0%} of {name}"
 
 
 def describe_shared(shared: SharedMemory) -> str:
@@ -39,15 +39,15 @@ def describe_shared(shared: SharedMemory) -> str:
 
 def describe_pressure(pressure: Pressure, reading: HostReading, queued_bytes: int) -> str:
     """How near the limit is, and who holds the memory."""
-    allowance = pressure.allowance
-    text = f"host memory is at {describe_use(allowance)}"
+    limit = pressure.limit
+    text = f"host memory is at {describe_use(limit)}"
     if pressure.growth_bytes:
-        left = (allowance.limit_bytes - allowance.used_bytes) / pressure.growth_bytes
+        left = (limit.limit_bytes - limit.used_bytes) / pressure.growth_bytes
         text += (
             f", and grows by {format_bytes(pressure.growth_bytes)} a batch: "
             f"the limit is about {max(left, 1):.0f} away"
         )
-    text += "." if allowance.source == "option" else ". At the limit the kernel kills the job."
+    text += "." if limit.source == "option" else ". At the limit the kernel kills the job."
     queued = f" Prefetched batches take up to {format_bytes(queued_bytes)}." if queued_bytes else ""
     return f"{text}\n  {_holders(reading)}.{queued}"
 

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from lightning_memguard.probes.host import Allowance, HostReading
+from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.units import GIB
 
 THRESHOLD = 0.9
@@ -21,7 +21,7 @@ _RISES = 3
 class Pressure:
     """A limit that is near. ``growth_bytes`` is per batch, and set when the trend gave it away."""
 
-    allowance: Allowance
+    limit: HostLimit
     growth_bytes: float | None = None
 
 
@@ -29,41 +29,41 @@ class PressureTrend:
     """Follows the last few readings."""
 
     def __init__(self) -> None:
-        self._looks: deque[tuple[int, HostReading]] = deque(maxlen=_RISES + 1)
+        self._readings: deque[tuple[int, HostReading]] = deque(maxlen=_RISES + 1)
 
     def add(self, batch: int, reading: HostReading) -> None:
         """Record the reading after the run's ``batch``-th batch, in place of an earlier one."""
-        if self._looks and self._looks[-1][0] == batch:
-            self._looks.pop()
-        self._looks.append((batch, reading))
+        if self._readings and self._readings[-1][0] == batch:
+            self._readings.pop()
+        self._readings.append((batch, reading))
 
     def pressure(self, horizon: int) -> Pressure | None:
         """The limit that is 90% used, or that steady growth reaches within ``horizon`` batches."""
-        reading = self._looks[-1][1]
+        reading = self._readings[-1][1]
         if reading.fullest.fraction >= THRESHOLD:
             return Pressure(reading.fullest)
-        for allowance in reading.allowances:
-            rates = self._rates(allowance)
-            if len(rates) == _RISES and _batches_left(allowance, min(rates)) <= horizon:
-                return Pressure(allowance, min(rates))
+        for limit in reading.limits:
+            rates = self._rates(limit)
+            if len(rates) == _RISES and _batches_left(limit, min(rates)) <= horizon:
+                return Pressure(limit, min(rates))
         return None
 
     def pause_s(self, horizon: int) -> float:
         """How long the next look can wait."""
-        allowances = self._looks[-1][1].allowances
-        for allowance in allowances:
-            rates = self._rates(allowance)
-            if not rates or _batches_left(allowance, rates[-1]) <= 4 * horizon:
+        limits = self._readings[-1][1].limits
+        for limit in limits:
+            rates = self._rates(limit)
+            if not rates or _batches_left(limit, rates[-1]) <= 4 * horizon:
                 return 0.0
-        room = min(THRESHOLD * each.limit_bytes - each.used_bytes for each in allowances)
+        room = min(THRESHOLD * each.limit_bytes - each.used_bytes for each in limits)
         return min(max(room / _FASTEST_GROWTH_BYTES_PER_S, _SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
-    def _rates(self, allowance: Allowance) -> list[float]:
+    def _rates(self, limit: HostLimit) -> list[float]:
         series = [
             (batch, earlier.used_bytes)
-            for batch, reading in self._looks
-            for earlier in reading.allowances
-            if earlier.source == allowance.source
+            for batch, reading in self._readings
+            for earlier in reading.limits
+            if earlier.source == limit.source
         ]
         return [(new[1] - old[1]) / (new[0] - old[0]) for old, new in itertools.pairwise(series)]
 
@@ -74,9 +74,9 @@ def loading_is_large(reading: HostReading, pressure: Pressure, queued_bytes: int
     # The second test spares a small job on a machine that others have filled.
     return (
         loading >= 0.2 * (reading.process_bytes + loading)
-        and loading >= 0.02 * pressure.allowance.limit_bytes
+        and loading >= 0.02 * pressure.limit.limit_bytes
     )
 
 
-def _batches_left(allowance: Allowance, rate: float) -> float:
-    return (allowance.limit_bytes - allowance.used_bytes) / rate if rate > 0 else math.inf
+def _batches_left(limit: HostLimit, rate: float) -> float:
+    return (limit.limit_bytes - limit.used_bytes) / rate if rate > 0 else math.inf

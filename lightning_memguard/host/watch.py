@@ -12,7 +12,7 @@ from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
 from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
 from lightning_memguard.events import EventKind
 from lightning_memguard.host import messages
-from lightning_memguard.host.loaders import Queues, Reducer
+from lightning_memguard.host.loaders import PrefetchQueues, WorkerReducer
 from lightning_memguard.host.pressure import (
     LONGEST_PAUSE_S,
     Pressure,
@@ -43,20 +43,24 @@ class HostWatch:
         self._fitting = trainer.state.fn == "fit"
         self._stops = stop and self._fitting
         self._reduces = reduce_workers and self._fitting
-        self._probe, self._trend, self._reducer = HostProbe(limit_bytes), PressureTrend(), Reducer()
+        self._probe, self._trend, self._reducer = (
+            HostProbe(limit_bytes),
+            PressureTrend(),
+            WorkerReducer(),
+        )
         self._batches = 0
-        self._next_look = self._read_at = 0.0
+        self._next_check = self._read_at = 0.0
         self._global_step = 0
         self._has_stepped = self._epoch_ended = False
-        self._alarmed = self._owes_checkpoint = self._wants_fewer = False
-        self._told_shared = self._told_failure = False
+        self._under_pressure = self._checkpoint_pending = self._reduction_pending = False
+        self._reported_shared = self._reported_failure = False
         self.last: HostReading | None = None
-        with self._contained():
+        with self._reporting_errors():
             # Lightning's barrier after `setup` keeps this apart from any rank's claim.
             store.release(_CHECKPOINT)
             self._read()
         self._first = self.last
-        self._queues = Queues(self.last.shared if self.last else None)
+        self._queues = PrefetchQueues(self.last.shared if self.last else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the callback is part of no run."""
@@ -67,7 +71,7 @@ class HostWatch:
         """Until when training batches need only be counted."""
         # Under manual optimization, only counting at each batch shows which ones step.
         is_manual = not self._trainer.lightning_module.automatic_optimization
-        return 0.0 if self._stops or self._owes_checkpoint or is_manual else self._next_look
+        return 0.0 if self._stops or self._checkpoint_pending or is_manual else self._next_check
 
     @property
     def _at_optimizer_step(self) -> bool:
@@ -77,45 +81,45 @@ class HostWatch:
         self._batches += batches
         self._has_stepped = True
 
-    def look_soon(self) -> None:
+    def check_soon(self) -> None:
         """Look after the next batch, whenever the last look was."""
-        self._next_look = 0.0
+        self._next_check = 0.0
 
     def start_training(self) -> None:
         self._global_step = optimizer_steps(self._trainer)
-        self.look_soon()
+        self.check_soon()
 
     def after_batch(self, batch: object, dataloader_idx: int) -> None:
         self._batches += 1
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + LONGEST_PAUSE_S
-            with self._contained():
+        if time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + LONGEST_PAUSE_S
+            with self._reporting_errors():
                 self._queues.measure(self._trainer, batch, dataloader_idx)
-            with self._contained():
-                self._look()
+            with self._reporting_errors():
+                self._check()
 
     def after_training_batch(self, batch: object) -> None:
         step = optimizer_steps(self._trainer)
         self._has_stepped, self._global_step = step != self._global_step, step
         self.after_batch(batch, 0)
-        if self._owes_checkpoint and self._at_optimizer_step:
+        if self._checkpoint_pending and self._at_optimizer_step:
             self._emit("notice", f"host memory is short. {self._save()}")
         if self._stops:
-            self._stop_if_alarmed()
+            self._stop_if_under_pressure()
 
     def end_epoch(self) -> None:
         self._epoch_ended = True
         if self._stops:
-            self._stop_if_alarmed()
-        if self._alarmed and self._reduces and not self._wants_fewer:
-            with self._contained():
-                self._look()
+            self._stop_if_under_pressure()
+        if self._under_pressure and self._reduces and not self._reduction_pending:
+            with self._reporting_errors():
+                self._check()
 
     def start_epoch(self) -> None:
         # The workers of a fit's first epoch have started already.
         if self._epoch_ended:
-            halve, self._wants_fewer = self._wants_fewer, False
-            with self._contained():
+            halve, self._reduction_pending = self._reduction_pending, False
+            with self._reporting_errors():
                 if changes := self._reducer.start_epoch(self._trainer, halve=halve):
                     epoch = self._trainer.current_epoch
                     self._emit("workers_reduced", messages.describe_reduction(epoch, changes))
@@ -125,7 +129,7 @@ class HostWatch:
         last, age_s = self.last, time.monotonic() - self._read_at
         if last is None or self._first is None:
             return
-        with self._contained():
+        with self._reporting_errors():
             killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
             text = messages.describe_death(worker_exit_code(death), last, age_s, killed)
             attach(death, text)
@@ -138,24 +142,24 @@ class HostWatch:
         self.last, self._read_at = self._probe.read(**options), time.monotonic()
         return self.last
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         trainer = self._trainer
         horizon = _HORIZON_BATCHES + trainer.accumulate_grad_batches
-        reading = self._read(with_workers=self._alarmed and self._reduces)
+        reading = self._read(with_workers=self._under_pressure and self._reduces)
         self._trend.add(self._batches, reading)
         pressure = self._trend.pressure(horizon)
-        if pressure and not self._alarmed:
+        if pressure and not self._under_pressure:
             # Between measurements the workers' memory is an estimate.
             reading = self._read(with_workers=True, fresh=True)
             self._trend.add(self._batches, reading)
             pressure = self._trend.pressure(horizon)
         if pressure:
             self._act(pressure, reading)
-        if not self._alarmed:
-            self._next_look = time.monotonic() + self._trend.pause_s(horizon)
+        if not self._under_pressure:
+            self._next_check = time.monotonic() + self._trend.pause_s(horizon)
         warning = self._queues.shortfall(reading.shared, trainer.num_devices)
-        if warning and not self._told_shared:
-            self._told_shared = True
+        if warning and not self._reported_shared:
+            self._reported_shared = True
             self._emit("shared_memory_low", warning)
 
     def _act(self, pressure: Pressure, reading: HostReading) -> None:
@@ -163,10 +167,10 @@ class HostWatch:
         large = loading_is_large(reading, pressure, queued)
         obstacle = self._reducer.obstacle(self._trainer) if large and self._reduces else None
         reduces = large and self._reduces and obstacle is None
-        self._wants_fewer |= reduces
-        if self._alarmed:
+        self._reduction_pending |= reduces
+        if self._under_pressure:
             return
-        self._alarmed = True
+        self._under_pressure = True
         lines = [messages.describe_pressure(pressure, reading, queued)]
         if self._fitting:
             lines.append(self._save())
@@ -194,8 +198,8 @@ class HostWatch:
                 "No checkpoint was saved, as this strategy needs every rank for it. "
                 "HostGuard(stop=True) has the ranks save together and stop."
             )
-        self._owes_checkpoint = not self._at_optimizer_step
-        if self._owes_checkpoint:
+        self._checkpoint_pending = not self._at_optimizer_step
+        if self._checkpoint_pending:
             return "A checkpoint follows at the next optimizer step."
         # Ranks that share a limit reach it together, and writing takes memory too.
         if not store.claim(_CHECKPOINT):
@@ -208,10 +212,10 @@ class HostWatch:
             store.release(_CHECKPOINT)
             return f"The checkpoint could not be saved: {error!r}"
 
-    def _stop_if_alarmed(self) -> None:
+    def _stop_if_under_pressure(self) -> None:
         """Every rank gets here equally often, so that they can vote."""
         trainer = self._trainer
-        ready = self._alarmed and self._at_optimizer_step
+        ready = self._under_pressure and self._at_optimizer_step
         if trainer.world_size > 1:
             ready = trainer.strategy.reduce_boolean_decision(ready, all=False)
         if not ready:
@@ -221,17 +225,17 @@ class HostWatch:
             path = f"{trainer.default_root_dir}/{_CHECKPOINT}.ckpt"
             trainer.save_checkpoint(path)
             self._emit("notice", f"host memory is short. Saved a checkpoint to {path}")
-        elif not self._alarmed:
+        elif not self._under_pressure:
             self._emit("notice", "training stops, as another rank is short of host memory.")
 
     @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             # torch raises this from a signal handler, and so also in the middle of our code.
             if is_worker_death(error):
                 raise
-            if not self._told_failure:
-                self._told_failure = True
+            if not self._reported_failure:
+                self._reported_failure = True
                 self._emit("notice", f"HostGuard failed and will keep trying: {error!r}")

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard.leaks import objects
-from lightning_memguard.leaks.sizing import Held, Path, Scale, members
+from lightning_memguard.leaks.sizing import Held, ObjectSizer, Path, members
 
-LOOK_SECONDS = 1.0
+SNAPSHOT_SECONDS = 1.0
 FIGURES: Path = ("matplotlib.pyplot",)
 PREDICTIONS: Path = ("Trainer.predict_loop.predictions",)
 
@@ -19,7 +19,7 @@ _LONG = 16  # A library's container is followed from this length on.
 
 
 @dataclass
-class Look:
+class HeapSnapshot:
     """What objects held at one moment. It has names and numbers, and refers to no object.
 
     Attributes:
@@ -60,14 +60,14 @@ class Holder:
         return [part[1:] for part in self.path if part.startswith(".")]
 
 
-def look(
+def take_snapshot(
     owners: Sequence[object],
     *,
     last: object = None,
     predictions: object = None,
-    earlier: Look | None = None,
-) -> Look:
-    """Weigh the owners' attributes, then the globals, for about ``LOOK_SECONDS`` at most.
+    earlier: HeapSnapshot | None = None,
+) -> HeapSnapshot:
+    """Weigh the owners' attributes, then the globals, for about ``SNAPSHOT_SECONDS`` at most.
 
     Args:
         owners: Objects whose attributes are named after their class.
@@ -75,28 +75,28 @@ def look(
         predictions: What ``Trainer.predict`` has collected.
         earlier: The look that this one will be compared with.
     """
-    deadline = time.thread_time() + LOOK_SECONDS
+    deadline = time.thread_time() + SNAPSHOT_SECONDS
     modules = objects.loaded_modules()
-    result = Look()
+    result = HeapSnapshot()
     collecting = gc.isenabled()
     gc.disable()  # A collection would run finalizers, and takes longer than the look.
     try:
-        scale = Scale([*owners, last, *modules.values()])
+        sizer = ObjectSizer([*owners, last, *modules.values()])
         with plain_tensors():
-            scale.weigh(PREDICTIONS, predictions)
-            for path, value in _places(scale, owners, last, modules, result, earlier):
+            sizer.measure(PREDICTIONS, predictions)
+            for path, value in _search_roots(sizer, owners, last, modules, result, earlier):
                 if time.thread_time() > deadline:
                     result.complete = False
                     break
                 try:
-                    scale.weigh(path, value)
+                    sizer.measure(path, value)
                 except (RuntimeError, TypeError, ValueError):
                     # Another thread changed it, or it is a kind of tensor that cannot be read.
                     result.complete = False
     finally:
         if collecting:
             gc.enable()
-    result.held = scale.held
+    result.held = sizer.held
     if PREDICTIONS in result.held:
         result.held[PREDICTIONS] = Held(result.held[PREDICTIONS].amounts, "predictions")
     if count_figures := modules.get("matplotlib.pyplot", {}).get("get_fignums"):
@@ -104,7 +104,7 @@ def look(
     return result
 
 
-def grown(before: Look, after: Look, amount: str, least: float) -> list[Holder]:
+def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) -> list[Holder]:
     """The innermost objects whose ``amount`` grew by ``least`` or more, the largest gain first."""
     parts: defaultdict[Path, list[Path]] = defaultdict(list)
     for path in after.held:
@@ -137,13 +137,13 @@ def grown(before: Look, after: Look, amount: str, least: float) -> list[Holder]:
     return sorted((h for path in tops for h in find(path, None)), key=lambda h: -h.gain)
 
 
-def _places(
-    scale: Scale,
+def _search_roots(
+    sizer: ObjectSizer,
     owners: Sequence[object],
     last: object,
     modules: Mapping[str, dict[str, Any]],
-    result: Look,
-    earlier: Look | None,
+    result: HeapSnapshot,
+    earlier: HeapSnapshot | None,
 ) -> Iterator[tuple[Path, object]]:
     """Everything to weigh, in the order that gives shared objects their most useful name."""
     owners = [owner for owner in owners if not objects.is_ours(objects.home(type(owner)))]
@@ -152,8 +152,8 @@ def _places(
         name = objects.class_name(type(owner))
         names.append(name)
         twins = names.count(name)
-        yield from _under(
-            name if twins == 1 else f"{name}#{twins}", members(owner, scale.attributes)
+        yield from _named_attributes(
+            name if twins == 1 else f"{name}#{twins}", members(owner, sizer.attributes)
         )
 
     homes = {objects.home(type(owner)) for owner in owners}
@@ -164,27 +164,29 @@ def _places(
     classes = {id(type(owner)): type(owner) for owner in owners}
     for name, variables in own.items():
         variables = dict(variables)
-        yield from _under(name, variables)
+        yield from _named_attributes(name, variables)
         for value in variables.values():
             if issubclass(type(value), type) and objects.home(value) == name:
                 classes[id(value)] = value
     for cls in classes.values():
-        yield from _under(objects.class_name(cls), objects.class_attributes(cls))
+        yield from _named_attributes(objects.class_name(cls), objects.class_attributes(cls))
 
     if last is not None:
-        yield from _under(objects.class_name(type(last)), members(last, scale.attributes))
+        yield from _named_attributes(
+            objects.class_name(type(last)), members(last, sizer.attributes)
+        )
     for name in others.keys() - own.keys():
         yield from _grown_containers(name, others[name], result, earlier)
 
 
-def _under(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[Path, object]]:
+def _named_attributes(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[Path, object]]:
     for name, value in attributes.items():
         if type(name) is str and not (name.startswith("__") and name.endswith("__")):
             yield (owner, f".{name}"), value
 
 
 def _grown_containers(
-    module: str, variables: dict[str, Any], result: Look, earlier: Look | None
+    module: str, variables: dict[str, Any], result: HeapSnapshot, earlier: HeapSnapshot | None
 ) -> Iterator[tuple[Path, object]]:
     """A library's containers that got longer. Weighing all of them would take seconds."""
     for name, value in list(variables.items()):

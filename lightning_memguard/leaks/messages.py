@@ -29,7 +29,7 @@ _UNEXPLAINED: dict[Resource, str] = {
 
 
 @dataclass(frozen=True)
-class Room:
+class Headroom:
     """A limit, and how much is still free under it."""
 
     limit: float
@@ -41,7 +41,7 @@ class Room:
 
 
 def describe_growth(
-    resource: Resource, growth: Growth, room: Room | None, *, training: bool
+    resource: Resource, growth: Growth, headroom: Headroom | None, *, training: bool
 ) -> str:
     """The first line. Outside training no steps pass, so it counts in batches."""
     in_steps = training and growth.steps_per_batch > 0
@@ -51,10 +51,10 @@ def describe_growth(
     since = f"since step {growth.since_step}" if in_steps else f"for {growth.batches:,} batches"
     rate, amount = _size(resource, growth.rate / pace), _size(resource, growth.amount)
     text = f"{_SUBJECTS[resource]} has grown by {rate} a {unit} {since}, {amount} in all"
-    if room is None:
+    if headroom is None:
         return f"{text}; its limit is not known."
-    left = float(f"{room.batches_left(growth) * pace:.2g}")
-    return f"{text}; the limit of {_size(resource, room.limit)} is {left:,.0f} {units} away."
+    left = float(f"{headroom.batches_left(growth) * pace:.2g}")
+    return f"{text}; the limit of {_size(resource, headroom.limit)} is {left:,.0f} {units} away."
 
 
 def name_holders(resource: Resource, holders: list[Holder], *, too_late: bool = False) -> str:

@@ -48,7 +48,7 @@ class Held:
     fill: float | None = None
 
 
-class Scale:
+class ObjectSizer:
     """Weighs objects in turn. What several of them share counts for the first.
 
     It refers to what it has weighed, so drop it after use. Use it under ``plain_tensors``.
@@ -67,7 +67,7 @@ class Scale:
         self._total: defaultdict[str, float] = defaultdict(float)
         self._visits = 0
 
-    def weigh(self, path: Path, value: object) -> None:
+    def measure(self, path: Path, value: object) -> None:
         """Record in ``held`` what a value holds, and what its named parts do."""
         self._visits = _MOST_VISITS
         self._total.clear()

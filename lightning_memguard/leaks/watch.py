@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from lightning_memguard.leaks import messages
-from lightning_memguard.leaks.holders import Holder, Look, grown
-from lightning_memguard.leaks.messages import Resource, Room
+from lightning_memguard.leaks.holders import HeapSnapshot, Holder, grown
+from lightning_memguard.leaks.messages import Headroom, Resource
 from lightning_memguard.leaks.trend import Growth, Trend
 
 _ONSET_ERROR = 32  # In batches: how far off the start of a growth may be.
 
 
-class Scene(Protocol):
+class RunView(Protocol):
     """The run as it is now. Batches are counted over all stages."""
 
     batch: int
@@ -25,19 +25,19 @@ class Scene(Protocol):
     def read(self, resource: Resource) -> float | None:
         """How much is in use."""
 
-    def room(self, resource: Resource) -> Room | None:
+    def headroom(self, resource: Resource) -> Headroom | None:
         """How much more could be."""
 
-    def look(self, earlier: Look | None) -> Look:
+    def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
         """What the run's objects hold."""
 
     def batches_to_epoch_end(self) -> float | None:
         """In the current stage."""
 
-    def is_released(self, holder: Holder) -> bool:
+    def is_cleared_each_epoch(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
 
-    def is_flushed(self, holder: Holder) -> bool:
+    def is_cleared_in_steps(self, holder: Holder) -> bool:
         """Whether the steps themselves empty a holder now and then."""
 
 
@@ -47,35 +47,37 @@ class Leak:
 
     resource: Resource
     growth: Growth
-    room: Room | None
+    headroom: Headroom | None
     culprit: str
     cause: str
 
     @property
     def batches_left(self) -> float:
         """Until the limit."""
-        return batches_left(self.growth, self.room)
+        return batches_left(self.growth, self.headroom)
 
 
-def batches_left(growth: Growth, room: Room | None) -> float:
+def batches_left(growth: Growth, headroom: Headroom | None) -> float:
     """Until the limit, or infinity if none is known."""
-    return math.inf if room is None else room.batches_left(growth)
+    return math.inf if headroom is None else headroom.batches_left(growth)
 
 
-def is_ripe(growth: Growth, room: Room | None, patience: float) -> bool:
+def has_lasted(growth: Growth, headroom: Headroom | None, patience: float) -> bool:
     """Whether growth has had its time to level off, or has used half the room that it had."""
-    return growth.batches >= min(patience, batches_left(growth, room))
+    return growth.batches >= min(patience, batches_left(growth, headroom))
 
 
-def fits(growth: Growth, room: Room | None, batches: float | None) -> bool:
+def fits(growth: Growth, headroom: Headroom | None, batches: float | None) -> bool:
     """Whether some more batches fit; if their number is unknown, as many as there have been."""
-    return 1.1 * (growth.batches if batches is None else batches) < batches_left(growth, room)
+    return 1.1 * (growth.batches if batches is None else batches) < batches_left(growth, headroom)
 
 
-def is_much_worse(growth: Growth, room: Room | None, reported: Leak) -> bool:
+def is_much_worse(growth: Growth, headroom: Headroom | None, reported: Leak) -> bool:
     """Whether a leak is four times as fast as it was reported, or ten times as near its limit."""
     faster = growth.rate > 4 * reported.growth.rate
-    return faster or batches_left(growth, room) < math.floor(min(reported.batches_left, 1e15) / 10)
+    return faster or batches_left(growth, headroom) < math.floor(
+        min(reported.batches_left, 1e15) / 10
+    )
 
 
 class LeakWatch:
@@ -91,77 +93,81 @@ class LeakWatch:
         self.resource = resource
         self.trend = Trend(minimum)
         self._patience = patience
-        self._first: Look | None = None
+        self._first: HeapSnapshot | None = None
         self._first_batch = 0
         self._second_batch = 0
         self._peak = 0.0
         self._returned_from = -math.inf
-        self._excused: list[Holder] = []
+        self._harmless: list[Holder] = []
         self._reported: Leak | None = None
 
-    def check(self, scene: Scene, value: float) -> Leak | None:
+    def check(self, run: RunView, value: float) -> Leak | None:
         """Take a reading, and return a leak if it is new or much worse."""
-        growth = self.trend.add(scene.batch, scene.step, value)
+        growth = self.trend.add(run.batch, run.step, value)
         if growth is None:
             return None
-        onset = scene.batch - growth.batches
+        onset = run.batch - growth.batches
         if self._first is not None and self._first_batch < onset:
-            self._first, self._excused, self._returned_from = None, [], self._peak
+            self._first, self._harmless, self._returned_from = None, [], self._peak
         self._peak = value
-        room = scene.room(self.resource)
-        if self._reported is not None and not is_much_worse(growth, room, self._reported):
+        headroom = run.headroom(self.resource)
+        if self._reported is not None and not is_much_worse(growth, headroom, self._reported):
             return None
         if self._first is None:
             # An epoch that climbs to where an earlier one came back from is not worth a look.
             repeats = value < self._returned_from + self.trend.minimum and not _outlived_epoch(
-                scene, growth
+                run, growth
             )
             if (
-                growth.batches >= min(self._patience / 3, batches_left(growth, room) / 3)
+                growth.batches >= min(self._patience / 3, batches_left(growth, headroom) / 3)
                 and not repeats
             ):
-                self._first, self._first_batch = scene.look(None), scene.batch
+                self._first, self._first_batch = run.take_snapshot(None), run.batch
                 wait = min(
-                    max(growth.window / 9, self._patience / 4), batches_left(growth, room) / 4
+                    max(growth.window / 9, self._patience / 4), batches_left(growth, headroom) / 4
                 )
-                self._second_batch = scene.batch + max(2, int(wait))
+                self._second_batch = run.batch + max(2, int(wait))
             return None
-        ripe = is_ripe(growth, room, self._patience / 2 if scene.ending else self._patience)
-        due = not all(_is_excused(holder, scene, growth, room) for holder in self._excused)
-        due |= scene.ending and not self._excused and scene.batch > self._first_batch + _ONSET_ERROR
-        if not ripe or not (due or scene.batch >= self._second_batch):
+        lasted = has_lasted(growth, headroom, self._patience / 2 if run.ending else self._patience)
+        due = not all(
+            _will_stop_in_time(holder, run, growth, headroom) for holder in self._harmless
+        )
+        due |= run.ending and not self._harmless and run.batch > self._first_batch + _ONSET_ERROR
+        if not lasted or not (due or run.batch >= self._second_batch):
             return None
-        leak = self._judge(self._first, scene, growth, room)
+        leak = self._find_cause(self._first, run, growth, headroom)
         # Whatever stays unreported is looked at ever more rarely.
-        self._second_batch = scene.batch + growth.batches
+        self._second_batch = run.batch + growth.batches
         if leak is not None:
-            self._first, self._excused, self._reported = None, [], leak
+            self._first, self._harmless, self._reported = None, [], leak
         return leak
 
-    def _judge(self, first: Look, scene: Scene, growth: Growth, room: Room | None) -> Leak | None:
-        second = scene.look(first)
-        batches = scene.batch - self._first_batch
+    def _find_cause(
+        self, first: HeapSnapshot, run: RunView, growth: Growth, headroom: Headroom | None
+    ) -> Leak | None:
+        second = run.take_snapshot(first)
+        batches = run.batch - self._first_batch
         holders = self._holders(first, second, growth.rate * batches, batches)
-        self._excused = [h for h in holders if _is_excused(h, scene, growth, room)]
-        guilty = [h for h in holders if h not in self._excused]
-        leak = Leak(self.resource, growth, room, self.resource, "")
-        if guilty:
+        self._harmless = [h for h in holders if _will_stop_in_time(h, run, growth, headroom)]
+        leaking = [h for h in holders if h not in self._harmless]
+        leak = Leak(self.resource, growth, headroom, self.resource, "")
+        if leaking:
             # Those that are emptied each epoch come last: beside a true leak, they are innocent.
-            guilty.sort(key=scene.is_released)
-            bounded = guilty[0].held.fill is not None
+            leaking.sort(key=run.is_cleared_each_epoch)
+            bounded = leaking[0].held.fill is not None
             too_late = bounded or (
-                scene.is_released(guilty[0]) and not _outlived_epoch(scene, growth)
+                run.is_cleared_each_epoch(leaking[0]) and not _outlived_epoch(run, growth)
             )
-            cause = messages.name_holders(self.resource, guilty, too_late=too_late)
-            return replace(leak, culprit=guilty[0].name, cause=cause)
+            cause = messages.name_holders(self.resource, leaking, too_late=too_late)
+            return replace(leak, culprit=leaking[0].name, cause=cause)
         if holders:
             return None
         if self._holders(second, first, growth.rate * batches, batches):
             self._first = None  # A holder was emptied between the looks, so they prove nothing.
             return None
-        if not self._matters_unexplained(growth, room):
+        if not self._matters_unexplained(growth, headroom):
             return None
-        if (freed := self._collect_garbage(scene)) > growth.amount / 3:
+        if (freed := self._collect_garbage(run)) > growth.amount / 3:
             return replace(leak, culprit="garbage", cause=messages.collected(self.resource, freed))
         suspects = (
             grown(first, second, "objects", max(8, batches / 8)) if self.resource == "host" else []
@@ -170,11 +176,13 @@ class LeakWatch:
         cause = messages.unexplained(self.resource, next(iter(suspects), None), complete=complete)
         return replace(leak, cause=cause)
 
-    def _holders(self, first: Look, second: Look, expected: float, batches: int) -> list[Holder]:
+    def _holders(
+        self, first: HeapSnapshot, second: HeapSnapshot, expected: float, batches: int
+    ) -> list[Holder]:
         amount = "host" if self.resource == "free_heap" else self.resource
-        weighed = grown(first, second, amount, expected / 10)
-        if sum(holder.gain for holder in weighed) >= expected / 4:
-            return weighed
+        by_size = grown(first, second, amount, expected / 10)
+        if sum(holder.gain for holder in by_size) >= expected / 4:
+            return by_size
         # The size of a graph or a figure is not known well, so their number has to tell.
         least = {"nodes": batches / 2} if self.resource in ("host", "free_heap", "device") else {}
         if amount == "host":
@@ -184,33 +192,35 @@ class LeakWatch:
         found = {h.path: h for key in least for h in grown(first, second, key, least[key])}
         return list(found.values())
 
-    def _matters_unexplained(self, growth: Growth, room: Room | None) -> bool:
+    def _matters_unexplained(self, growth: Growth, headroom: Headroom | None) -> bool:
         if self.resource == "shared":  # It is the whole machine's, and prefetching fills it.
-            return max(self._patience, batches_left(growth, room)) <= 4 * growth.batches
+            return max(self._patience, batches_left(growth, headroom)) <= 4 * growth.batches
         if self.resource == "free_heap":  # Ragged batches fragment a healthy heap for a while.
-            return is_ripe(growth, room, 4 * self._patience)
+            return has_lasted(growth, headroom, 4 * self._patience)
         return growth.amount >= 2 * self.trend.minimum
 
-    def _collect_garbage(self, scene: Scene) -> float:
-        before = scene.read(self.resource) or 0
+    def _collect_garbage(self, run: RunView) -> float:
+        before = run.read(self.resource) or 0
         gc.collect()
-        return before - (scene.read(self.resource) or 0)
+        return before - (run.read(self.resource) or 0)
 
 
-def _outlived_epoch(scene: Scene, growth: Growth) -> bool:
-    return scene.batch - growth.batches + _ONSET_ERROR < scene.epoch_start
+def _outlived_epoch(run: RunView, growth: Growth) -> bool:
+    return run.batch - growth.batches + _ONSET_ERROR < run.epoch_start
 
 
-def _is_excused(holder: Holder, scene: Scene, growth: Growth, room: Room | None) -> bool:
+def _will_stop_in_time(
+    holder: Holder, run: RunView, growth: Growth, headroom: Headroom | None
+) -> bool:
     """Whether a holder will stop growing, and before the limit."""
     if (fill := holder.held.fill) is not None:
-        return fill == 1 or fits(growth, room, growth.batches * (1 - fill) / fill)
-    if scene.is_flushed(holder) and not _outlived_epoch(scene, growth):
-        return fits(growth, room, None)
-    if not scene.is_released(holder):
+        return fill == 1 or fits(growth, headroom, growth.batches * (1 - fill) / fill)
+    if run.is_cleared_in_steps(holder) and not _outlived_epoch(run, growth):
+        return fits(growth, headroom, None)
+    if not run.is_cleared_each_epoch(holder):
         return False
-    if _outlived_epoch(scene, growth):
+    if _outlived_epoch(run, growth):
         # The trend needs a little of the new epoch to see that the growth has stopped.
-        is_first = scene.batch - growth.batches + _ONSET_ERROR >= scene.previous_epoch_start
-        return is_first and scene.batch - scene.epoch_start <= growth.window / 9
-    return fits(growth, room, scene.batches_to_epoch_end())
+        is_first = run.batch - growth.batches + _ONSET_ERROR >= run.previous_epoch_start
+        return is_first and run.batch - run.epoch_start <= growth.window / 9
+    return fits(growth, headroom, run.batches_to_epoch_end())

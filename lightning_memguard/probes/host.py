@@ -9,7 +9,7 @@ from lightning_memguard.probes.workers import resident_bytes, worker_memory, wor
 
 
 @dataclass(frozen=True)
-class Allowance:
+class HostLimit:
     """One limit, and the use that counts against it."""
 
     source: Literal["machine", "cgroup", "option"]
@@ -25,15 +25,15 @@ class Allowance:
 class HostReading:
     """Host memory at one moment. ``workers_bytes`` is their private memory, if it was read."""
 
-    allowances: tuple[Allowance, ...]
+    limits: tuple[HostLimit, ...]
     process_bytes: int
     workers_bytes: int | None = None
     shared: SharedMemory | None = None
     oom_kills: int | None = None
 
     @property
-    def fullest(self) -> Allowance:
-        return max(self.allowances, key=lambda allowance: allowance.fraction)
+    def fullest(self) -> HostLimit:
+        return max(self.limits, key=lambda limit: limit.fraction)
 
 
 class HostProbe:
@@ -52,13 +52,13 @@ class HostProbe:
         machine, job, process = machine_memory(), job_memory(), rss_bytes()
         workers = _workers_bytes(fresh) if with_workers or self._limit_bytes else None
         used = machine.total_bytes - machine.available_bytes
-        allowances = [Allowance("machine", used, machine.total_bytes)]
+        limits = [HostLimit("machine", used, machine.total_bytes)]
         if job is not None:
-            allowances.append(Allowance("cgroup", job.used_bytes, job.limit_bytes))
+            limits.append(HostLimit("cgroup", job.used_bytes, job.limit_bytes))
         if self._limit_bytes:
-            allowances.append(Allowance("option", process + (workers or 0), self._limit_bytes))
+            limits.append(HostLimit("option", process + (workers or 0), self._limit_bytes))
         kills = job.oom_kills if job else None
-        return HostReading(tuple(allowances), process, workers, shared_memory(), kills)
+        return HostReading(tuple(limits), process, workers, shared_memory(), kills)
 
 
 def _workers_bytes(fresh: bool) -> int | None:

@@ -34,7 +34,7 @@ _LISTED = 8
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankStatus:
     """Where a rank is. Ranks exchange it as JSON.
 
     Attributes:
@@ -57,10 +57,10 @@ class Stall:
     """What was seen of a run that stands still. ``ranks`` includes this rank, if there are any."""
 
     idle_s: float
-    own: Standing
+    own: RankStatus
     stack: Stack
     workers: Sequence[WorkerStack] = ()
-    ranks: Mapping[int, Standing] = field(default_factory=dict)
+    ranks: Mapping[int, RankStatus] = field(default_factory=dict)
     shared: SharedMemory | None = None
     has_opencv: bool = False
 
@@ -160,19 +160,19 @@ def _rank_causes(stall: Stall) -> list[str]:
     ]
 
 
-def _has_culprit(ranks: Mapping[int, Standing]) -> bool:
+def _has_culprit(ranks: Mapping[int, RankStatus]) -> bool:
     return any(rank.wait in ("data", "step", "hook") for rank in ranks.values())
 
 
-def _uneven_counts(ranks: Mapping[int, Standing]) -> str | None:
+def _uneven_counts(ranks: Mapping[int, RankStatus]) -> str | None:
     shortest: dict[int, tuple[int, int]] = {}
-    for rank, standing in ranks.items():
-        for epoch, count in standing.ended:
+    for rank, status in ranks.items():
+        for epoch, count in status.ended:
             shortest[epoch] = min(shortest.get(epoch, (count, rank)), (count, rank))
-    for rank, standing in ranks.items():
-        counts = [(epoch, count, "") for epoch, count in standing.ended]
-        if standing.running:
-            counts.append((standing.running[0], standing.running[1], "at least "))
+    for rank, status in ranks.items():
+        counts = [(epoch, count, "") for epoch, count in status.ended]
+        if status.running:
+            counts.append((status.running[0], status.running[1], "at least "))
         for epoch, count, bound in counts:
             fewest, other = shortest.get(epoch, (count, rank))
             if count > fewest:
@@ -183,12 +183,12 @@ def _uneven_counts(ranks: Mapping[int, Standing]) -> str | None:
     return None
 
 
-def _describe_ranks(ranks: Mapping[int, Standing]) -> list[str]:
+def _describe_ranks(ranks: Mapping[int, RankStatus]) -> list[str]:
     groups: dict[str, list[int]] = {}
-    for rank, standing in ranks.items():
+    for rank, status in ranks.items():
         moving = "still moves, or has left the run"
-        waits = "is in its backward pass" if standing.wait == "backward" else None
-        state = f"{standing.place}, {waits or _WAITS[standing.wait]}" if standing.wait else moving
+        waits = "is in its backward pass" if status.wait == "backward" else None
+        state = f"{status.place}, {waits or _WAITS[status.wait]}" if status.wait else moving
         groups.setdefault(state, []).append(rank)
     # The odd one out comes first, as it is usually to blame.
     ordered = sorted(groups.items(), key=lambda group: len(group[1]))[:_LISTED]

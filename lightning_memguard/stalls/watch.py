@@ -22,10 +22,10 @@ from lightning_memguard.probes.process import shared_memory
 from lightning_memguard.probes.worker_stacks import WorkerStacks
 from lightning_memguard.probes.workers import worker_pids
 from lightning_memguard.stalls import analysis
-from lightning_memguard.stalls.analysis import Stall, Standing
+from lightning_memguard.stalls.analysis import RankStatus, Stall
 
 T = TypeVar("T")
-Edge = Literal["set-up", "boundary", "in", "after"]
+Phase = Literal["set-up", "boundary", "in", "after"]
 
 # As timeout(1) exits.
 ABORT_EXIT_CODE = 124
@@ -42,7 +42,7 @@ _STAGES = {
 }
 
 
-class _Mark(NamedTuple):
+class _Position(NamedTuple):
     """Where the run is. Any change is progress.
 
     Attributes:
@@ -51,7 +51,7 @@ class _Mark(NamedTuple):
         batches: Those since that boundary.
     """
 
-    edge: Edge
+    phase: Phase
     counter: BatchCounter | None = None
     batches: Batches = Batches()
 
@@ -73,7 +73,7 @@ class StallWatch:
         self._main = threading.get_ident()
         self._ended: list[tuple[int, int]] = []
         self._longest_pause_s = self._not_before_s = 0.0
-        self._posted = Standing()
+        self._posted = RankStatus()
         self._since_boundary: BatchCounter | None = None
         self._since_epoch_start: BatchCounter | None = None
         # In the other calls, no later hook comes before the workers start.
@@ -107,7 +107,7 @@ class StallWatch:
             # Uneven ranks drift apart for many epochs before one hangs, so the first is kept.
             ended = (self._trainer.current_epoch, batches)
             self._ended = [*self._ended[:1], *self._ended[1:][-2:], ended]
-            self._post(Standing(ended=self._ended))
+            self._post(RankStatus(ended=self._ended))
         self._since_epoch_start = None
 
     def close(self) -> None:
@@ -115,14 +115,14 @@ class StallWatch:
         self._thread.join(3 * _BLOCKED_S)
 
     @property
-    def _mark(self) -> _Mark:
+    def _position(self) -> _Position:
         counter = self._since_boundary
         if counter is None:
-            return _Mark("boundary" if self._is_set_up else "set-up")
+            return _Position("boundary" if self._is_set_up else "set-up")
         batches = counter.running()
         if batches.begun > batches.ended:
-            return _Mark("in", counter, batches)
-        return _Mark("after" if batches.begun > 0 else "boundary", counter, batches)
+            return _Position("in", counter, batches)
+        return _Position("after" if batches.begun > 0 else "boundary", counter, batches)
 
     @property
     def _training_batches(self) -> int:
@@ -143,32 +143,32 @@ class StallWatch:
     def _watch(self) -> None:
         shortest_s = self._timeout_s or analysis.USUAL_PATIENCE_S
         tick_s = min(max(shortest_s / 20, 0.005), 2.0)
-        mark, idle_s, reported = self._mark, 0.0, False
+        position, idle_s, reported = self._position, 0.0, False
         ticked = pruned = time.monotonic()
         # `interrupted`, because an error in another callback's `on_exception` skips ours.
         while not self._closed.wait(tick_s) and not self._trainer.interrupted:
             now = time.monotonic()
             # A longer gap means that the whole process was suspended, which is no stall.
             elapsed_s, ticked = min(now - ticked, tick_s + 1), now
-            if (latest := self._mark) != mark:
+            if (latest := self._position) != position:
                 self._longest_pause_s = max(self._longest_pause_s, idle_s)
-                mark, idle_s, reported, self._not_before_s = latest, 0.0, False, 0.0
-                self._tell_ranks(Standing(ended=self._ended))
+                position, idle_s, reported, self._not_before_s = latest, 0.0, False, 0.0
+                self._tell_ranks(RankStatus(ended=self._ended))
             else:
                 idle_s += elapsed_s
                 # From half-way on, so that the ranks know of each other when the first reports.
                 if idle_s >= shortest_s / 2 and not reported:
-                    reported = self._examine(mark, idle_s)
+                    reported = self._examine(position, idle_s)
             if self._stacks and now - pruned >= _PRUNE_S:
                 pruned = now
                 self._stacks.prune()
 
-    def _examine(self, mark: _Mark, idle_s: float) -> bool:
+    def _examine(self, position: _Position, idle_s: float) -> bool:
         """Report a stall if the pause is one. Returns whether it was."""
         stack = _stack_of(self._main)
         if frames.is_in_debugger(stack):
             return False
-        own = self._standing(mark, stack)
+        own = self._status(position, stack)
         self._tell_ranks(own)
         if idle_s < max(own.patience_s, self._not_before_s):
             return False
@@ -183,59 +183,59 @@ class StallWatch:
         workers = self._stacks.collect() if self._stacks and own.wait == "data" else []
         seen = Stall(idle_s, own, stack, workers, ranks, shared_memory(), "cv2" in sys.modules)
         message = analysis.describe_stall(seen)
-        if self._aborts and self._mark == mark and not self._closed.is_set():
+        if self._aborts and self._position == position and not self._closed.is_set():
             self._abort(message)
         self._emit("stall", message)
         return True
 
-    def _standing(self, mark: _Mark, stack: Stack) -> Standing:
-        trainer, edge = self._trainer, mark.edge
-        wait = analysis.what_waits(stack, in_batch=edge == "in", distributed=self._distributed)
-        steady = mark.batches.ended > 0 and (edge == "in" or wait == "data")
+    def _status(self, position: _Position, stack: Stack) -> RankStatus:
+        trainer, phase = self._trainer, position.phase
+        wait = analysis.what_waits(stack, in_batch=phase == "in", distributed=self._distributed)
+        steady = position.batches.ended > 0 and (phase == "in" or wait == "data")
         patience_s = analysis.default_patience_s(
             stack, steady=steady, longest_pause_s=self._longest_pause_s
         )
         if self._timeout_s is not None:
             # Building the model and the optimizer is no lack of progress yet.
-            patience_s = max(patience_s, self._timeout_s) if edge == "set-up" else self._timeout_s
+            patience_s = max(patience_s, self._timeout_s) if phase == "set-up" else self._timeout_s
         stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), "")
-        if edge == "set-up":
+        if phase == "set-up":
             place = "during set-up"
-        elif edge == "boundary":
+        elif phase == "boundary":
             which = "next" if trainer.training and self._training_batches else "first"
             place = f"before the {which} {stage} batch" if wait == "data" else "between the loops"
         else:
-            place = f"{edge} {stage} batch {mark.batches.number - 1}"
+            place = f"{phase} {stage} batch {position.batches.number - 1}"
         running = None
-        if trainer.state.fn == "fit" and edge != "set-up":
+        if trainer.state.fn == "fit" and phase != "set-up":
             place += f" of epoch {trainer.current_epoch}"
             batches = self._training_batches
             more = not trainer.is_last_batch and batches < trainer.num_training_batches
-            goes_on = edge == "after" and trainer.training and not trainer.should_stop and more
+            goes_on = phase == "after" and trainer.training and not trainer.should_stop and more
             running = trainer.current_epoch, batches + (goes_on and wait == "ranks")
-        return Standing(place, wait, patience_s, self._ended, running)
+        return RankStatus(place, wait, patience_s, self._ended, running)
 
-    def _post(self, standing: Standing) -> None:
-        self._posted = standing
+    def _post(self, status: RankStatus) -> None:
+        self._posted = status
         if self._distributed:
-            store.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(standing)))
+            store.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(status)))
 
-    def _tell_ranks(self, standing: Standing) -> None:
-        if self._distributed and standing != self._posted:
-            _unless_blocked(lambda: self._post(standing))
+    def _tell_ranks(self, status: RankStatus) -> None:
+        if self._distributed and status != self._posted:
+            _call_with_timeout(lambda: self._post(status))
 
-    def _ask_ranks(self) -> dict[int, Standing]:
+    def _ask_ranks(self) -> dict[int, RankStatus]:
         if not self._distributed:
             return {}
-        posts = _unless_blocked(lambda: store.read_posts(_TOPIC, self._trainer.world_size))
-        return {rank: Standing(**json.loads(post)) for rank, post in enumerate(posts or [])}
+        posts = _call_with_timeout(lambda: store.read_posts(_TOPIC, self._trainer.world_size))
+        return {rank: RankStatus(**json.loads(post)) for rank, post in enumerate(posts or [])}
 
     def _abort(self, message: str) -> None:
         """End the process. An exception would not reach a thread that hangs in native code."""
         try:
             ending = f"Ending the process with exit code {ABORT_EXIT_CODE}."
-            _unless_blocked(lambda: self._emit("stall", f"{message}\n  {ending}"))
-            _unless_blocked(sys.stdout.flush)
+            _call_with_timeout(lambda: self._emit("stall", f"{message}\n  {ending}"))
+            _call_with_timeout(sys.stdout.flush)
             if self._distributed:
                 # A launcher kills every rank as soon as one ends. Let the others report first.
                 time.sleep(_GRACE_FOR_RANKS_S)
@@ -254,7 +254,7 @@ def _stack_of(thread: int) -> Stack:
     return traceback.extract_stack(frame) if frame else []
 
 
-def _unless_blocked(call: Callable[[], T]) -> T | None:
+def _call_with_timeout(call: Callable[[], T]) -> T | None:
     """Give up on a call that needs a lock, of the store or a stream, that the hung thread holds."""
     results: list[T] = []
     helper = threading.Thread(

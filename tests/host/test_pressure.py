@@ -13,7 +13,7 @@ from lightning_memguard import HostGuard
 from lightning_memguard.host import watch as host_watch
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
-from lightning_memguard.probes.host import Allowance, HostReading
+from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.probes.process import MachineMemory, rss_bytes
 from lightning_memguard.units import GIB, MIB
 from tests.host.data import Rows
@@ -32,7 +32,7 @@ def _roomy_machine(monkeypatch):
 def trend_of(*used_mib, limit_mib=1000):
     trend = PressureTrend()
     for batch, used in enumerate(used_mib):
-        trend.add(batch, HostReading((Allowance("cgroup", used * MIB, limit_mib * MIB),), 0))
+        trend.add(batch, HostReading((HostLimit("cgroup", used * MIB, limit_mib * MIB),), 0))
     return trend
 
 

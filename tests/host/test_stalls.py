@@ -153,7 +153,7 @@ def test_a_batch_that_a_worker_drops(used, words, monkeypatch):
 )
 def test_opencv_is_named_only_after_a_fork(line, forked, loaded, words):
     worker = WorkerStack(7, "sleeping", (FrameSummary("data.py", 1, "load", line=line),), forked)
-    seen = analysis.Stall(1, analysis.Standing("here", "data"), [], [worker], has_opencv=loaded)
+    seen = analysis.Stall(1, analysis.RankStatus("here", "data"), [], [worker], has_opencv=loaded)
     message = analysis.describe_stall(seen)
     assert words in message if words else "cause" not in message
 
@@ -303,7 +303,7 @@ def test_the_default_is_patient_with_what_is_slow_by_nature(tmp_path):
 
     def note(name):
         watch, stack = watchdog._watch, stall_watch._stack_of(threading.get_ident())
-        patience[name] = watch._standing(watch._mark, stack).patience_s / 60
+        patience[name] = watch._status(watch._position, stack).patience_s / 60
 
     def backend(graph, inputs):
         note("compile")
@@ -333,7 +333,7 @@ def test_places_are_told_through_the_sanity_check_validation_and_a_resume(tmp_pa
 
         def note(*_):
             watch = watchdog._watch
-            seen.append(watch._standing(watch._mark, []).place.removesuffix(" of epoch 0"))
+            seen.append(watch._status(watch._position, []).place.removesuffix(" of epoch 0"))
 
         def save(trainer, *_):
             if trainer.global_step == 3 and not fit:
@@ -369,11 +369,11 @@ def test_every_batch_is_progress_after_a_tuner_has_wound_the_counts_back():
             marks.clear()
 
     watchdog, marks = StallWatchdog(), []
-    model = Model(lambda _: marks.append(watchdog._watch._mark))
+    model = Model(lambda _: marks.append(watchdog._watch._position))
     finder = EachEpoch(num_training_steps=5, update_attr=False)
     quiet_trainer(watchdog, finder).fit(model, DataLoader(Rows()))
     assert len(set(marks)) == len(marks) >= 2
-    assert {mark.edge for mark in marks} == {"in"}
+    assert {mark.phase for mark in marks} == {"in"}
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):
@@ -386,13 +386,13 @@ def test_the_default_reports_in_the_end(hang, monkeypatch):
 
 @pytest.mark.parametrize(("timeout", "reports"), [(None, [False, True]), (600, [True, True])])
 def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monkeypatch):
-    compiling = {1: analysis.Standing("in training batch 0", "step", patience_s=3600)}
+    compiling = {1: analysis.RankStatus("in training batch 0", "step", patience_s=3600)}
     monkeypatch.setattr(stall_watch.StallWatch, "_ask_ranks", lambda _: dict(compiling))
     watchdog, seen = StallWatchdog(timeout=timeout), []
 
     def each(_):
         watch = watchdog._watch
-        seen.extend(watch._examine(watch._mark, idle_s) for idle_s in (3000, 3600))
+        seen.extend(watch._examine(watch._position, idle_s) for idle_s in (3000, 3600))
 
     quiet_trainer(watchdog).fit(Model(each), DataLoader(Rows(1)))
     assert seen == reports
@@ -404,8 +404,8 @@ def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monke
 )
 def test_counts_are_compared_within_an_epoch(ended, words):
     ranks = {
-        0: analysis.Standing("here", "ranks", ended=ended, running=(7, 2)),
-        1: analysis.Standing(ended=[(0, 3), (9, 3)]),
+        0: analysis.RankStatus("here", "ranks", ended=ended, running=(7, 2)),
+        1: analysis.RankStatus(ended=[(0, 3), (9, 3)]),
     }
     assert words in analysis.describe_stall(analysis.Stall(1, ranks[0], [], ranks=ranks))
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector
 from lightning_memguard.callbacks.base import GuardCallback
-from lightning_memguard.leaks import inspector as leak_scene
+from lightning_memguard.leaks import trainer_view
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import MIB
 from tests.support.isolation import run_isolated
@@ -90,7 +90,7 @@ def test_growth_that_lasts_to_the_end_of_a_short_run_is_reported():
 
 
 def test_a_failing_probe_gives_one_notice_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr(leak_scene, "anonymous_bytes", lambda: 1 / 0)
+    monkeypatch.setattr(trainer_view, "anonymous_bytes", lambda: 1 / 0)
     detector = LeakDetector()
     assert fit(detector, batches=8) == fit(batches=8)
     (event,) = detector.events
@@ -102,7 +102,7 @@ def test_the_death_of_a_worker_is_not_taken_for_a_failing_probe(monkeypatch):
     def interrupted():
         raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
 
-    monkeypatch.setattr(leak_scene, "anonymous_bytes", interrupted)
+    monkeypatch.setattr(trainer_view, "anonymous_bytes", interrupted)
     detector = LeakDetector()
     with pytest.raises(RuntimeError, match="killed by signal"):
         fit(detector, batches=8)

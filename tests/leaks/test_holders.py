@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard import LeakDetector
 from lightning_memguard.leaks import holders
-from lightning_memguard.leaks.holders import grown, look
+from lightning_memguard.leaks.holders import grown, take_snapshot
 from lightning_memguard.units import KIB
 
 
@@ -37,9 +37,9 @@ def block():
 
 
 def gains(owners, grow, amount="host", least=32 * KIB):
-    before = look(owners)
+    before = take_snapshot(owners)
     grow()
-    found = grown(before, look(owners, earlier=before), amount, least)
+    found = grown(before, take_snapshot(owners, earlier=before), amount, least)
     return {holder.name: holder.gain for holder in found}
 
 
@@ -102,14 +102,16 @@ def test_views_count_their_storage_once():
 def test_a_huge_list_is_weighed_from_a_sample():
     owner = Owner()
     owner.rows = [bytes(1000) + b"%d" % index for index in range(50_000)]
-    held = look([owner]).held["Owner", ".rows"]
+    held = take_snapshot([owner]).held["Owner", ".rows"]
     assert held.amounts["host"] == pytest.approx(50_000 * 1050, rel=0.05)
 
 
 def test_a_long_graph_is_weighed_from_its_newest_nodes():
     owner, weight = Owner(), torch.ones(1, requires_grad=True)
     owner.total = sum((weight * 2).sum() for _ in range(3000))
-    assert look([owner]).held["Owner", ".total"].amounts["nodes"] == pytest.approx(9000, rel=0.05)
+    assert take_snapshot([owner]).held["Owner", ".total"].amounts["nodes"] == pytest.approx(
+        9000, rel=0.05
+    )
 
 
 def test_no_code_of_the_user_runs():
@@ -137,7 +139,7 @@ def test_no_code_of_the_user_runs():
     owner.loss = checkpoint(lambda x: (calls.append(x), x.exp())[1], leaf, use_reentrant=False)
     calls.clear()
 
-    held = look([owner]).held
+    held = take_snapshot([owner]).held
 
     assert calls == []
     assert {("Owner", f".{name}") for name in ("list", "dict", "array", "tensor")} <= held.keys()
@@ -147,7 +149,7 @@ def test_tensors_without_plain_storage_do_no_harm():
     owner = Owner()
     owner.odd = [torch.eye(3).to_sparse(), torch.empty(2**30, device="meta")]
     owner.lazy = torch.nn.LazyLinear(3)
-    amounts = look([owner]).held["Owner", ".odd"].amounts
+    amounts = take_snapshot([owner]).held["Owner", ".odd"].amounts
     assert amounts["tensors"] == 2
     assert amounts["host"] < 4 * KIB
 
@@ -158,7 +160,7 @@ def test_a_look_keeps_nothing_alive_and_leaves_the_graph_usable():
     references = [weakref.ref(each) for each in (owner, *owner.kept)]
     gc.disable()
     try:
-        result = look([owner])
+        result = take_snapshot([owner])
         assert not gc.isenabled()
         owner.kept[1].backward()
         del owner
@@ -179,10 +181,10 @@ def test_a_look_that_runs_out_of_time_accuses_nobody(monkeypatch):
     owner = Owner()
     owner.still = [block()]
     with monkeypatch.context() as patch:
-        patch.setattr(holders, "LOOK_SECONDS", -1)
-        hurried = look([owner])
+        patch.setattr(holders, "SNAPSHOT_SECONDS", -1)
+        hurried = take_snapshot([owner])
     assert not hurried.complete
-    assert grown(hurried, look([owner]), "host", 1) == []
+    assert grown(hurried, take_snapshot([owner]), "host", 1) == []
 
 
 def test_open_files_count_as_descriptors(tmp_path):

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from lightning_memguard.leaks.holders import Look
-from lightning_memguard.leaks.hunt import LeakHunt
-from lightning_memguard.leaks.messages import Room, describe_growth
+from lightning_memguard.leaks.holders import HeapSnapshot
+from lightning_memguard.leaks.messages import Headroom, describe_growth
 from lightning_memguard.leaks.sizing import Held
+from lightning_memguard.leaks.tracker import LeakTracker
 from lightning_memguard.units import MIB
 
 
@@ -16,37 +16,37 @@ class Run:
 
     def __init__(self, curve=lambda batch: batch, *, resource="host", limit=10**6, epoch=10**9):
         self.curve, self.resource, self.limit, self.epoch = curve, resource, limit * MIB, epoch
-        self.released, self.named, self.looks, self.checks = False, True, 0, 0
+        self.released, self.named, self.snapshots, self.checks = False, True, 0, 0
 
     def read(self, resource):
         resident = resource == "free_heap" and self.resource == "host"
         return self.curve(self.batch) * MIB if resource == self.resource or resident else 0
 
-    def room(self, resource):
-        return Room(self.limit, self.limit - self.read(resource))
+    def headroom(self, resource):
+        return Headroom(self.limit, self.limit - self.read(resource))
 
-    def look(self, earlier):
-        self.looks += 1
+    def take_snapshot(self, earlier):
+        self.snapshots += 1
         amounts = {self.resource: self.read(self.resource)}
-        return Look({("Lit", ".outputs"): Held(amounts)} if self.named else {})
+        return HeapSnapshot({("Lit", ".outputs"): Held(amounts)} if self.named else {})
 
     def batches_to_epoch_end(self):
         return self.epoch_start + self.epoch - self.batch
 
-    def is_released(self, holder):
+    def is_cleared_each_epoch(self, holder):
         return self.released
 
-    def is_flushed(self, holder):
+    def is_cleared_in_steps(self, holder):
         return self.flushed
 
     def leaks(self, batches):
-        hunt, found, self.batch = LeakHunt(32 * MIB, 350), {}, 1
+        tracker, found, self.batch = LeakTracker(32 * MIB, 350), {}, 1
         while self.batch < batches and self.read(self.resource) < self.limit:
             self.step, self.checks = self.batch // 2, self.checks + 1
             self.epoch_start = (self.batch - 1) // self.epoch * self.epoch
             self.previous_epoch_start = max(0, self.epoch_start - self.epoch)
-            found.update((self.batch, leak) for leak in hunt.check(self, "train", []))
-            self.batch = min(self.batch + hunt.gap, self.epoch_start + self.epoch + 1)
+            found.update((self.batch, leak) for leak in tracker.check(self, "train", []))
+            self.batch = min(self.batch + tracker.gap, self.epoch_start + self.epoch + 1)
         return found
 
 
@@ -55,12 +55,12 @@ def test_a_steady_leak_is_reported_once(resource):
     run = Run(resource=resource)
     ((batch, leak),) = run.leaks(20_000).items()
     assert batch <= 400
-    assert (leak.resource, leak.culprit, run.looks) == (resource, "Lit.outputs", 2)
+    assert (leak.resource, leak.culprit, run.snapshots) == (resource, "Lit.outputs", 2)
 
 
 def test_the_headline_counts_in_logged_steps():
     (leak,) = Run(limit=10_360).leaks(400).values()
-    text = describe_growth("host", leak.growth, leak.room, training=True)
+    text = describe_growth("host", leak.growth, leak.headroom, training=True)
     assert "by 2 MiB a step since step 0" in text
     assert text.endswith("the limit of 10.1 GiB is 5,000 steps away.")
 
@@ -87,7 +87,7 @@ def test_outputs_cleared_each_epoch_cost_few_looks_and_no_event(epoch):
     run = Run(lambda batch: (batch - 1) % epoch, epoch=epoch)
     run.released = True
     assert run.leaks(20 * epoch) == {}
-    assert run.looks <= 4
+    assert run.snapshots <= 4
 
 
 def test_cleared_outputs_are_reported_if_they_will_not_fit():
@@ -127,11 +127,11 @@ def test_swings_of_70_mib_are_no_leak():
     swings = [70 * rng.random() for _ in range(50_000)]
     run = Run(swings.__getitem__)
     assert run.leaks(49_000) == {}
-    assert run.looks <= 2
+    assert run.snapshots <= 2
 
 
 def test_a_healthy_run_is_read_rarely_and_never_searched():
     run = Run(lambda batch: 700)
     assert run.leaks(64_000) == {}
-    assert run.looks == 0
+    assert run.snapshots == 0
     assert run.checks < 1100

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, MemoryMonitor
 from lightning_memguard.host.pressure import PressureTrend
-from lightning_memguard.leaks.hunt import LeakHunt
+from lightning_memguard.leaks.tracker import LeakTracker
 from lightning_memguard.probes import host
 from lightning_memguard.probes.process import MachineMemory
 from lightning_memguard.units import GIB
@@ -70,7 +70,7 @@ def test_the_members_look_when_they_would_alone(options, machine, monkeypatch):
         looks.append(("host", batch))
         add(trend, batch, reading)
 
-    monkeypatch.setattr(LeakHunt, "check", check)
+    monkeypatch.setattr(LeakTracker, "check", check)
     monkeypatch.setattr(PressureTrend, "add", add)
 
     def run(guard, *others):

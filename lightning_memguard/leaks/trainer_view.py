@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.running_loop import logged_metrics, running_loaders
 from lightning_memguard.leaks import bytecode, holders, objects
-from lightning_memguard.leaks.holders import Holder, Look
-from lightning_memguard.leaks.messages import Resource, Room
+from lightning_memguard.leaks.holders import HeapSnapshot, Holder
+from lightning_memguard.leaks.messages import Headroom, Resource
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.cgroup import job_memory
@@ -19,7 +19,7 @@ from lightning_memguard.probes.workers import worker_memory
 
 
 @dataclass
-class TrainerScene:
+class TrainerView:
     """The run at the end of one batch.
 
     Attributes:
@@ -61,23 +61,25 @@ class TrainerScene:
         device = device_memory(self.trainer.strategy.root_device)
         return None if device is None else device.allocated_bytes
 
-    def room(self, resource: Resource) -> Room | None:
+    def headroom(self, resource: Resource) -> Headroom | None:
         """How much more could be."""
         if resource == "descriptors":
-            return _room(process.descriptor_limit(), process.open_descriptors())
+            return _headroom(process.descriptor_limit(), process.open_descriptors())
         if resource == "shared":
             shared = process.shared_memory()
-            return None if shared is None else _room(shared.total_bytes, shared.used_bytes)
+            return None if shared is None else _headroom(shared.total_bytes, shared.used_bytes)
         if resource == "device":
             device = device_memory(self.trainer.strategy.root_device)
-            return None if device is None else _room(device.limit_bytes, device.allocated_bytes)
-        return self._host_room
+            return None if device is None else _headroom(device.limit_bytes, device.allocated_bytes)
+        return self._host_headroom
 
-    def look(self, earlier: Look | None) -> Look:
+    def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
         """What the run's objects hold."""
         predictions = self.trainer.predict_loop.predictions if self.stage == "predict" else None
-        owners = [*self._hooked, *self._datasets]
-        return holders.look(owners, last=self.trainer, predictions=predictions, earlier=earlier)
+        owners = [*self._hook_owners, *self._datasets]
+        return holders.take_snapshot(
+            owners, last=self.trainer, predictions=predictions, earlier=earlier
+        )
 
     def batches_to_epoch_end(self) -> float | None:
         """In the current stage, or until ``max_steps`` if that comes first."""
@@ -96,7 +98,7 @@ class TrainerScene:
         is_last = trainer.max_epochs == trainer.current_epoch + 1
         return not is_last and self._epoch_length() - self.done < self._batches_to_max_steps()
 
-    def is_released(self, holder: Holder) -> bool:
+    def is_cleared_each_epoch(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
         if holder.held.kind == "predictions":
             return False
@@ -108,12 +110,12 @@ class TrainerScene:
         unnamed = bytecode.SOME_METRIC if holder.metric else bytecode.SOME_CONTAINER
         return not self._emptied.isdisjoint({unnamed, *holder.attributes})
 
-    def is_flushed(self, holder: Holder) -> bool:
+    def is_cleared_in_steps(self, holder: Holder) -> bool:
         """Whether the steps themselves empty a holder now and then."""
         return not self._flushed.isdisjoint(holder.attributes)
 
     @cached_property
-    def _hooked(self) -> list[object]:
+    def _hook_owners(self) -> list[object]:
         trainer = self.trainer
         found = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
         return [owner for owner in found if owner is not None]
@@ -128,23 +130,23 @@ class TrainerScene:
     @cached_property
     def _emptied(self) -> set[str]:
         logged = {name.rpartition(".")[2] for name in logged_metrics(self.trainer)}
-        return bytecode.emptied_each_epoch(self._hooked) | logged
+        return bytecode.emptied_each_epoch(self._hook_owners) | logged
 
     @cached_property
     def _flushed(self) -> set[str]:
-        return bytecode.emptied_in_steps(self._hooked)
+        return bytecode.emptied_in_steps(self._hook_owners)
 
     @cached_property
-    def _host_room(self) -> Room:
+    def _host_headroom(self) -> Headroom:
         machine = process.machine_memory()
-        rooms = [Room(machine.total_bytes, machine.available_bytes)]
+        headrooms = [Headroom(machine.total_bytes, machine.available_bytes)]
         if (job := job_memory()) is not None:
-            rooms.append(Room(job.limit_bytes, job.limit_bytes - job.used_bytes))
+            headrooms.append(Headroom(job.limit_bytes, job.limit_bytes - job.used_bytes))
         for limit in self.host_limits():
             workers = worker_memory()
             used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
-            rooms.append(Room(limit, limit - used))
-        return min(rooms, key=lambda room: room.free)
+            headrooms.append(Headroom(limit, limit - used))
+        return min(headrooms, key=lambda headroom: headroom.free)
 
     def _epoch_length(self) -> float:
         trainer = self.trainer
@@ -165,5 +167,5 @@ class TrainerScene:
         return (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
 
 
-def _room(limit: int | None, used: int | None) -> Room | None:
-    return None if limit is None or used is None else Room(limit, limit - used)
+def _headroom(limit: int | None, used: int | None) -> Headroom | None:
+    return None if limit is None or used is None else Headroom(limit, limit - used)

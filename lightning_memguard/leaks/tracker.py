@@ -3,18 +3,18 @@
 import math
 import time
 
-from lightning_memguard._compat.running_loop import Crew
+from lightning_memguard._compat.running_loop import WorkerPool
 from lightning_memguard.leaks.messages import Resource
 from lightning_memguard.leaks.watch import Leak, LeakWatch, is_much_worse
-from lightning_memguard.leaks.worker_watch import WorkerScene, WorkerWatch
+from lightning_memguard.leaks.worker_watch import WorkerRunView, WorkerWatch
 
 _LEAST_DESCRIPTORS = 64
-_LONGEST_GAP, _WATCHFUL_GAP, _SLOW_STEP_GAP = 128, 16, 4
+_LONGEST_GAP, _MOVING_GAP, _SLOW_STEP_GAP = 128, 16, 4
 _GAP_SECONDS = 1.0
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
-class LeakHunt:
+class LeakTracker:
     """All that is known of one run's growth. It refers to none of the run's objects.
 
     Args:
@@ -36,58 +36,62 @@ class LeakHunt:
         self._workers: dict[str, WorkerWatch] = {}
         self._highest: dict[str, float] = {}
         self._latest: dict[str, float] = {}
-        self._told: dict[str, Leak] = {}
+        self._reported: dict[str, Leak] = {}
         self._last_batch, self._last_time = 0, time.monotonic()
-        self._longest, self._phase = 1.0, 0.0
+        self._longest_gap, self._phase = 1.0, 0.0
         self.gap = 1
 
-    def check(self, scene: WorkerScene, stage: str, crews: list[Crew]) -> list[Leak]:
+    def check(self, run: WorkerRunView, stage: str, pools: list[WorkerPool]) -> list[Leak]:
         """Read everything, and return the leaks that the user has not been told of."""
-        batches, now = scene.batch - self._last_batch, time.monotonic()
+        batches, now = run.batch - self._last_batch, time.monotonic()
         affordable = _GAP_SECONDS * batches / max(now - self._last_time, 1e-9)
-        self._longest = min(2 * self._longest, _LONGEST_GAP, max(_SLOW_STEP_GAP, affordable))
-        self._last_batch, self._last_time = scene.batch, now
+        self._longest_gap = min(
+            2 * self._longest_gap, _LONGEST_GAP, max(_SLOW_STEP_GAP, affordable)
+        )
+        self._last_batch, self._last_time = run.batch, now
         leaks = []
         for watch in self._watches:
-            value = scene.read(watch.resource)
+            value = run.read(watch.resource)
             if value is None:
                 continue
             if watch.resource == "free_heap":  # Only what is resident beyond the most ever in use.
                 value = max(0, value - self._highest["host"])
-            if leak := watch.check(scene, value):
+            if leak := watch.check(run, value):
                 leaks.append(leak)
             growing = watch.trend.growth is not None
-            self._hasten(watch.resource, value, watch.trend.minimum, batches, growing=growing)
-        if crews:
+            self._shorten_gap(watch.resource, value, watch.trend.minimum, batches, growing=growing)
+        if pools:
             if stage not in self._workers:
                 self._workers[stage] = WorkerWatch(self._minimum_bytes, self._patience)
             workers = self._workers[stage]
-            leaks += workers.check(scene, crews)
-            self._hasten(
+            leaks += workers.check(run, pools)
+            self._shorten_gap(
                 stage, workers.kept_bytes, self._minimum_bytes, batches, growing=workers.growing
             )
         # At even gaps, a buffer that is emptied about as often would look like a slow ramp.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
-        self.gap = max(1, round(self._longest * (1 - self._phase / 2)))
-        return [leak for leak in leaks if self._is_news(leak)]
+        self.gap = max(1, round(self._longest_gap * (1 - self._phase / 2)))
+        return [leak for leak in leaks if self._should_report(leak)]
 
-    def _hasten(
+    def _shorten_gap(
         self, key: str, value: float, minimum: float, batches: int, *, growing: bool
     ) -> None:
         """The more a quantity moves, the sooner it is read again."""
         highest = self._highest.get(key, value)
         if growing or abs(value - self._latest.get(key, value)) > minimum / 4:
-            self._longest = min(self._longest, _WATCHFUL_GAP)
+            self._longest_gap = min(self._longest_gap, _MOVING_GAP)
         if value > highest:
-            self._longest = max(1, min(self._longest, batches * minimum / 4 / (value - highest)))
+            self._longest_gap = max(
+                1, min(self._longest_gap, batches * minimum / 4 / (value - highest))
+            )
         self._latest[key], self._highest[key] = value, max(value, highest)
 
-    def _is_news(self, leak: Leak) -> bool:
-        told = self._told.get(leak.culprit)
-        if told is not None and told.resource == leak.resource:
-            news = is_much_worse(leak.growth, leak.room, told)
+    def _should_report(self, leak: Leak) -> bool:
+        reported = self._reported.get(leak.culprit)
+        if reported is not None and reported.resource == leak.resource:
+            news = is_much_worse(leak.growth, leak.headroom, reported)
         else:
-            news = told is None or leak.batches_left < told.batches_left / 10
+            news = reported is None or leak.batches_left < reported.batches_left / 10
         if news:
-            self._told[leak.culprit] = leak
+            self._reported[leak.culprit] = leak
         return news
