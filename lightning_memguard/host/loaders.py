@@ -1,4 +1,4 @@
-"""``HostGuard``'s dealings with the loaders: what their queues take, and making them smaller."""
+"""Estimates what the DataLoaders' prefetch queues take, and lowers their workers and prefetch."""
 
 import contextlib
 import time
@@ -117,7 +117,7 @@ class WorkerReducer:
 
 def _obstacle(loader: DataLoader[Any]) -> str | None:
     if batches_in_flight(loader) == 1:
-        return "one worker and one batch are the least that keeps the random numbers apart"
+        return "it has one worker and one prefetched batch, and num_workers=0 changes random draws"
     return why_fixed(loader)
 
 

@@ -1,4 +1,4 @@
-"""Decides when host memory is about to run out, and how soon to look again."""
+"""Decides when host memory is about to run out, and how soon to check again."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from lightning_memguard.units import GIB
 THRESHOLD = 0.9
 LONGEST_PAUSE_S = 2.0
 _SHORTEST_PAUSE_S = 0.01
-# More than a few processes can fault in, so that no rise gets far between two looks.
+# More than a few processes can fault in, so that no rise gets far between two checks.
 _FASTEST_GROWTH_BYTES_PER_S = 8 * GIB
 # A run's first steps allocate gradients and optimizer state: two rises are no trend.
 _RISES = 3
@@ -19,7 +19,7 @@ _RISES = 3
 
 @dataclass(frozen=True)
 class Pressure:
-    """A limit that is near. ``growth_bytes`` is per batch, and set when the trend gave it away."""
+    """A limit that is near. ``growth_bytes`` is per batch, if the trend is what raised it."""
 
     limit: HostLimit
     growth_bytes: float | None = None
@@ -49,7 +49,7 @@ class PressureTrend:
         return None
 
     def pause_s(self, horizon: int) -> float:
-        """How long the next look can wait."""
+        """How long the next check can wait."""
         limits = self._readings[-1][1].limits
         for limit in limits:
             rates = self._rates(limit)

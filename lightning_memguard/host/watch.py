@@ -1,4 +1,4 @@
-"""``HostGuard``'s watch over one call of the Trainer."""
+"""Checks host memory during one call of the Trainer, and warns, saves or stops under pressure."""
 
 import contextlib
 import time
@@ -28,7 +28,7 @@ _HORIZON_BATCHES = 4
 
 
 class HostWatch:
-    """Looks at host memory after batches, and acts on what it sees."""
+    """The state and decisions of ``HostGuard`` for one call of the Trainer."""
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class HostWatch:
         self._reported_shared = self._reported_failure = False
         self.last: HostReading | None = None
         with self._reporting_errors():
-            # Lightning's barrier after `setup` keeps this apart from any rank's claim.
+            # Clear an earlier fit's claim. No rank can claim before the barrier after `setup`.
             store.release(_CHECKPOINT)
             self._read()
         self._first = self.last
         self._queues = PrefetchQueues(self.last.shared if self.last else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the callback is part of no run."""
+        """Copy and pickle as ``None``: a copied callback is not attached to this run."""
         return type(None), ()
 
     @property
@@ -82,7 +82,7 @@ class HostWatch:
         self._has_stepped = True
 
     def check_soon(self) -> None:
-        """Look after the next batch, whenever the last look was."""
+        """Check after the next batch, however recent the last check is."""
         self._next_check = 0.0
 
     def start_training(self) -> None:
@@ -213,7 +213,7 @@ class HostWatch:
             return f"The checkpoint could not be saved: {error!r}"
 
     def _stop_if_under_pressure(self) -> None:
-        """Every rank gets here equally often, so that they can vote."""
+        """Stop if any rank is under pressure. A collective: all ranks call it equally often."""
         trainer = self._trainer
         ready = self._under_pressure and self._at_optimizer_step
         if trainer.world_size > 1:

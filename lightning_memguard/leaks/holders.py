@@ -1,4 +1,4 @@
-"""Names what holds growing memory, by comparing two looks at the same objects."""
+"""Names what holds growing memory, by comparing two snapshots of the same objects."""
 
 import gc
 import time
@@ -24,8 +24,8 @@ class HeapSnapshot:
 
     Attributes:
         held: By path: the owner, the attribute, and on to the attribute's parts.
-        lengths: Of the containers among libraries' globals, which are weighed only once they grow.
-        complete: Whether everything was weighed.
+        lengths: Of the containers among libraries' globals, which are measured only once they grow.
+        complete: Whether everything was measured.
     """
 
     held: dict[Path, Held] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class HeapSnapshot:
 
 @dataclass(frozen=True)
 class Holder:
-    """An object that held more at the second look.
+    """An object that held more in the second snapshot.
 
     Attributes:
         path: Where it is.
@@ -67,19 +67,19 @@ def take_snapshot(
     predictions: object = None,
     earlier: HeapSnapshot | None = None,
 ) -> HeapSnapshot:
-    """Weigh the owners' attributes, then the globals, for about ``SNAPSHOT_SECONDS`` at most.
+    """Measure the owners' attributes, then the globals, for about ``SNAPSHOT_SECONDS`` at most.
 
     Args:
         owners: Objects whose attributes are named after their class.
         last: An owner that reaches nearly everything, and so gets only what is left.
         predictions: What ``Trainer.predict`` has collected.
-        earlier: The look that this one will be compared with.
+        earlier: The snapshot that this one will be compared with.
     """
     deadline = time.thread_time() + SNAPSHOT_SECONDS
     modules = objects.loaded_modules()
     result = HeapSnapshot()
     collecting = gc.isenabled()
-    gc.disable()  # A collection would run finalizers, and takes longer than the look.
+    gc.disable()  # A collection would run finalizers, and takes longer than the snapshot.
     try:
         sizer = ObjectSizer([*owners, last, *modules.values()])
         with plain_tensors():
@@ -132,7 +132,7 @@ def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) 
             else [Holder(path, held, gain, metric)]
         )
 
-    # What a hurried first look missed is not new.
+    # If the first snapshot ran out of time, a path that it lacks need not be new.
     tops = [path for path in parts[()] if before.complete or path in before.held]
     return sorted((h for path in tops for h in find(path, None)), key=lambda h: -h.gain)
 
@@ -145,7 +145,7 @@ def _search_roots(
     result: HeapSnapshot,
     earlier: HeapSnapshot | None,
 ) -> Iterator[tuple[Path, object]]:
-    """Everything to weigh, in the order that gives shared objects their most useful name."""
+    """Everything to measure, in the order that gives shared objects their most useful name."""
     owners = [owner for owner in owners if not objects.is_ours(objects.home(type(owner)))]
     names: list[str] = []
     for owner in owners:
@@ -188,7 +188,7 @@ def _named_attributes(owner: str, attributes: Mapping[str, Any]) -> Iterator[tup
 def _grown_containers(
     module: str, variables: dict[str, Any], result: HeapSnapshot, earlier: HeapSnapshot | None
 ) -> Iterator[tuple[Path, object]]:
-    """A library's containers that got longer. Weighing all of them would take seconds."""
+    """A library's containers that got longer. Measuring all of them would take seconds."""
     for name, value in list(variables.items()):
         if issubclass(type(value), objects.CONTAINERS) and name != "__builtins__":
             length = objects.container_type(value).__len__(value)

@@ -49,12 +49,12 @@ class Held:
 
 
 class ObjectSizer:
-    """Weighs objects in turn. What several of them share counts for the first.
+    """Measures objects in turn. What several of them share counts for the first.
 
-    It refers to what it has weighed, so drop it after use. Use it under ``plain_tensors``.
+    It refers to what it has measured, so drop it after use. Use it under ``plain_tensors``.
 
     Args:
-        skipped: Objects not to enter, such as those that are weighed under a name of their own.
+        skipped: Objects not to enter, such as those that are measured under a name of their own.
     """
 
     def __init__(self, skipped: Iterable[object]) -> None:
@@ -143,7 +143,7 @@ class ObjectSizer:
             self._sampled(objects.entries(value, sample), length, depth)
 
     def _sampled(self, items: list[Any], length: int, depth: int) -> None:
-        # The first few take what all the entries share, so only the rest stand for the unseen.
+        # What all entries share is counted for the first few, so extrapolate from the later ones.
         done, mark = 0, {}
         for item in items:
             if done == _UNSCALED:
@@ -187,7 +187,7 @@ class ObjectSizer:
             self._total["host"] += fields["nbytes"].__get__(array)
 
     def _graph(self, root: Any) -> None:
-        """Weigh the newest nodes, and let them stand for the older ones."""
+        """Measure an autograd graph's newest nodes, and extrapolate to the older ones."""
         if root is None or id(root) in self._seen:
             return
         self._seen[id(root)] = root

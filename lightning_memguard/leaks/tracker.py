@@ -1,4 +1,4 @@
-"""Watches every resource of one run, reads them as rarely as it can, and reports a leak once."""
+"""Reads every resource of one run, as rarely as it can, and reports each leak once."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class LeakTracker:
-    """All that is known of one run's growth. It refers to none of the run's objects.
+    """Tracks the growth of one run. It keeps no reference to any of the run's objects.
 
     Args:
         minimum_bytes: The least growth that counts.
@@ -27,7 +27,7 @@ class LeakTracker:
 
     def __init__(self, minimum_bytes: int, patience: int) -> None:
         self._minimum_bytes, self._patience = minimum_bytes, patience
-        # Where one holder takes several of these, the first one tells of it.
+        # A holder that takes several of these resources is reported under the first.
         sized: tuple[Resource, ...] = ("device", "host", "shared", "free_heap")
         self._watches = [
             LeakWatch("descriptors", _LEAST_DESCRIPTORS, patience),
@@ -68,7 +68,8 @@ class LeakTracker:
             self._shorten_gap(
                 stage, workers.kept_bytes, self._minimum_bytes, batches, growing=workers.growing
             )
-        # At even gaps, a buffer that is emptied about as often would look like a slow ramp.
+        # Vary the gap. Read at a fixed one, a buffer that is emptied at nearly the same period
+        # would alias to a slow ramp.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
         self.gap = max(1, round(self._longest_gap * (1 - self._phase / 2)))
         return [leak for leak in leaks if self._should_report(leak)]
@@ -76,7 +77,7 @@ class LeakTracker:
     def _shorten_gap(
         self, key: str, value: float, minimum: float, batches: int, *, growing: bool
     ) -> None:
-        """The more a quantity moves, the sooner it is read again."""
+        """Read again sooner, the more a quantity has changed since its last reading."""
         highest = self._highest.get(key, value)
         if growing or abs(value - self._latest.get(key, value)) > minimum / 4:
             self._longest_gap = min(self._longest_gap, _MOVING_GAP)

@@ -1,4 +1,4 @@
-"""Answers the leak hunt's questions about a running Trainer."""
+"""Reads a running Trainer for leak detection: its resources, its limits and its objects."""
 
 import math
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class TrainerView:
         return None if device is None else device.allocated_bytes
 
     def headroom(self, resource: Resource) -> Headroom | None:
-        """How much more could be."""
+        """The resource's limit and what is free under it, if that is known."""
         if resource == "descriptors":
             return _headroom(process.descriptor_limit(), process.open_descriptors())
         if resource == "shared":
@@ -82,7 +82,7 @@ class TrainerView:
         )
 
     def batches_to_epoch_end(self) -> float | None:
-        """In the current stage, or until ``max_steps`` if that comes first."""
+        """The batches left in this stage's epoch, or until ``max_steps`` if that comes first."""
         if self.ending:
             return 0
         left = min(self._epoch_length() - self.done, self._batches_to_max_steps())

@@ -105,7 +105,7 @@ class Trend:
 
     def _steady_rate(self, window: int) -> float | None:
         # The newest floor is a single reading, and may be a spike. So the last ninth of the window
-        # can only refute, and the rate comes from the four parts before it.
+        # only checks that the rise goes on, and the rate comes from the four parts before it.
         now, ninth = self._levels[-1], window / 9
         newest, oldest = self._floor(now.end - ninth), self._floor(now.end - window)
         needed = self.minimum * min(16, 1 + window / _LONG_WINDOW)
@@ -127,7 +127,7 @@ class Trend:
         return [later - earlier for earlier, later in pairwise(floors)]
 
     def _onset(self, rate: float, window: int) -> int:
-        """Follow the rise back for as long as it keeps up."""
+        """The batch at which the growth began: go back while the floor rose at about this rate."""
         now, origin = self._levels[-1].end, self._levels[0].start
         stride = 2 * window / 9
         late, early = now - window + stride, float(now - window)
@@ -148,7 +148,7 @@ class Trend:
         return before.value + share * (level.value - before.value)
 
     def _thin(self) -> None:
-        """Forget detail in proportion to its age."""
+        """Bound the memory by dropping levels, more of them the older they are."""
         levels = self._levels
         now, kept = levels[-1].end, levels[:1]
         for level, following in pairwise(levels[1:]):

@@ -14,7 +14,7 @@ _ONSET_ERROR = 32  # In batches: how far off the start of a growth may be.
 
 
 class RunView(Protocol):
-    """The run as it is now. Batches are counted over all stages."""
+    """What leak detection needs to know of a run. Batches are counted over all stages."""
 
     batch: int
     step: int
@@ -26,13 +26,13 @@ class RunView(Protocol):
         """How much is in use."""
 
     def headroom(self, resource: Resource) -> Headroom | None:
-        """How much more could be."""
+        """The resource's limit and what is free under it, if that is known."""
 
     def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
         """What the run's objects hold."""
 
     def batches_to_epoch_end(self) -> float | None:
-        """In the current stage."""
+        """How many batches the current stage's epoch has left, if that is known."""
 
     def is_cleared_each_epoch(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
@@ -43,7 +43,7 @@ class RunView(Protocol):
 
 @dataclass(frozen=True)
 class Leak:
-    """Growth that the user should hear of. ``culprit`` is the same for the same leak."""
+    """Growth to report. ``culprit`` identifies the leak, and ``cause`` explains it to the user."""
 
     resource: Resource
     growth: Growth
@@ -53,12 +53,12 @@ class Leak:
 
     @property
     def batches_left(self) -> float:
-        """Until the limit."""
+        """How many more batches fit under the limit."""
         return batches_left(self.growth, self.headroom)
 
 
 def batches_left(growth: Growth, headroom: Headroom | None) -> float:
-    """Until the limit, or infinity if none is known."""
+    """How many more batches fit under the limit; infinity if no limit is known."""
     return math.inf if headroom is None else headroom.batches_left(growth)
 
 
@@ -81,7 +81,7 @@ def is_much_worse(growth: Growth, headroom: Headroom | None, reported: Leak) -> 
 
 
 class LeakWatch:
-    """Takes a first look when a resource grows, and a second when it has gone on for long enough.
+    """Compares a heap snapshot from early in a resource's growth with one after it has lasted.
 
     Args:
         resource: What it watches.
@@ -97,7 +97,7 @@ class LeakWatch:
         self._first_batch = 0
         self._second_batch = 0
         self._peak = 0.0
-        self._returned_from = -math.inf
+        self._earlier_peak = -math.inf
         self._harmless: list[Holder] = []
         self._reported: Leak | None = None
 
@@ -108,14 +108,15 @@ class LeakWatch:
             return None
         onset = run.batch - growth.batches
         if self._first is not None and self._first_batch < onset:
-            self._first, self._harmless, self._returned_from = None, [], self._peak
+            self._first, self._harmless, self._earlier_peak = None, [], self._peak
         self._peak = value
         headroom = run.headroom(self.resource)
         if self._reported is not None and not is_much_worse(growth, headroom, self._reported):
             return None
         if self._first is None:
-            # An epoch that climbs to where an earlier one came back from is not worth a look.
-            repeats = value < self._returned_from + self.trend.minimum and not _outlived_epoch(
+            # Skip the snapshot while memory only climbs to a level from which it has fallen before,
+            # as it does in every epoch that collects outputs and clears them.
+            repeats = value < self._earlier_peak + self.trend.minimum and not _outlived_epoch(
                 run, growth
             )
             if (
@@ -136,7 +137,7 @@ class LeakWatch:
         if not lasted or not (due or run.batch >= self._second_batch):
             return None
         leak = self._find_cause(self._first, run, growth, headroom)
-        # Whatever stays unreported is looked at ever more rarely.
+        # Back off: if nothing is reported now, wait until the growth has lasted twice as long.
         self._second_batch = run.batch + growth.batches
         if leak is not None:
             self._first, self._harmless, self._reported = None, [], leak
@@ -152,7 +153,7 @@ class LeakWatch:
         leaking = [h for h in holders if h not in self._harmless]
         leak = Leak(self.resource, growth, headroom, self.resource, "")
         if leaking:
-            # Those that are emptied each epoch come last: beside a true leak, they are innocent.
+            # Holders that are cleared each epoch come last, as the others are the likelier cause.
             leaking.sort(key=run.is_cleared_each_epoch)
             bounded = leaking[0].held.fill is not None
             too_late = bounded or (
@@ -163,9 +164,9 @@ class LeakWatch:
         if holders:
             return None
         if self._holders(second, first, growth.rate * batches, batches):
-            self._first = None  # A holder was emptied between the looks, so they prove nothing.
+            self._first = None  # A holder was emptied between the snapshots, so start again.
             return None
-        if not self._matters_unexplained(growth, headroom):
+        if not self._matters_without_holder(growth, headroom):
             return None
         if (freed := self._collect_garbage(run)) > growth.amount / 3:
             return replace(leak, culprit="garbage", cause=messages.collected(self.resource, freed))
@@ -183,7 +184,7 @@ class LeakWatch:
         by_size = grown(first, second, amount, expected / 10)
         if sum(holder.gain for holder in by_size) >= expected / 4:
             return by_size
-        # The size of a graph or a figure is not known well, so their number has to tell.
+        # The sizes of autograd graphs and of figures are rough, so compare their counts instead.
         least = {"nodes": batches / 2} if self.resource in ("host", "free_heap", "device") else {}
         if amount == "host":
             least["figures"] = 1
@@ -192,7 +193,7 @@ class LeakWatch:
         found = {h.path: h for key in least for h in grown(first, second, key, least[key])}
         return list(found.values())
 
-    def _matters_unexplained(self, growth: Growth, headroom: Headroom | None) -> bool:
+    def _matters_without_holder(self, growth: Growth, headroom: Headroom | None) -> bool:
         if self.resource == "shared":  # It is the whole machine's, and prefetching fills it.
             return max(self._patience, batches_left(growth, headroom)) <= 4 * growth.batches
         if self.resource == "free_heap":  # Ragged batches fragment a healthy heap for a while.

@@ -14,7 +14,7 @@ _COPY_INTERVAL = 32
 
 
 class WorkerRunView(RunView, Protocol):
-    """A scene with workers."""
+    """What watching the workers needs to know in addition."""
 
     stage_batch: int
 
@@ -86,8 +86,8 @@ class WorkerWatch:
     def _check_copied(
         self, run: WorkerRunView, pool: WorkerPool, record: _PoolRecord
     ) -> Leak | None:
-        # The reading takes milliseconds. So it waits for enough page faults, and comes ever more
-        # rarely unless they turn out to be copies.
+        # Reading smaps takes milliseconds. So wait for enough page faults, and back off unless
+        # they turn out to be copy-on-write.
         faulted = (faulted_bytes(pool.pids[0]) or 0) * len(pool.pids)
         record.faulted = record.faulted or faulted
         if faulted - record.faulted < self._minimum / 8:
@@ -104,10 +104,11 @@ class WorkerWatch:
         if rises and rises[-1] < self._minimum / 32:
             del readings[:-1]
             return None
-        # A new crew's first reading earns a second only early in the run.
+        # Workers restart each epoch, so follow up on a first reading only early in the run.
         if rises or now < self._patience:
             self._copy_due = now + max(_COPY_INTERVAL, now // 8)
-        # Copying always slows, as fewer pages are left to copy. So it only has to be no jump.
+        # Copying always slows, as fewer pages are left to copy. So require only that it
+        # went on over several readings, and was not one jump.
         if len(rises) < 3 or sum(rises) < self._minimum or max(rises) > 0.8 * sum(rises):
             return None
         batches = now - readings[0][0]

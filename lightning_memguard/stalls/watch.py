@@ -46,7 +46,7 @@ class _Position(NamedTuple):
     """Where the run is. Any change is progress.
 
     Attributes:
-        edge: Its place among the batches.
+        phase: In set-up, at the start or end of a loop, in a batch, or after one.
         counter: A new one at each boundary of a loop.
         batches: Those since that boundary.
     """
@@ -89,7 +89,7 @@ class StallWatch:
         self._thread.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the callback is part of no run."""
+        """Copy and pickle as ``None``: a copied callback is not attached to this run."""
         return type(None), ()
 
     def end_set_up(self) -> None:
