@@ -7,7 +7,6 @@ parts of a DTensor are used by two real ranks in tests/monitor/test_ranks.py.
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_memguard._compat.progress import training_totals
 from lightning_memguard._compat.steps import is_accumulating, logged_step
 from lightning_memguard._compat.tensor_parts import dense_parts
 from tests.monitor.models import Model, loader
@@ -24,17 +23,6 @@ def test_the_step_advances_after_each_batch_that_ends_an_accumulation():
     trainer.fit(Model(), loader(3))
     assert seen == [(0, True), (0, False), (1, False)]
     assert logged_step(trainer) == 2
-
-
-def test_one_live_count_includes_each_batch_by_its_end():
-    seen = []
-
-    def look(trainer, *_):
-        seen.append((totals := training_totals(trainer), totals.processed))
-
-    quiet_trainer(LambdaCallback(on_train_batch_end=look), max_epochs=2).fit(Model(), loader(2))
-    assert [count for _, count in seen] == [1, 2, 3, 4]
-    assert {totals.processed for totals, _ in seen} == {4}
 
 
 def test_an_uncoalesced_sparse_tensor_shows_its_parts():

@@ -1,20 +1,8 @@
 """Reads Lightning's own counts of batches, which takes no hook and works from any thread."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
-
-
-class BatchTotals(Protocol):
-    """A loop's live counts. ``processed`` rises just before ``on_train_batch_end``."""
-
-    processed: int
-
-
-def training_totals(trainer: Trainer) -> BatchTotals:
-    """Those of the training loop."""
-    totals: Any = trainer.fit_loop.epoch_loop.batch_progress.total
-    return cast("BatchTotals", totals)
 
 
 class Batches(NamedTuple):

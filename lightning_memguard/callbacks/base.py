@@ -87,17 +87,6 @@ class GuardCallback(Callback):
         """Current values that ``MemoryMonitor`` logs beside memory, named without the prefix."""
         return {}
 
-    def _rest(self, trainer: Trainer) -> tuple[float, float]:
-        """For how many batches, and until when, ``on_train_batch_end`` has only counting to do.
-
-        A bundle asks after that hook, and leaves it out until then or until any other hook runs.
-        The time is that of ``time.monotonic``.
-        """
-        return 0, 0
-
-    def _count_rest(self, batches: int) -> None:
-        """Count the batches for which the hook was left out."""
-
     def _members(self) -> Iterator["GuardCallback"]:
         """This callback and those that it bundles."""
         yield self

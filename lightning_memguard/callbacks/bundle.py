@@ -1,6 +1,5 @@
 """A callback that passes Lightning's hooks on to other callbacks."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,9 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard._compat.namespaces import Callback
-from lightning_memguard._compat.progress import training_totals
 from lightning_memguard.callbacks.base import BUNDLE_KEY, BUNDLE_VERSION, GuardCallback
-from lightning_memguard.callbacks.rest import Rest, skipped_at_rest
 
 _HOOKS = ["teardown", *(name for name in dir(Callback) if name.startswith("on_"))]
 _EVERY_STEP = [
@@ -29,8 +26,6 @@ class Bundle(GuardCallback):
     _keeps_all_events = True
     # No property, since Lightning reads it before every hook.
     state_key = BUNDLE_KEY
-    _resting: Rest | None = None
-    _may_rest = False
 
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
@@ -53,36 +48,9 @@ class Bundle(GuardCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._resting = None
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
         self._route()
-        # A user's own hook must see every batch, and only Lightning is known to skip a `None`.
-        is_direct = self in trainer.callbacks  # type: ignore[attr-defined]
-        hooked = self, *self._routes["on_train_batch_end"]
-        self._may_rest = is_direct and all(map(_is_stock, hooked))
-
-    @skipped_at_rest
-    @override
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self._wake(ending=1)
-        _forward(self, "on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
-        if self._may_rest:
-            batches = until = math.inf
-            for member in self._routes["on_train_batch_end"]:
-                own_batches, own_until = member._rest(trainer)
-                batches, until = min(batches, own_batches), min(until, own_until)
-            totals = training_totals(trainer)
-            self._resting = Rest(totals, totals.processed, totals.processed + batches, until)
-
-    def _wake(self, *, ending: int = 0) -> None:
-        """End the rest. The members count its batches, less those that are ``ending`` now."""
-        rest, self._resting = self._resting, None
-        if rest is not None and (rested := rest.totals.processed - rest.start - ending) > 0:
-            for member in self._routes["on_train_batch_end"]:
-                member._count_rest(rested)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -139,25 +107,13 @@ def _listens(member: GuardCallback, name: str) -> bool:
     return getattr(member, name) is not None and _overrides(member, GuardCallback, name)
 
 
-def _is_stock(callback: GuardCallback) -> bool:
-    """Whether its ``on_train_batch_end`` is this package's."""
-    name = "on_train_batch_end"
-    owner = next(kind for kind in type(callback).__mro__ if name in vars(kind))
-    return name not in vars(callback) and owner.__module__.startswith(f"{__package__}.")
-
-
-def _forward(bundle: Bundle, name: str, *args: Any, **kwargs: Any) -> None:
-    bundle._wake()
-    for member in bundle._routes[name]:
-        if hook := getattr(member, name):
-            hook(*args, **kwargs)
-        else:
-            bundle._route()
-
-
 def _forwarder(name: str) -> Callable[..., None]:
     def forward(self: Bundle, *args: Any, **kwargs: Any) -> None:
-        _forward(self, name, *args, **kwargs)
+        for member in self._routes[name]:
+            if hook := getattr(member, name):
+                hook(*args, **kwargs)
+            else:
+                self._route()
 
     forward.__name__ = name
     return forward

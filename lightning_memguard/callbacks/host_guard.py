@@ -128,15 +128,6 @@ class HostGuard(GuardCallback):
         limits = [limit.limit_bytes for limit in reading.limits] if reading else []
         return {"host_limit_mib": min(limits, default=self._limit_bytes) / MIB}
 
-    @override
-    def _rest(self, trainer: Trainer) -> tuple[float, float]:
-        return math.inf, self._watch.rests_until if self._watch else math.inf
-
-    @override
-    def _count_rest(self, batches: int) -> None:
-        if self._watch:
-            self._watch.count_rest(batches)
-
     def _close(self) -> None:
         watch, self._watch = self._watch, None
         if watch:

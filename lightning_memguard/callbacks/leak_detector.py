@@ -1,6 +1,5 @@
 """The callback that finds lasting growth and names its holder."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -93,14 +92,6 @@ class LeakDetector(GuardCallback):
         if self._batch > 0:
             self._batch += 1
             self._check(trainer, "train", done=0, ending=True)
-
-    @override
-    def _rest(self, trainer: Trainer) -> tuple[float, float]:
-        return math.inf if self._tracker is None else self._due - self._batch - 1, math.inf
-
-    @override
-    def _count_rest(self, batches: int) -> None:
-        self._batch += batches
 
     def _start_afresh(self) -> None:
         self._tracker: LeakTracker | None = LeakTracker(self._min_growth, self._patience)

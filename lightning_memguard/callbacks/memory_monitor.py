@@ -1,6 +1,5 @@
 """Samples memory for the loggers, the run files and ``history()``."""
 
-import math
 import sys
 import weakref
 from collections.abc import Callable
@@ -160,14 +159,6 @@ class MemoryMonitor(GuardCallback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._recorder.finish(trainer, None)
-
-    @override
-    def _rest(self, trainer: Trainer) -> tuple[float, float]:
-        if not self._footprint.complete:
-            return 0, 0
-        next_step = logged_step(trainer) + (not is_accumulating(trainer))
-        # Each step before the next sample takes one batch at least.
-        return -(next_step + 1) % self._interval, math.inf
 
     @override
     def _on_event(self, trainer: Trainer, event: Event) -> None:

@@ -67,19 +67,8 @@ class HostWatch:
         return type(None), ()
 
     @property
-    def rests_until(self) -> float:
-        """Until when training batches need only be counted."""
-        # Under manual optimization, only counting at each batch shows which ones step.
-        is_manual = not self._trainer.lightning_module.automatic_optimization
-        return 0.0 if self._stops or self._checkpoint_pending or is_manual else self._next_check
-
-    @property
     def _at_optimizer_step(self) -> bool:
         return self._has_stepped and not is_accumulating(self._trainer)
-
-    def count_rest(self, batches: int) -> None:
-        self._batches += batches
-        self._has_stepped = True
 
     def check_soon(self) -> None:
         """Check after the next batch, however recent the last check is."""

@@ -1,12 +1,10 @@
-"""MemGuard leaves the end of most batches out, and its members lose nothing by that."""
+"""A member of MemGuard gets the same hooks as it would alone."""
 
-import functools
 import time
 
 import pytest
 from lightning.pytorch import Callback
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
-from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, MemoryMonitor
@@ -37,12 +35,6 @@ def fit(*callbacks, model=None, **options):
     return trainer
 
 
-def test_lightning_calls_the_hook_for_few_batches():
-    profiler = SimpleProfiler()
-    fit(MemGuard(leaks=False), profiler=profiler)
-    assert 2 < len(profiler.recorded_durations["[Callback]MemGuard.on_train_batch_end"]) < 10
-
-
 class Ticks(BoringModel):
     def __init__(self, machine, fills_at=None):
         super().__init__()
@@ -58,29 +50,29 @@ class Ticks(BoringModel):
     "options",
     [{}, {"accumulate_grad_batches": 3, "log_every_n_steps": 7}, {"val_check_interval": 41}],
 )
-def test_the_members_look_when_they_would_alone(options, machine, monkeypatch):
-    looks = []
+def test_the_members_check_when_they_would_alone(options, machine, monkeypatch):
+    checks = []
 
-    def check(hunt, scene, *_):
-        looks.append(("leaks", scene.batch, scene.stage_batch, scene.step))
-        hunt.gap = 23
+    def check(tracker, run, *_):
+        checks.append(("leaks", run.batch, run.stage_batch, run.step))
+        tracker.gap = 23
         return []
 
     def add(trend, batch, reading, add=PressureTrend.add):
-        looks.append(("host", batch))
+        checks.append(("host", batch))
         add(trend, batch, reading)
 
     monkeypatch.setattr(LeakTracker, "check", check)
     monkeypatch.setattr(PressureTrend, "add", add)
 
     def run(guard, *others):
-        looks.clear()
+        checks.clear()
         machine["now"] = 1000.0
         fit(guard, *others, model=Ticks(machine), max_epochs=2, **options)
-        return guard.history()[["step", "stage"]].values.tolist(), looks.copy()
+        return guard.history()[["step", "stage"]].values.tolist(), checks.copy()
 
     alone = run(MemoryMonitor(), LeakDetector(), HostGuard())
-    assert {look[0] for look in alone[1]} == {"leaks", "host"}
+    assert {each[0] for each in alone[1]} == {"leaks", "host"}
     assert run(MemGuard()) == alone
 
 
@@ -95,7 +87,6 @@ def test_pressure_in_mid_window_waits_for_the_optimizer_step(machine):
 class Counts:
     seen = 0
 
-    @functools.wraps(MemGuard.on_train_batch_end)
     def on_train_batch_end(self, *args):
         super().on_train_batch_end(*args)
         self.seen += 1
