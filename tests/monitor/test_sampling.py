@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_memguard import MemoryMonitor
+from lightning_memguard import MemoryMonitor, load_run
 from lightning_memguard.probes import cgroup, process
 from lightning_memguard.units import MIB
 from tests.monitor.models import Model, Reporter, Steps, loader
@@ -101,6 +101,20 @@ def test_gauges_join_the_row_and_win_over_the_probes():
     quiet_trainer(monitor, Limited(), log_every_n_steps=1).fit(Model(), loader(3))
     assert list(monitor.history().micro_batch_rows) == [8, 8, 4, 4]
     assert set(monitor.history().host_limit_mib) == {123.0}
+
+
+def test_offloading_and_skips_reach_the_history_the_logger_and_the_run_files(tmp_path):
+    class Offloading(Reporter):
+        def _gauges(self):
+            return {"offloaded_mib": 1.5 * (self.rows < 8), "skipped_batches_count": 8 - self.rows}
+
+    monitor, logger = MemoryMonitor(), CSVLogger(tmp_path)
+    quiet_trainer(monitor, Offloading(), logger=logger, log_every_n_steps=1).fit(Model(), loader(3))
+    logged = pd.read_csv(f"{logger.log_dir}/metrics.csv").dropna(subset="memory/host_rss_mib")
+    logged = logged.ffill().rename(columns=lambda key: key.removeprefix("memory/"))
+    for table in (monitor.history(), logged, load_run(monitor._folder).samples):
+        assert list(table.offloaded_mib) == [0, 0, 1.5, 1.5]
+        assert list(table.skipped_batches_count) == [0, 0, 4, 4]
 
 
 def test_a_failing_probe_is_reported_once_and_spares_the_others(monkeypatch):
