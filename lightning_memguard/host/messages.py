@@ -18,7 +18,15 @@ _WHEN_FULL = (
 _LIMITS = {
     "machine": "the machine's {}",
     "cgroup": "the job's {} cgroup limit",
+    "memory.high": "the job's {} cgroup limit (memory.high)",
     "option": "the {} limit",
+}
+_KILLS = " At the limit the kernel kills the job."
+_AT_THE_LIMIT = {
+    "machine": _KILLS,
+    "cgroup": _KILLS,
+    "memory.high": " Above the limit the kernel throttles the job, which can look like a hang.",
+    "option": "",
 }
 # By number, since Windows has neither name.
 _SIGKILL = 9
@@ -47,7 +55,7 @@ def describe_pressure(pressure: Pressure, reading: HostReading, queued_bytes: in
             f", and grows by {format_bytes(pressure.growth_bytes)} a batch: "
             f"the limit is about {max(left, 1):.0f} away"
         )
-    text += "." if limit.source == "option" else ". At the limit the kernel kills the job."
+    text += f".{_AT_THE_LIMIT[limit.source]}"
     queued = f" Prefetched batches take up to {format_bytes(queued_bytes)}." if queued_bytes else ""
     return f"{text}\n  {_holders(reading)}.{queued}"
 

@@ -15,28 +15,47 @@ class JobMemory:
     """The cgroup with the smallest limit, among this process's own and its ancestors.
 
     Attributes:
-        limit_bytes: The use at which the kernel kills a process.
-        used_bytes: That cgroup's working set: its use without the inactive file cache.
+        limit_bytes: The use at which the kernel kills a process, or throttles them all.
+        used_bytes: That cgroup's use, without the caches that the kernel drops to stay under it.
         oom_kills: How many processes the kernel has killed for memory, if it tells.
+        throttles: Whether the limit is ``memory.high``, which slows the job and kills nothing.
     """
 
     limit_bytes: int
     used_bytes: int
     oom_kills: int | None
+    throttles: bool = False
 
 
 @dataclass(frozen=True)
 class _Names:
-    limit: str
+    """The files of one version of cgroups, and the fields of its ``memory.stat``."""
+
+    limits: tuple[str, ...]
     usage: str
-    inactive_file: str
     events: str
+    droppable: tuple[str, ...]
+    active_file: str
+    unwritten: tuple[str, ...]
 
 
+_HIGH = "memory.high"
 _V1 = _Names(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "memory.oom_control"
+    limits=("memory.limit_in_bytes",),
+    usage="memory.usage_in_bytes",
+    events="memory.oom_control",
+    droppable=("total_inactive_file",),
+    active_file="total_active_file",
+    unwritten=("total_dirty", "total_writeback"),
 )
-_V2 = _Names("memory.max", "memory.current", "inactive_file", "memory.events")
+_V2 = _Names(
+    limits=("memory.max", _HIGH),
+    usage="memory.current",
+    events="memory.events",
+    droppable=("inactive_file", "slab_reclaimable"),
+    active_file="active_file",
+    unwritten=("file_dirty", "file_writeback"),
+)
 
 
 def job_memory(root: Path = Path("/")) -> JobMemory | None:
@@ -46,26 +65,39 @@ def job_memory(root: Path = Path("/")) -> JobMemory | None:
         root: The folder that holds ``proc`` and ``sys``.
     """
     names, levels = _locate(root)
-    limits = {level: _number(_read(level, names.limit)) for level in levels}
+    limits = {
+        (level, name): _number(_read(level, name)) for level in levels for name in names.limits
+    }
     if names is _V1 and levels:
         # A container cannot see its ancestors, but version 1 tells the tightest of their limits.
         inherited = _field(_read(levels[0], "memory.stat"), "hierarchical_memory_limit")
         if inherited is not None and inherited not in limits.values():
-            limits[levels[0]] = inherited
-    set_limits = {
-        level: limit for level, limit in limits.items() if limit and limit < _UNLIMITED_BYTES
-    }
+            limits[levels[0], names.limits[0]] = inherited
+    set_limits = {key: limit for key, limit in limits.items() if limit and limit < _UNLIMITED_BYTES}
     if not set_limits:
         return None
     # Of equal limits the outermost is reached first, and `min` keeps the first that it meets.
-    level = min(set_limits, key=set_limits.__getitem__)
+    level, name = min(set_limits, key=set_limits.__getitem__)
     usage = _number(_read(level, names.usage))
     if usage is None:
         return None
-    inactive = _field(_read(level, "memory.stat"), names.inactive_file) or 0
+    used = max(usage - _reclaimable_bytes(_read(level, "memory.stat"), names), 0)
     # Version 1 counts a kill only in the victim's own cgroup; version 2 in its ancestors too.
     kills = _field(_read(levels[-1] if names is _V1 else level, names.events), "oom_kill")
-    return JobMemory(set_limits[level], max(usage - inactive, 0), kills)
+    return JobMemory(set_limits[level, name], used, kills, throttles=name == _HIGH)
+
+
+def _reclaimable_bytes(stat: str, names: _Names) -> int:
+    """The caches that the kernel drops before it kills.
+
+    A dataset that is read for a second epoch fills the limit with *active* file cache, which goes
+    like the inactive kind unless it waits to be written. Shared memory is in neither.
+    """
+
+    def total(*fields: str) -> int:
+        return sum(_field(stat, field) or 0 for field in fields)
+
+    return total(*names.droppable) + max(total(names.active_file) - total(*names.unwritten), 0)
 
 
 @functools.cache

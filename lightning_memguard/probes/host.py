@@ -7,12 +7,14 @@ from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.process import SharedMemory, machine_memory, rss_bytes, shared_memory
 from lightning_memguard.probes.workers import resident_bytes, worker_memory, worker_pids
 
+Source = Literal["machine", "cgroup", "memory.high", "option"]
+
 
 @dataclass(frozen=True)
 class HostLimit:
     """One limit, and the use that counts against it."""
 
-    source: Literal["machine", "cgroup", "option"]
+    source: Source
     used_bytes: int
     limit_bytes: int
 
@@ -54,7 +56,8 @@ class HostProbe:
         used = machine.total_bytes - machine.available_bytes
         limits = [HostLimit("machine", used, machine.total_bytes)]
         if job is not None:
-            limits.append(HostLimit("cgroup", job.used_bytes, job.limit_bytes))
+            source: Source = "memory.high" if job.throttles else "cgroup"
+            limits.append(HostLimit(source, job.used_bytes, job.limit_bytes))
         if self._limit_bytes:
             limits.append(HostLimit("option", process + (workers or 0), self._limit_bytes))
         kills = job.oom_kills if job else None

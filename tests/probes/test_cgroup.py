@@ -1,9 +1,16 @@
 """Folders laid out as the kernel shows cgroups to a job."""
 
 import pytest
+from torch.utils.data import DataLoader
 
+from lightning_memguard import HostGuard
+from lightning_memguard.probes import host
 from lightning_memguard.probes.cgroup import JobMemory, job_memory
+from lightning_memguard.probes.process import MachineMemory
 from lightning_memguard.units import GIB
+from tests.host.data import Rows
+from tests.host.tools import Model
+from tests.support.trainers import quiet_trainer
 
 NO_LIMIT_V1 = 9223372036854771712
 OTHER_MOUNTS = (
@@ -34,9 +41,15 @@ def v2(limit="max", usage=GIB, inactive=0, kills=0):
     return {
         "memory.max": limit,
         "memory.current": usage,
-        "memory.stat": f"anon 5\ninactive_anon 7\ninactive_file {inactive}\nactive_file 9",
+        "memory.stat": f"anon 5\ninactive_anon 7\ninactive_file {inactive}",
         "memory.events": f"low 0\nhigh 0\nmax 4\noom 9\noom_kill {kills}\noom_group_kill 8",
     }
+
+
+def with_stat(files, **gib):
+    """A cgroup's files, with more fields in its memory.stat."""
+    fields = "".join(f"\n{name} {size * GIB}" for name, size in gib.items())
+    return files | {"memory.stat": files["memory.stat"] + fields}
 
 
 def lay_out(root, membership, mounts, cgroups):
@@ -112,6 +125,46 @@ CASES = {
         *("0::/\n", mount_v2(), {"": v2(8 * GIB, GIB, 2 * GIB)}),
         JobMemory(8 * GIB, 0, 0),
     ),
+    "a dataset in the active file cache on v2, with its directory entries": (
+        "0::/\n",
+        mount_v2(),
+        {"": with_stat(v2(64 * GIB, 63 * GIB, 3 * GIB), active_file=52, slab_reclaimable=2)},
+        JobMemory(64 * GIB, 6 * GIB, 0),
+    ),
+    "active file cache on v1, of which some waits to be written": (
+        "4:memory:/\n",
+        mount_v1(),
+        {
+            "memory": with_stat(
+                v1(64 * GIB, 63 * GIB, 3 * GIB),
+                active_file=1,
+                total_active_file=54,
+                total_dirty=3,
+                total_writeback=1,
+            )
+        },
+        JobMemory(64 * GIB, 10 * GIB, 0),
+    ),
+    "a checkpoint that is being written": (
+        "0::/\n",
+        mount_v2(),
+        {"": with_stat(v2(8 * GIB, 8 * GIB, 5 * GIB), active_file=1, file_dirty=4)},
+        JobMemory(8 * GIB, 3 * GIB, 0),
+    ),
+    "shared memory, which counts as file but cannot be dropped": (
+        *("0::/\n", mount_v2(), {"": with_stat(v2(8 * GIB, 7 * GIB), file=6, shmem=6)}),
+        JobMemory(8 * GIB, 7 * GIB, 0),
+    ),
+    "memory.high of an ancestor, below memory.max": (
+        "0::/user/job\n",
+        mount_v2(),
+        {"user": v2(usage=3 * GIB) | {"memory.high": 4 * GIB}, "user/job": v2(8 * GIB)},
+        JobMemory(4 * GIB, 3 * GIB, 0, throttles=True),
+    ),
+    "memory.high equal to memory.max": (
+        *("0::/\n", mount_v2(), {"": v2(8 * GIB) | {"memory.high": 8 * GIB}}),
+        JobMemory(8 * GIB, GIB, 0),
+    ),
     "no limit on v2": ("0::/user.slice\n", mount_v2(), {"user.slice": v2()}, None),
     "no limit on v1": ("4:memory:/\n", mount_v1(), {"memory": v1()}, None),
     "no mount": ("0::/\n", "", {}, None),
@@ -132,3 +185,22 @@ def test_a_limit_that_is_set_in_mid_run_is_seen(tmp_path):
     assert job_memory(lay_out(tmp_path, "0::/\n", mount_v2(), {"": v2()})) is None
     lay_out(tmp_path, "0::/\n", mount_v2(), {"": v2(4 * GIB, 2 * GIB)})
     assert job_memory(tmp_path) == JobMemory(4 * GIB, 2 * GIB, 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (with_stat(v2(64 * GIB, 63 * GIB, 3 * GIB), active_file=54), None),
+        (with_stat(v2(64 * GIB, 63 * GIB), active_file=2), "kills the job"),
+        (v2(usage=63 * GIB) | {"memory.high": 64 * GIB}, "throttles the job"),
+    ],
+)
+def test_a_job_is_stopped_for_its_own_memory_and_not_for_cache(files, words, tmp_path, monkeypatch):
+    root = lay_out(tmp_path / "root", "0::/\n", mount_v2(), {"": files})
+    monkeypatch.setattr(host, "job_memory", lambda: job_memory(root))
+    monkeypatch.setattr(host, "machine_memory", lambda: MachineMemory(512 * GIB, 400 * GIB))
+    guard = HostGuard(stop=True)
+    trainer = quiet_trainer(guard)
+    trainer.fit(Model(), DataLoader(Rows(8)))
+    assert trainer.global_step == (1 if words else 8)
+    assert [words in event.message for event in guard.events] == ([True] if words else [])
