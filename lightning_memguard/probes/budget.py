@@ -6,9 +6,14 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_LONGEST_WAIT_S = 30.0
+
 
 class Budgeted(Generic[T]):
     """Calls a slow function while its budget lasts, and otherwise repeats its last result.
+
+    One slow call, such as NVML's first, holds the next back for 30 seconds at most. That bound
+    doubles for as long as every call is slow, so the share holds in the long run.
 
     Args:
         read: The slow function. The first call always reaches it.
@@ -25,6 +30,7 @@ class Budgeted(Generic[T]):
         self._burst_s = burst_s
         self._min_age_s = min_age_s
         self._credit_s = burst_s
+        self._longest_wait_s = _LONGEST_WAIT_S
         self._last: tuple[float, T] | None = None
 
     def __call__(self, *, fresh: bool = False) -> T:
@@ -39,6 +45,9 @@ class Budgeted(Generic[T]):
         # CPU time, so that being descheduled once does not stop the readings for minutes.
         started = time.thread_time()
         value = self._read()
-        self._credit_s = credit_s - (time.thread_time() - started)
+        cost_s = time.thread_time() - started
+        self._credit_s = max(credit_s - cost_s, -self._longest_wait_s * self._share)
+        is_slow = cost_s > _LONGEST_WAIT_S * self._share
+        self._longest_wait_s = 2 * self._longest_wait_s if is_slow else _LONGEST_WAIT_S
         self._last = (now, value)
         return value

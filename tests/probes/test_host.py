@@ -95,11 +95,11 @@ def test_pages_shared_with_the_parent_count_in_part_and_are_not_private():
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, reads=0)
+    clock = SimpleNamespace(now=0.0, reads=0, cost=0.1)
     clock.monotonic = clock.thread_time = lambda: clock.now
 
     def read():
-        clock.now += 0.1
+        clock.now += clock.cost
         clock.reads += 1
         return clock.reads
 
@@ -114,6 +114,22 @@ def test_a_slow_reading_keeps_to_its_share_of_the_time(clock):
         assert reading() == clock.reads
         clock.now += 0.5
     assert clock.reads == pytest.approx(102, abs=2)
+
+
+def test_one_slow_call_holds_the_next_back_for_half_a_minute(clock):
+    reading = budget.Budgeted(clock.read, share=0.0002, burst_s=0.02)
+    clock.cost = 0.5
+    assert [reading(), reading()] == [1, 1]
+    clock.now += 31
+    assert reading() == 2
+
+
+def test_calls_that_are_always_slow_come_back_to_their_share(clock):
+    reading = budget.Budgeted(clock.read, share=0.0002, burst_s=0.02)
+    while clock.now < 500_000:
+        reading()
+        clock.now += 10
+    assert clock.reads * clock.cost / clock.now == pytest.approx(0.0002, rel=0.2)
 
 
 def test_a_pause_saves_up_no_more_than_the_burst(clock):
