@@ -26,15 +26,7 @@ class BatchCounter:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        fit = trainer.fit_loop.epoch_loop
-        loops: tuple[Any, ...] = (
-            fit,
-            fit.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-            trainer.predict_loop,
-        )
-        self._before = {loop: _totals(loop) for loop in loops}
+        self._before = {loop: _totals(loop) for loop in _loops(trainer)}
 
     def training(self) -> Batches:
         """The batches of the training loop."""
@@ -52,6 +44,16 @@ class BatchCounter:
         return Batches(
             begun - begun_before, ended - ended_before, loop.batch_progress.current.ready
         )
+
+
+def batch_totals(trainer: Trainer) -> tuple[tuple[int, int], ...]:
+    """The batches that each loop has begun and ended. They move also when no callback is called."""
+    return tuple(map(_totals, _loops(trainer)))
+
+
+def _loops(trainer: Trainer) -> tuple[Any, ...]:
+    fit = trainer.fit_loop.epoch_loop
+    return fit, fit.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
 
 
 def _totals(loop: Any) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import frames, store
 from lightning_memguard._compat.frames import Stack
-from lightning_memguard._compat.progress import BatchCounter, Batches
+from lightning_memguard._compat.progress import BatchCounter, Batches, batch_totals
 from lightning_memguard.events import EventKind
 from lightning_memguard.probes.process import shared_memory
 from lightning_memguard.probes.worker_stacks import WorkerStacks
@@ -47,11 +47,14 @@ class _Position(NamedTuple):
 
     Attributes:
         phase: In set-up, at the start or end of a loop, in a batch, or after one.
+        totals: The counts of all loops. A tuner runs its loops without the callbacks, so that
+            only these show its progress.
         counter: A new one at each boundary of a loop.
         batches: Those since that boundary.
     """
 
     phase: Phase
+    totals: tuple[tuple[int, int], ...]
     counter: BatchCounter | None = None
     batches: Batches = Batches()
 
@@ -116,13 +119,13 @@ class StallWatch:
 
     @property
     def _position(self) -> _Position:
-        counter = self._since_boundary
+        counter, totals = self._since_boundary, batch_totals(self._trainer)
         if counter is None:
-            return _Position("boundary" if self._is_set_up else "set-up")
+            return _Position("boundary" if self._is_set_up else "set-up", totals)
         batches = counter.running()
         if batches.begun > batches.ended:
-            return _Position("in", counter, batches)
-        return _Position("after" if batches.begun > 0 else "boundary", counter, batches)
+            return _Position("in", totals, counter, batches)
+        return _Position("after" if batches.begun > 0 else "boundary", totals, counter, batches)
 
     @property
     def _training_batches(self) -> int:

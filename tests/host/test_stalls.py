@@ -1,4 +1,5 @@
 import copy
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from lightning_memguard import StallWatchdog
@@ -374,6 +376,37 @@ def test_every_batch_is_progress_after_a_tuner_has_wound_the_counts_back():
     quiet_trainer(watchdog, finder).fit(model, DataLoader(Rows()))
     assert len(set(marks)) == len(marks) >= 2
     assert {mark.phase for mark in marks} == {"in"}
+
+
+TUNERS = {
+    "lr_find": lambda trainer, model: Tuner(trainer).lr_find(model, num_training=5),
+    **{
+        f"scale_batch_size in {method}": lambda trainer, model, method=method: Tuner(
+            trainer
+        ).scale_batch_size(model, method=method, init_val=1, max_trials=1)
+        for method in ("fit", "validate", "test", "predict")
+    },
+}
+
+
+class Tunable(Validated):
+    lr, batch_size = 0.1, 1
+
+    def train_dataloader(self):
+        return DataLoader(Rows(), batch_size=self.batch_size)
+
+    val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+
+
+@pytest.mark.parametrize("tuner", TUNERS)
+def test_every_batch_of_a_tuner_is_progress(tuner):
+    """A tuner takes the callbacks off the Trainer while it runs its loops."""
+    watchdog, positions = StallWatchdog(), []
+    model = Tunable(lambda _: positions.append(watchdog._watch._position))
+    TUNERS[tuner](quiet_trainer(watchdog), model)
+    assert len(positions) >= 3
+    assert all(before != after for before, after in itertools.pairwise(positions))
+    assert watchdog._watch is None
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):
