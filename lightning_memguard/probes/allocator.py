@@ -1,9 +1,13 @@
 """Reads torch's device allocators. Nothing here synchronises a device or resets a peak."""
 
+import os
 from dataclasses import dataclass
 from types import ModuleType
 
 import torch
+
+# torch's default for how far MPS may go beyond the size that Metal recommends.
+_MPS_HIGH_WATERMARK_RATIO = 1.7
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,8 @@ class DeviceMemory:
         peak_bytes: The most that was allocated since anyone last reset the peak.
         inactive_split_bytes: Free, but inside blocks that are partly in use.
         retries: How often the cache was flushed because an allocation failed.
-        limit_bytes: The device's memory, times the per-process fraction if one is set.
+        limit_bytes: The device's memory, times the per-process fraction if one is set. On MPS,
+            the high watermark at which torch raises.
     """
 
     allocated_bytes: int
@@ -35,9 +40,15 @@ def device_memory(device: torch.device) -> DeviceMemory | None:
         return DeviceMemory(
             torch.mps.current_allocated_memory(),
             torch.mps.driver_allocated_memory(),
-            limit_bytes=torch.mps.recommended_max_memory(),
+            limit_bytes=_mps_limit_bytes(),
         )
     return None
+
+
+def pinned_bytes() -> int:
+    """The host memory that torch has pinned for CUDA. Always 0 on torch 2.6, which cannot tell."""
+    read_stats = getattr(torch.cuda, "host_memory_stats", dict)
+    return int(read_stats().get("allocated_bytes.current", 0))
 
 
 def device_uuid(device: torch.device) -> str | None:
@@ -45,6 +56,15 @@ def device_uuid(device: torch.device) -> str | None:
     if device.type != "cuda" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return None
     return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _mps_limit_bytes() -> int | None:
+    try:
+        ratio = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", _MPS_HIGH_WATERMARK_RATIO))
+    except ValueError:
+        return None
+    # A ratio of 0 switches the limit off.
+    return int(torch.mps.recommended_max_memory() * ratio) or None
 
 
 def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemory | None:
@@ -57,7 +77,8 @@ def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemor
         return None
     # XPU has this only in recent versions of torch.
     read_fraction = getattr(backend, "get_per_process_memory_fraction", None)
-    fraction = read_fraction(device) if read_fraction else 1.0
+    # With no fraction set, cudaMallocAsync answers with 2**64 bytes over the device's memory.
+    fraction = min(read_fraction(device), 1.0) if read_fraction else 1.0
     return DeviceMemory(
         allocated_bytes=stats["allocated_bytes"]["all"]["current"],
         reserved_bytes=stats["reserved_bytes"]["all"]["current"],

@@ -34,8 +34,19 @@ def columns():
     }
 
 
+class Elementwise(torch.nn.Module):
+    """16 MiB of weights and no matrix product, whose cuBLAS workspaces would count as allocated."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2048, 2048))
+
+    def forward(self, batch):
+        return batch * self.weight[: len(batch)]
+
+
 def fit(*callbacks, **options):
-    model = Model(torch.nn.Linear(2048, 2048, bias=False))  # 16 MiB
+    model = Model(Elementwise())
     trainer = quiet_trainer(*callbacks, accelerator="cuda", devices=1, **options)
     trainer.fit(model, loader(3, width=2048))
 
@@ -103,7 +114,7 @@ def test_a_second_process_on_the_card_counts_as_others(board):
 
 
 def test_the_footprint_on_the_device():
-    fit()  # cuBLAS allocates its workspaces on first use.
+    fit()  # Lightning frees the cuBLAS workspaces of earlier tests, which would lower the baseline.
     gc.collect()
     monitor = MemoryMonitor()
     fit(monitor)

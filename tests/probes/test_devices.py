@@ -119,12 +119,23 @@ def test_xpu_and_mps_give_what_they_have(monkeypatch):
     assert device_memory(torch.device("xpu", 0)) == expected
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: MIB)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2 * MIB)
-    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 9 * MIB, raising=False)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10 * MIB, raising=False)
+    monkeypatch.delenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", raising=False)
     assert device_columns(torch.device("mps")) == {
         "device_allocated_mib": 1,
         "device_reserved_mib": 2,
-        "device_limit_mib": 9,
+        "device_limit_mib": 17,
     }
+    for ratio, limit in [("0.5", 5 * MIB), ("0.0", None), ("none", None)]:
+        monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", ratio)
+        assert device_memory(torch.device("mps")).limit_bytes == limit
+
+
+def test_the_async_allocator_without_a_fraction_is_limited_by_the_device(monkeypatch):
+    fake_backend(monkeypatch, torch.cuda, STATS)
+    unlimited = (2**64 - 1) / (8000 * MIB)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: unlimited)
+    assert device_memory(CUDA).limit_bytes == 8000 * MIB
 
 
 def test_an_old_xpu_backend_knows_no_fraction(monkeypatch):
