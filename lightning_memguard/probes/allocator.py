@@ -47,8 +47,11 @@ def device_memory(device: torch.device) -> DeviceMemory | None:
 
 def pinned_bytes() -> int:
     """The host memory that torch has pinned for CUDA. Always 0 on torch 2.6, which cannot tell."""
-    read_stats = getattr(torch.cuda, "host_memory_stats", dict)
-    return int(read_stats().get("allocated_bytes.current", 0))
+    try:
+        stats = torch.cuda.host_memory_stats()
+    except AttributeError:
+        return 0
+    return int(stats.get("allocated_bytes.current", 0))
 
 
 def device_uuid(device: torch.device) -> str | None:
