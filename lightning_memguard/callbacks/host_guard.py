@@ -23,7 +23,7 @@ class HostGuard(GuardCallback):
 
     Args:
         limit: What this process and its DataLoader workers may use, in bytes or as ``"16GiB"``.
-            The limits of the machine and the job's cgroup apply in any case.
+            The limits of the machine, the job's cgroup and ``ulimit`` apply in any case.
         stop: Whether to end the fit cleanly after the checkpoint. With several ranks this adds one
             small collective to each batch, so every rank must have it.
         reduce_workers: Whether to halve ``num_workers`` and ``prefetch_factor`` from the next epoch
@@ -122,11 +122,13 @@ class HostGuard(GuardCallback):
 
     @override
     def _gauges(self) -> Mapping[str, float]:
-        if self._limit_bytes is None:
-            return {}
+        """The ``limit`` option, unless the system has a lower one, which the monitor reads."""
         reading = self._watch.last if self._watch else None
-        limits = [limit.limit_bytes for limit in reading.limits] if reading else []
-        return {"host_limit_mib": min(limits, default=self._limit_bytes) / MIB}
+        limits = reading.limits if reading else ()
+        own = self._limit_bytes
+        if own is None or any(limit.limit_bytes < own for limit in limits):
+            return {}
+        return {"host_limit_mib": own / MIB}
 
     def _close(self) -> None:
         watch, self._watch = self._watch, None

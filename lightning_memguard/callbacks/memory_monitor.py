@@ -15,6 +15,7 @@ from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.probes.footprint import Footprint
+from lightning_memguard.probes.sampler import high_water_marks
 from lightning_memguard.reporting.history import History
 from lightning_memguard.reporting.recorder import Recorder
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _MEASURE = "measure the footprint"
 _FIRST_STEP_HOOKS = ("on_before_backward", "on_after_backward")
+# A high-water mark that rises this much after the last sample gets one more.
+_LATE_RISE = 1.05
 
 
 class MemoryMonitor(GuardCallback):
@@ -54,6 +57,7 @@ class MemoryMonitor(GuardCallback):
         self._footprint = Footprint(torch.device("cpu"), complete=True)
         self._has_fitted = False
         self._interval = sys.maxsize
+        self._last_row: dict[str, Any] = {}
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each, oldest first.
@@ -72,6 +76,7 @@ class MemoryMonitor(GuardCallback):
         for hook in _FIRST_STEP_HOOKS:
             vars(self).pop(hook, None)
         self._follow(trainer)
+        self._last_row = {}
         self._history.keep_rank(trainer.global_rank)
         run_files = self._run_files and not trainer.fast_dev_run  # type: ignore[attr-defined]
         self._recorder.start(trainer, run_files=run_files)
@@ -158,7 +163,10 @@ class MemoryMonitor(GuardCallback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._recorder.finish(trainer, None)
+        try:
+            self._sample_late_peak(trainer)
+        finally:
+            self._recorder.finish(trainer, None)
 
     @override
     def _on_event(self, trainer: Trainer, event: Event) -> None:
@@ -170,8 +178,13 @@ class MemoryMonitor(GuardCallback):
         return {**super()._results(), "_history": self._history, "_folder": self._folder}
 
     def _peaks(self) -> dict[str, float]:
-        """The maximum of each column."""
-        return self._history.peaks()
+        """The maximum of each column. In a single process, that of RSS is the kernel's mark."""
+        peaks = self._history.peaks()
+        trainer = self._trainer and self._trainer()
+        # Ranks are compared by RSS, where the spike of rank 0's checkpoints is no imbalance.
+        if "host_peak_mib" in peaks and trainer and trainer.world_size == 1:
+            peaks["host_rss_mib"] = peaks["host_peak_mib"]
+        return peaks
 
     def _follow(self, trainer: Trainer) -> None:
         """Each Trainer is a run of its own, with its own files."""
@@ -194,6 +207,16 @@ class MemoryMonitor(GuardCallback):
     ) -> None:
         gauges = [guard._gauges for guard in guards_of(trainer)]
         footprint = self._footprint.take()
-        self._history.add(
-            self._recorder.sample(trainer, step, gauges, footprint, log=log, in_full=in_full)
+        self._last_row = self._recorder.sample(
+            trainer, step, gauges, footprint, log=log, in_full=in_full
         )
+        self._history.add(self._last_row)
+
+    def _sample_late_peak(self, trainer: Trainer) -> None:
+        """Record a peak that came after the last sample, as when the last checkpoint was saved."""
+        last, device = self._last_row, trainer.strategy.root_device
+        if not last or not self._recorder.running:
+            return
+        marks = self._recorder.attempt(trainer, "read the peaks", high_water_marks, device) or {}
+        if any(mark > _LATE_RISE * last.get(name, mark) for name, mark in marks.items()):
+            self._sample(trainer, last["step"], log=False)

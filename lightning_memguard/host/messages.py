@@ -20,6 +20,7 @@ _LIMITS = {
     "cgroup": "the job's {} cgroup limit",
     "memory.high": "the job's {} cgroup limit (memory.high)",
     "option": "the {} limit",
+    "ulimit": "the process's {} ulimit",
 }
 _KILLS = " At the limit the kernel kills the job."
 _AT_THE_LIMIT = {
@@ -27,6 +28,7 @@ _AT_THE_LIMIT = {
     "cgroup": _KILLS,
     "memory.high": " Above the limit the kernel throttles the job, which can look like a hang.",
     "option": "",
+    "ulimit": " At the limit an allocation fails.",
 }
 # By number, since Windows has neither name.
 _SIGKILL = 9

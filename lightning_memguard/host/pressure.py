@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from lightning_memguard.probes.host import HostLimit, HostReading
-from lightning_memguard.units import GIB
+from lightning_memguard.units import GIB, MIB
 
 THRESHOLD = 0.9
 LONGEST_PAUSE_S = 2.0
@@ -15,6 +15,10 @@ _SHORTEST_PAUSE_S = 0.01
 _FASTEST_GROWTH_BYTES_PER_S = 8 * GIB
 # A run's first steps allocate gradients and optimizer state: two rises are no trend.
 _RISES = 3
+# A run may live just under a ulimit, with recovery to catch what fails. So only growth counts
+# there, beyond what the interpreter's own heap shows, and being near is no reason to check often.
+_LEAST_ULIMIT_GROWTH_BYTES = MIB
+_ULIMIT_PAUSE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,7 @@ class PressureTrend:
             rates = self._rates(limit)
             if not rates or _batches_left(limit, rates[-1]) <= 4 * horizon:
                 return 0.0
-        room = min(THRESHOLD * each.limit_bytes - each.used_bytes for each in limits)
-        return min(max(room / _FASTEST_GROWTH_BYTES_PER_S, _SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+        return min(LONGEST_PAUSE_S, *map(_safe_pause_s, limits))
 
     def _rates(self, limit: HostLimit) -> list[float]:
         series = [
@@ -71,12 +74,21 @@ class PressureTrend:
 def loading_is_large(reading: HostReading, pressure: Pressure, queued_bytes: int) -> bool:
     """Whether the workers and their waiting batches hold enough for fewer of them to help."""
     loading = (reading.workers_bytes or 0) + queued_bytes
-    # The second test spares a small job on a machine that others have filled.
+    # The last test spares a small job on a machine that others have filled.
     return (
-        loading >= 0.2 * (reading.process_bytes + loading)
+        not pressure.limit.is_per_process
+        and loading >= 0.2 * (reading.process_bytes + loading)
         and loading >= 0.02 * pressure.limit.limit_bytes
     )
 
 
 def _batches_left(limit: HostLimit, rate: float) -> float:
-    return (limit.limit_bytes - limit.used_bytes) / rate if rate > 0 else math.inf
+    least = _LEAST_ULIMIT_GROWTH_BYTES if limit.is_per_process else 0
+    return (limit.limit_bytes - limit.used_bytes) / rate if rate > least else math.inf
+
+
+def _safe_pause_s(limit: HostLimit) -> float:
+    """How long the fastest growth would take to reach the threshold."""
+    headroom = THRESHOLD * limit.limit_bytes - limit.used_bytes
+    shortest_s = _ULIMIT_PAUSE_S if limit.is_per_process else _SHORTEST_PAUSE_S
+    return max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest_s)

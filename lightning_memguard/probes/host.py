@@ -5,9 +5,10 @@ from typing import Literal
 
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.process import SharedMemory, machine_memory, rss_bytes, shared_memory
+from lightning_memguard.probes.ulimit import enforced_ulimits
 from lightning_memguard.probes.workers import resident_bytes, worker_memory, worker_pids
 
-Source = Literal["machine", "cgroup", "memory.high", "option"]
+Source = Literal["machine", "cgroup", "memory.high", "option", "ulimit"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class HostLimit:
     def fraction(self) -> float:
         return self.used_bytes / self.limit_bytes
 
+    @property
+    def is_per_process(self) -> bool:
+        """Whether it binds each process alone, and makes an allocation raise an error."""
+        return self.source == "ulimit"
+
 
 @dataclass(frozen=True)
 class HostReading:
@@ -35,11 +41,13 @@ class HostReading:
 
     @property
     def fullest(self) -> HostLimit:
-        return max(self.limits, key=lambda limit: limit.fraction)
+        """Of the limits that this process shares with its workers."""
+        shared = (limit for limit in self.limits if not limit.is_per_process)
+        return max(shared, key=lambda limit: limit.fraction)
 
 
 class HostProbe:
-    """Reads the machine, the cgroup and, against ``limit_bytes``, this process and its workers."""
+    """Reads the machine, the cgroup and ulimits, and this process's use of ``limit_bytes``."""
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._limit_bytes = limit_bytes
@@ -60,6 +68,9 @@ class HostProbe:
             limits.append(HostLimit(source, job.used_bytes, job.limit_bytes))
         if self._limit_bytes:
             limits.append(HostLimit("option", process + (workers or 0), self._limit_bytes))
+        if ulimits := enforced_ulimits():
+            nearest = min(ulimits, key=lambda each: each.limit_bytes - each.used_bytes)
+            limits.append(HostLimit("ulimit", nearest.used_bytes, nearest.limit_bytes))
         kills = job.oom_kills if job else None
         return HostReading(tuple(limits), process, workers, shared_memory(), kills)
 

@@ -1,12 +1,17 @@
 """Reads this process and the machine that it runs on."""
 
+import contextlib
 import mmap
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+
+from lightning_memguard.units import KIB
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,30 @@ def rss_bytes() -> int:
     return resident_and_shared_bytes()[0]
 
 
+def peak_rss_bytes() -> int | None:
+    """The most that was resident since this process began, as the kernel recorded it.
+
+    The mark is only read: resetting it would change it for every other reader too.
+    """
+    if sys.platform == "linux":
+        # Not `getrusage`, whose mark a child inherits from its parent across `exec`.
+        return status_bytes("VmHWM")
+    elif sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * KIB
+
+
+def status_bytes(field: str) -> int | None:
+    """A size in ``/proc/self/status``, such as ``VmData``; a sandbox may lack it. Linux only."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        match = re.search(rb"\n%b:\s+(\d+) kB" % field.encode(), file.read())
+    return int(match[1]) * KIB if match else None
+
+
 def resident_and_shared_bytes(pid: int | None = None) -> tuple[int, int]:
     """A process's RSS, and the part of it in files and shared memory. Linux only."""
     # psutil reads the same file, at several times the cost.
@@ -52,6 +81,17 @@ def open_descriptors(pid: int | None = None) -> int | None:
         return process.num_handles() if sys.platform == "win32" else process.num_fds()
     except (OSError, psutil.Error):
         return None
+
+
+def child_pids() -> set[int] | None:
+    """This process's children, with those that ended and were never waited for. Linux only."""
+    # psutil would read the status of every process on the machine.
+    lists = list(Path("/proc/self/task").glob("*/children"))
+    pids: set[int] = set()
+    for of_one_thread in lists:
+        with contextlib.suppress(OSError):  # The thread has ended.
+            pids.update(map(int, of_one_thread.read_bytes().split()))
+    return pids if lists else None
 
 
 def descriptor_limit() -> int | None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lightning_memguard.probes import allocator, cgroup, nvml, process, workers
+from lightning_memguard.probes import allocator, cgroup, nvml, process, ulimit, workers
 from lightning_memguard.probes.budget import Budgeted
 from lightning_memguard.units import MIB
 
@@ -31,12 +31,22 @@ def column_readers(device: torch.device) -> dict[str, Callable[[], Columns]]:
     return readers
 
 
+def high_water_marks(device: torch.device) -> dict[str, float]:
+    """The columns that the kernel and the allocator keep up to date between samples."""
+    columns = {**_process(), **_device(device)}
+    return {
+        name: mib for name in ("host_peak_mib", "device_peak_mib") if (mib := columns.get(name))
+    }
+
+
 def _mib(size_bytes: int | None) -> float | None:
     return None if size_bytes is None else size_bytes / MIB
 
 
 def _process() -> Columns:
-    return {"host_rss_mib": process.rss_bytes() / MIB}
+    rss, peak = process.rss_bytes(), process.peak_rss_bytes()
+    # The kernel updates the two separately, so the mark can be a few pages behind.
+    return {"host_rss_mib": rss / MIB, "host_peak_mib": max(rss, peak or 0) / MIB}
 
 
 class _Workers:
@@ -56,9 +66,9 @@ class _Workers:
 def _host() -> Columns:
     machine, job = process.machine_memory(), cgroup.job_memory()
     limit, available = machine.total_bytes, machine.available_bytes
-    if job is not None:
-        limit = min(limit, job.limit_bytes)
-        available = min(available, max(job.limit_bytes - job.used_bytes, 0))
+    for each in filter(None, (job, *ulimit.enforced_ulimits())):
+        limit = min(limit, each.limit_bytes)
+        available = min(available, max(each.limit_bytes - each.used_bytes, 0))
     return {"host_available_mib": available / MIB, "host_limit_mib": limit / MIB}
 
 

@@ -9,10 +9,11 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
-from lightning_memguard import HostGuard
+from lightning_memguard import HostGuard, MemGuard
 from lightning_memguard.host import watch as host_watch
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
+from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
 from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.probes.process import MachineMemory, rss_bytes
 from lightning_memguard.units import GIB, MIB
@@ -79,6 +80,48 @@ def test_real_growth_is_stopped_before_ninety_percent(tmp_path):
     assert "grows by" in event.message
     assert str(checkpoint) in event.message
     assert fraction < 0.9
+
+
+class Ragged(Model):
+    """A step of several MiB a row, which differs from batch to batch."""
+
+    def training_step(self, batch, batch_idx):
+        wide = self.layer(batch[:, :1].float()).expand(-1, (2 + batch_idx % 3) * MIB // 4)
+        return wide.sin().cos().mean()
+
+
+def fit_under_a_cap(case):
+    prepare_host()
+    quiet_trainer(MemGuard(summary=False), max_steps=1).fit(Model(), DataLoader(Rows()))
+    guard, kept = MemGuard(host=HostGuard(stop=True), stall=False), []
+    model, headroom_mib = {
+        "healthy": (Model(), 16),
+        "recovered": (Ragged(), 100),
+        "leaking": (Model(lambda _: kept.append(np.ones(20 * MIB, np.uint8))), 200),
+    }[case]
+    trainer = quiet_trainer(guard)
+    with host_cap(headroom_mib * MIB):
+        trainer.fit(model, DataLoader(Rows(12 * 16), batch_size=16))
+    return trainer.global_step, guard.events
+
+
+@pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
+@pytest.mark.parametrize("case", ["healthy", "recovered"])
+def test_living_near_a_ulimit_is_no_pressure(case):
+    steps, events = run_isolated(fit_under_a_cap, case)
+    seen = {event.kind for event in events}
+    assert steps == 12
+    assert ("oom_recovered" in seen) == (case == "recovered")
+    assert not seen & {"host_pressure", "leak"}
+
+
+@pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
+def test_growth_towards_a_ulimit_is_stopped_with_a_checkpoint():
+    steps, events = run_isolated(fit_under_a_cap, "leaking")
+    (pressure,) = (event for event in events if event.kind == "host_pressure")
+    assert steps < 10
+    assert "ulimit" in pressure.message
+    assert "Saved a checkpoint" in pressure.message
 
 
 def test_a_healthy_run_hears_nothing(tmp_path):
