@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_memguard.callbacks.stall_watchdog import StallWatchdog
     from lightning_memguard.diagnosis.explain import Diagnosis, explain
     from lightning_memguard.events import Event
+    from lightning_memguard.recovery.offloading.context import offload_on_oom
     from lightning_memguard.reporting.run_files import load_run
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "StallWatchdog",
     "explain",
     "load_run",
+    "offload_on_oom",
 ]
 
 # Loaded on first use, so that `explain` starts without torch.
@@ -39,6 +41,7 @@ _HOMES = {
     "StallWatchdog": "callbacks.stall_watchdog",
     "explain": "diagnosis.explain",
     "load_run": "reporting.run_files",
+    "offload_on_oom": "recovery.offloading.context",
 }
 
 

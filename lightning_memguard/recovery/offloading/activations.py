@@ -1,0 +1,188 @@
+"""Tracks the storages that autograd has saved, moves them out, and brings them back."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_memguard._compat.dispatch import never_compiled, without_modes
+from lightning_memguard._compat.saved_tensors import is_parameter_view, storage_key, tensors_on
+from lightning_memguard._compat.tensors import version
+from lightning_memguard.recovery.offloading.store import Store, Stored
+
+_DEVICE_TYPES = frozenset({"cpu", "cuda", "xpu", "mps"})
+
+
+class _Activation:
+    """One storage, however many views of it were saved. It is resident if it has no ``copy``.
+
+    The views are aliases that nobody else sees. While the storage is out they are empty, but keep
+    their version counters.
+    """
+
+    __slots__ = ("copy", "is_on_host", "key", "layouts", "size", "views")
+
+    def __init__(self, key: int, size: int, is_on_host: bool) -> None:
+        self.key, self.size, self.is_on_host = key, size, is_on_host
+        self.views: dict[int, Tensor] = {}
+        self.copy: Stored | None = None
+        self.layouts: dict[int, tuple[Any, ...]] = {}
+
+
+class _Saved:
+    """What autograd holds in place of a tensor."""
+
+    __slots__ = ("activation", "original", "owner", "tensor", "version")
+
+    def __init__(self, owner: "SavedActivations", tensor: Tensor) -> None:
+        self.owner, self.tensor = owner, tensor
+        self.activation: _Activation | None = None
+        self.original: weakref.ref[Tensor] | None = None
+        self.version: int = version(tensor)
+
+    @never_compiled
+    def __del__(self) -> None:
+        if self.activation is not None:
+            self.owner.release(self.activation, self.tensor)
+
+
+class SavedActivations:
+    """Autograd's ``pack`` and ``unpack`` hooks, and the storages that have passed through them.
+
+    Attributes:
+        resident_bytes: The saved storages that are in place, whoever else holds them.
+        peak_bytes: The most that were in place at once.
+        offloaded_bytes: All that were moved out so far.
+        uses_device: Whether any was on an accelerator.
+    """
+
+    def __init__(self) -> None:
+        self.resident_bytes = self.peak_bytes = self.offloaded_bytes = 0
+        self.uses_device = False
+        # Oldest first, which is the one that backward needs last.
+        self._resident: OrderedDict[int, _Activation] = OrderedDict()
+        # Backward runs on one thread a device.
+        self._lock = threading.RLock()
+
+    def pack(self, tensor: Tensor) -> _Saved:
+        """Take over a tensor that autograd saves."""
+        is_leaf = tensor.is_leaf
+        if is_leaf and (tensor.requires_grad or type(tensor) is not Tensor):
+            return _Saved(self, tensor)
+        # An alias, since a node's own output would hold the node in a cycle.
+        if type(tensor) is not Tensor:
+            return _Saved(self, tensor.detach())
+        with without_modes():
+            saved = _Saved(self, tensor.detach())
+        if is_leaf:
+            saved.original = weakref.ref(tensor)
+        if _can_move(tensor) and (storage := tensor.untyped_storage()).resizable():
+            key = storage_key(storage)
+            with self._lock:
+                if (activation := self._resident.get(key)) is None:
+                    activation = _Activation(key, storage.nbytes(), tensor.is_cpu)
+                activation.views[id(saved.tensor)] = saved.tensor
+                saved.activation = activation
+                self._admit(activation)
+        return saved
+
+    @never_compiled
+    def unpack(self, saved: _Saved) -> Tensor:
+        """Give a saved tensor back, loading it if it was moved out."""
+        # Hooks switch autograd's own check off.
+        if (now := version(saved.tensor)) != saved.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a {saved.tensor.dtype} tensor is at version {now}; expected "
+                f"version {saved.version} instead. Hint: enable anomaly detection to find the "
+                "operation, with torch.autograd.set_detect_anomaly(True)."
+            )
+        # As autograd does, show a buffer whose `data` was assigned since.
+        if saved.original is not None and (original := saved.original()) is not None:
+            return original
+        if (activation := saved.activation) is None:
+            return saved.tensor
+        with self._lock:
+            if activation.copy is not None:
+                self._load(activation, activation.copy)
+            with without_modes():
+                return saved.tensor.detach()
+
+    def release(self, activation: _Activation, view: Tensor) -> None:
+        """Forget a view that autograd has dropped."""
+        with self._lock:
+            del activation.views[id(view)]
+            if not activation.views:
+                self._dismiss(activation)
+
+    def offload(self, size: int, store: Store, *, on_host: bool, patience: int | None) -> None:
+        """Move out at least ``size`` bytes, if autograd alone holds as many.
+
+        Args:
+            size: The bytes to free.
+            store: Where they go.
+            on_host: Whether to free the host's memory or the device's.
+            patience: How many storages that cannot move to pass over, if not all.
+        """
+        with self._lock, without_modes():
+            goal = self.offloaded_bytes + size
+            patience = min(patience or len(self._resident), len(self._resident))
+            while self._resident and patience and self.offloaded_bytes < goal:
+                activation = next(iter(self._resident.values()))
+                self._resident.move_to_end(activation.key)
+                if activation.is_on_host != on_host or not self._move_out(activation, store):
+                    patience -= 1
+
+    def _move_out(self, activation: _Activation, store: Store) -> bool:
+        views = list(activation.views.values())
+        # Moving a storage that something else holds, such as a buffer or the batch, frees nothing.
+        if not views or tensors_on(storage := views[0].untyped_storage()) > len(views):
+            return False
+        if not storage.nbytes() or storage.nbytes() != activation.size:
+            return False
+        device = storage.device
+        if device.type in ("cuda", "xpu"):
+            # A kernel on another stream may still be writing it.
+            torch.get_device_module(device).synchronize(device)
+        layouts = {id(view): (view.storage_offset(), view.shape, view.stride()) for view in views}
+        blanks = [view.new_empty(0) for view in views]
+        copy = store.put(torch.empty(0, dtype=torch.uint8, device=device).set_(storage))
+        activation.copy, activation.layouts = copy, layouts
+        self._dismiss(activation)
+        for view, blank in zip(views, blanks, strict=True):
+            view.data = blank
+        self.offloaded_bytes += activation.size
+        return True
+
+    def _load(self, activation: _Activation, copy: Stored) -> None:
+        storage = copy.load().untyped_storage()
+        with without_modes():
+            for view in list(activation.views.values()):
+                view.data = view.new_empty(0).set_(storage, *activation.layouts[id(view)])
+        activation.key, activation.copy = storage_key(storage), None
+        self._admit(activation)
+
+    def _admit(self, activation: _Activation) -> None:
+        if activation.key not in self._resident:
+            self._resident[activation.key] = activation
+            self.resident_bytes += activation.size
+            self.peak_bytes = max(self.peak_bytes, self.resident_bytes)
+            self.uses_device = self.uses_device or not activation.is_on_host
+
+    def _dismiss(self, activation: _Activation) -> None:
+        if self._resident.get(activation.key) is activation:
+            del self._resident[activation.key]
+            self.resident_bytes -= activation.size
+
+
+def _can_move(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than a storage and strides, and is not part of the model."""
+    return (
+        tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda or tensor.device.type in _DEVICE_TYPES)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not is_parameter_view(tensor)
+    )
