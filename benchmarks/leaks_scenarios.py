@@ -12,11 +12,12 @@ import tempfile
 import time
 from collections import deque
 from dataclasses import dataclass
+from subprocess import Popen
 
 import lightning.pytorch as pl
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torchmetrics import CatMetric
 
 MIB = 2**20
@@ -143,6 +144,10 @@ def keep_output(model, batch, _):
     model.outputs.append(output(batch))
 
 
+def keep_loss(model, batch, _):
+    model.outputs.append((output(batch) * model.net.bias[0]).mean())
+
+
 class Wide(torch.nn.Linear):
     """Temporaries of several MiB for 16 rows, so that ragged batches churn the heap."""
 
@@ -184,9 +189,6 @@ def outputs_after_a_healthy_start(callbacks, rng):
 
 @scenario("Lit.outputs", "graph", "detach()")
 def losses_with_their_graphs(callbacks, rng):
-    def keep_loss(model, batch, _):
-        model.outputs.append((output(batch) * model.net.bias[0]).mean())
-
     fit(callbacks, rng, Lit(keep_loss))
 
 
@@ -360,10 +362,9 @@ def reference_cycles(callbacks, rng):
     fit(callbacks, rng, Lit(make_cycle))
 
 
-@scenario("Clearing.outputs", "will not fit")
-def cleared_outputs_that_will_not_fit(callbacks, rng):
+def fit_part_of_a_huge_epoch(callbacks, rng, keep):
     def keep_and_stop(model, batch, index):
-        keep_output(model, batch, index)
+        keep(model, batch, index)
         model.trainer.should_stop = index == STEPS
 
     class Huge(Rows):
@@ -373,7 +374,83 @@ def cleared_outputs_that_will_not_fit(callbacks, rng):
     trainer(callbacks).fit(Clearing(keep_and_stop), loader(Huge(rng, 2 * STEPS)))
 
 
+@scenario("Clearing.outputs", "will not fit", "running result")
+def cleared_outputs_that_will_not_fit(callbacks, rng):
+    fit_part_of_a_huge_epoch(callbacks, rng, keep_output)
+
+
+@scenario("Clearing.outputs", "will not fit", "detach()")
+def cleared_graphs_that_will_not_fit(callbacks, rng):
+    fit_part_of_a_huge_epoch(callbacks, rng, keep_loss)
+
+
+@scenario("Lit.outputs", "slices", "clone()")
+def slices_of_large_outputs(callbacks, rng):
+    fit(callbacks, rng, Lit(lambda model, batch, _: model.outputs.append(output(batch)[:, 0])))
+
+
+class Decoded(Rows):
+    @functools.cache  # noqa: B019
+    def __getitem__(self, index):
+        return torch.ones(HALF_MIB // 8, 8)
+
+
+@scenario("Decoded.__getitem__", "maxsize")
+def cached_getitem(callbacks, rng):
+    trainer(callbacks).fit(Lit(), loader(Decoded(rng, STEPS)))
+
+
+@scenario("descriptors in each DataLoader worker", "Shards.files")
+def files_open_in_the_workers(callbacks, rng):
+    class Shards(Rows):
+        def __getitem__(self, index):
+            self.files[index] = open(__file__, "rb", buffering=0)  # noqa: SIM115
+            return super().__getitem__(index)
+
+    dataset = Shards(rng, STEPS)
+    dataset.files = {}
+    trainer(callbacks).fit(Lit(), loader(dataset, workers=2))
+
+
+@scenario("child processes", "Lit.outputs")
+def subprocesses_never_waited_for(callbacks, rng):
+    model = Lit(lambda model, _, index: index % 10 or model.outputs.append(Popen(["true"])))
+    fit(callbacks, rng, model)
+
+
+@scenario("torch.compile has compiled")
+def recompilations(callbacks, rng):
+    """The backend's native allocation stands for the kernels that Inductor would load."""
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+
+    def backend(graph, inputs):
+        ctypes.memset(malloc(5 * MIB), 1, 5 * MIB)
+        return graph
+
+    torch._dynamo.config.cache_size_limit = STEPS
+    compiled = torch.compile(lambda rows: rows + 1, backend=backend, dynamic=False)
+    compiled(torch.ones(1))
+    fit(callbacks, rng, Lit(lambda _, __, index: compiled(torch.ones(1 + index // 10))))
+
+
 # Healthy runs
+
+
+@scenario()
+def persistent_workers_of_many_loaders(callbacks, rng):
+    class Suites(Lit):
+        def test_step(self, batch, batch_idx, dataloader_idx):
+            pass
+
+    loaders = [loader(Rows(rng, 24), workers=1, persistent_workers=True) for _ in range(18)]
+    trainer(callbacks).test(Suites(), loaders, verbose=False)
+
+
+@scenario()
+def cached_getitem_of_a_subset_in_the_first_epoch(callbacks, rng):
+    dataset = Subset(Decoded(rng, STEPS), range(STEPS))
+    trainer(callbacks, 2, max_steps=550).fit(Lit(), loader(dataset))
 
 
 @scenario()

@@ -9,8 +9,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 from lightning_memguard._compat import graphs
+from lightning_memguard._compat.compilations import compiled_graphs
 from lightning_memguard._compat.running_loop import (
     logged_metrics,
+    persistent_worker_pids,
     running_loaders,
     running_worker_pools,
 )
@@ -43,6 +45,22 @@ def test_saved_tensors_show_until_backward_frees_them():
     assert not any(isinstance(value, torch.Tensor) for value in saved_by(result.grad_fn))
 
 
+def test_the_tensors_on_a_storage_are_counted():
+    whole = torch.ones(4)
+    identity, _held = graphs.storage_of(whole)
+    assert graphs.tensors_on(identity) == 1
+    halves = whole.chunk(2)
+    assert graphs.tensors_on(identity) == 1 + len(halves)
+
+
+def test_each_recompilation_is_counted():
+    before = compiled_graphs()
+    compiled = torch.compile(lambda rows: rows + 1, backend="eager", dynamic=False)
+    for rows in (2, 3, 2):
+        compiled(torch.ones(rows))
+    assert compiled_graphs() == before + 2
+
+
 def test_a_module_keeps_its_members_in_these_tables():
     assert vars(torch.nn.Module()).keys() >= graphs.MODULE_TABLES
 
@@ -65,6 +83,7 @@ def observe_a_fit():
                 pool.persistent,
                 {len(loader) for loader in running_loaders(self.trainer)},
                 logged_metrics(self.trainer),
+                len(children & persistent_worker_pids(self.trainer)),
             )
 
         def training_step(self, batch):
@@ -89,6 +108,6 @@ def observe_a_fit():
 
 def test_the_running_loop_shows_its_workers_loaders_and_metrics():
     assert run_isolated(observe_a_fit) == {
-        "train": (2, 2, True, {2}, {"mean"}),
-        "validate": (1, 3, False, {2, 3}, {"mean"}),
+        "train": (2, 2, True, {2}, {"mean"}, 2),
+        "validate": (1, 3, False, {2, 3}, {"mean"}, 2),
     }

@@ -28,9 +28,23 @@ def running_worker_pools(trainer: Trainer) -> list[WorkerPool]:
     ]
 
 
+def persistent_worker_pids(trainer: Trainer) -> set[int]:
+    """The workers that the Trainer's present loaders keep between epochs, in any stage."""
+    loops: list[Any] = [
+        trainer._active_loop,
+        trainer.fit_loop,
+        trainer.fit_loop.epoch_loop.val_loop,
+    ]
+    iterators = (getattr(loader, "_iterator", None) for loader in _loaders_of(loops))
+    return {worker.pid for each in iterators for worker in getattr(each, "_workers", ())}
+
+
 def running_loaders(trainer: Trainer) -> list[object]:
     """The loaders of the current stage, and in a fit those of training."""
-    loops: list[Any] = [trainer._active_loop, trainer.fit_loop]
+    return _loaders_of([trainer._active_loop, trainer.fit_loop])
+
+
+def _loaders_of(loops: list[Any]) -> list[object]:
     combined = [loop._combined_loader for loop in loops if loop._combined_loader is not None]
     return [loader for each in combined for loader in each.flattened]
 

@@ -19,9 +19,9 @@ from lightning_memguard.units import MIB, parse_bytes
 class LeakDetector(GuardCallback):
     """Finds lasting growth of memory or descriptors, and names the object that holds it.
 
-    It watches the device, this process, the DataLoader workers, shared memory and open
-    descriptors, in every stage. A ``leak`` event gives the rate, since when, the steps left before
-    the limit, the holder and the fix. It repeats only if things get much worse.
+    It watches the device, this process, the DataLoader workers, shared memory, open descriptors
+    and child processes, in every stage. A ``leak`` event gives the rate, since when, the steps
+    left before the limit, the holder and the fix. It repeats only if things get much worse.
 
     Args:
         min_growth: The least growth that counts, in bytes or as ``"32MiB"``. Lower it to find a

@@ -77,17 +77,9 @@ def filled_names(function: FunctionType) -> set[str]:
 def methods_of(owner: object) -> dict[str, list[Any]]:
     """What an object's classes define under each name, apart from those of torch and Lightning."""
     methods: dict[str, list[Any]] = {}
-    for cls in objects.ancestors(type(owner)):
-        module = objects.home(cls)
-        package = module.partition(".")[0]
-        if package not in (
-            "builtins",
-            "torch",
-            "lightning",
-            "pytorch_lightning",
-        ) and not objects.is_ours(module):
-            for name, value in objects.class_attributes(cls).items():
-                methods.setdefault(name, []).append(value)
+    for cls in objects.own_classes(type(owner)):
+        for name, value in objects.class_attributes(cls).items():
+            methods.setdefault(name, []).append(value)
     return methods
 
 

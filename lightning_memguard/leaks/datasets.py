@@ -3,7 +3,7 @@
 A worker's objects cannot be seen from outside, so this reads the parent's copy and its code.
 """
 
-import functools
+import gc
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ import numpy as np
 from lightning_memguard.leaks import bytecode, objects
 
 _FETCHERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
-_CACHED_FUNCTION = type(functools.cache(len))
 _MANY_OBJECTS = 20_000
 _MOST_PARTS = 300
 _SEARCH_SECONDS = 1.0
@@ -29,14 +28,28 @@ def caches(dataset: object) -> list[str]:
         used = {name for function in functions for name in bytecode.mentioned_names(function)}
         for name, holder, value in _variables(owner, attributes, functions):
             base = objects.container_type(value)
-            if type(value) is _CACHED_FUNCTION and (name in used or name in _FETCHERS):
+            is_called = name in used or name in _FETCHERS
+            if is_called and type(value) is objects.CACHED_FUNCTION:
                 certain.append(holder)
+            elif is_called and _closes_over_empty_dict(value):
+                empty.append(holder)
             elif base in (list, dict, set, deque) and name in used:
                 if name in filled:
                     certain.append(holder)
                 elif not base.__len__(value):  # It may be filled under another name.
                     empty.append(holder)
     return list(dict.fromkeys(certain or empty))
+
+
+def class_names(dataset: object) -> set[str]:
+    """The classes of a dataset and of the datasets that it wraps, with their bases."""
+    wrapped = [
+        owner
+        for owner, _, _ in _parts(dataset)
+        if not bytecode.methods_of(owner).keys().isdisjoint(("__getitem__", "__iter__"))
+    ]
+    classes = [cls for owner in (dataset, *wrapped) for cls in objects.own_classes(type(owner))]
+    return set(map(objects.class_name, [type(dataset), *classes]))
 
 
 def largest_collection(dataset: object) -> tuple[str, int] | None:
@@ -49,6 +62,13 @@ def largest_collection(dataset: object) -> tuple[str, int] | None:
     return max(
         (size for size in sizes if size[1] >= _MANY_OBJECTS), key=lambda size: size[1], default=None
     )
+
+
+def _closes_over_empty_dict(value: Any) -> bool:
+    """Whether a function looks like the wrapper of a memoizing decorator."""
+    cells = value.__closure__ if type(value) is FunctionType else None
+    contents = gc.get_referents(*cells or ())  # `cell_contents` raises for an empty cell.
+    return any(objects.container_type(each) is dict and not dict.__len__(each) for each in contents)
 
 
 def _count(value: Any) -> int:
@@ -87,9 +107,12 @@ def _variables(
 ) -> Iterator[tuple[str, str, Any]]:
     """What fetching can reach by name: the name, the name in full, and the value."""
     cls = objects.class_name(type(owner))
-    shared = {name: values[0] for name, values in bytecode.methods_of(owner).items()}
+    methods = bytecode.methods_of(owner)
+    shared = {name: values[0] for name, values in methods.items()}
     for name, value in (shared | attributes).items():
         yield name, f"{cls}.{name}", value
+    for name, (_, *overridden) in methods.items():  # Reached through `super()`.
+        yield from ((name, f"{cls}.{name}", value) for value in overridden if callable(value))
     for function in functions:
         for name in sorted(bytecode.mentioned_names(function) & function.__globals__.keys()):
             yield name, f"{function.__module__}.{name}", function.__globals__[name]

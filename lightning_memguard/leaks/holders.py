@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_memguard._compat.compilations import compiled_graphs
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard.leaks import objects
 from lightning_memguard.leaks.sizing import Held, ObjectSizer, Path, members
@@ -26,11 +27,13 @@ class HeapSnapshot:
         held: By path: the owner, the attribute, and on to the attribute's parts.
         lengths: Of the containers among libraries' globals, which are measured only once they grow.
         complete: Whether everything was measured.
+        compiled_graphs: How many graphs ``torch.compile`` had compiled.
     """
 
     held: dict[Path, Held] = field(default_factory=dict)
     lengths: dict[Path, int] = field(default_factory=dict)
     complete: bool = True
+    compiled_graphs: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def take_snapshot(
     """
     deadline = time.thread_time() + SNAPSHOT_SECONDS
     modules = objects.loaded_modules()
-    result = HeapSnapshot()
+    result = HeapSnapshot(compiled_graphs=compiled_graphs())
     collecting = gc.isenabled()
     gc.disable()  # A collection would run finalizers, and takes longer than the snapshot.
     try:
@@ -161,7 +164,7 @@ def _search_roots(
     own = {
         n: found for n, found in others.items() if n in homes or not objects.is_installed(n, found)
     }
-    classes = {id(type(owner)): type(owner) for owner in owners}
+    classes = {id(cls): cls for owner in owners for cls in objects.own_classes(type(owner))}
     for name, variables in own.items():
         variables = dict(variables)
         yield from _named_attributes(name, variables)
@@ -181,7 +184,8 @@ def _search_roots(
 
 def _named_attributes(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[Path, object]]:
     for name, value in attributes.items():
-        if type(name) is str and not (name.startswith("__") and name.endswith("__")):
+        # Special names hold the interpreter's own tables, but `__getitem__` may carry a cache.
+        if type(name) is str and (callable(value) or not name[:2] == name[-2:] == "__"):
             yield (owner, f".{name}"), value
 
 

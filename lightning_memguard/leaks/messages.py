@@ -7,7 +7,22 @@ from lightning_memguard.leaks.holders import Holder
 from lightning_memguard.leaks.trend import Growth
 from lightning_memguard.units import format_bytes
 
-Resource = Literal["host", "free_heap", "device", "shared", "descriptors", "workers"]
+Resource = Literal[
+    "host",
+    "free_heap",
+    "device",
+    "shared",
+    "descriptors",
+    "children",
+    "workers",
+    "worker_descriptors",
+]
+
+_COUNTED: dict[Resource, str] = {
+    "descriptors": "descriptors",
+    "worker_descriptors": "descriptors",
+    "children": "processes",
+}
 
 _SUBJECTS: dict[Resource, str] = {
     "host": "host memory",
@@ -15,7 +30,9 @@ _SUBJECTS: dict[Resource, str] = {
     "device": "device memory",
     "shared": "shared memory",
     "descriptors": "the number of open descriptors",
+    "children": "the number of child processes",
     "workers": "the DataLoader workers' memory",
+    "worker_descriptors": "the number of open descriptors in each DataLoader worker",
 }
 _MALLOC_FIX = "start Python with MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc"
 _UNEXPLAINED: dict[Resource, str] = {
@@ -24,6 +41,10 @@ _UNEXPLAINED: dict[Resource, str] = {
     "device": "Record torch.cuda.memory._record_memory_history() to see what allocates it.",
     "shared": "Another process may be filling it: look in /dev/shm.",
     "descriptors": "Look for files or sockets that are never closed; lsof -p lists them.",
+    "children": (
+        "Look for a pool, a subprocess or a DataLoader that is made again and never closed; "
+        "ps --ppid lists them."
+    ),
     "workers": "Look for what the dataset, its transforms or collate_fn keep between samples.",
 }
 
@@ -67,14 +88,15 @@ def name_holders(resource: Resource, holders: list[Holder], *, too_late: bool = 
     """
     first = holders[0]
     held = " ".join(f"{holder.name} holds {_contents(resource, holder)}." for holder in holders[:3])
-    if too_late and first.held.fill is not None:
-        return f"{held} It will not fit when it is full. Lower its maxlen."
-    if too_late:
-        return (
-            f"{held} It should stop growing when the epoch ends, but will not fit until then. "
-            "Keep a running result in place of every output, or write them to disk."
-        )
-    return f"{held} {_fix(resource, first)}"
+    lighter = _store_less(resource, first)
+    if not too_late:
+        fixes = [fix for fix in (_release(resource, first), lighter) if fix]
+        return f"{held} {' '.join(fixes) or _clear(first)}"
+    if first.held.fill is not None:
+        bound = "maxsize" if first.held.kind == "cache" else "maxlen"
+        return f"{held} It will not fit when it is full. {lighter or f'Lower its {bound}.'}"
+    fix = lighter or "Keep a running result in place of every output, or write them to disk."
+    return f"{held} It should stop growing when the epoch ends, but will not fit until then. {fix}"
 
 
 def unexplained(resource: Resource, suspect: Holder | None = None, *, complete: bool = True) -> str:
@@ -94,6 +116,25 @@ def collected(resource: Resource, freed: float) -> str:
         f"One garbage collection freed {_size(resource, freed)}, so unreachable reference cycles "
         "held it. Break the cycle, or call gc.collect() every few hundred steps."
     )
+
+
+def recompiled(graphs: int, batches: int) -> str:
+    """Blame the code, guards and constants that each compilation leaves behind."""
+    return (
+        f"torch.compile has compiled {graphs:,} more graphs in the last {batches:,} batches, and "
+        "each one stays in memory. TORCH_LOGS=recompiles says why. Call torch.compile once, "
+        "outside the step, and pad to a few shapes or pass dynamic=True."
+    )
+
+
+def worker_files(names: list[str]) -> str:
+    """Name where a dataset may keep its open files."""
+    cause = (
+        f"Fetching a sample adds to {' and '.join(names[:3])}, which may keep files open."
+        if names
+        else "The dataset, a transform or collate_fn leaves files or sockets open."
+    )
+    return f"{cause} Open each in a `with` block, or bound the number of handles that are kept."
 
 
 def worker_caches(names: list[str]) -> str:
@@ -120,7 +161,7 @@ def copied_on_write(collection: tuple[str, int] | None) -> str:
 
 
 def _size(resource: Resource, amount: float) -> str:
-    if resource != "descriptors":
+    if resource not in _COUNTED:
         return format_bytes(amount)
     return f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}"
 
@@ -132,39 +173,56 @@ def _contents(resource: Resource, holder: Holder) -> str:
     counts = [(round(amounts.get(key, 0)), key) for key in ("tensors", "arrays")]
     parts = [f"{count:,} {key if count > 1 else key[:-1]}" for count, key in counts if count]
     size = _size(resource, amounts.get("host" if resource == "free_heap" else resource, 0))
-    parts.append(f"{size} descriptors" if resource == "descriptors" else size)
+    parts.append(f"{size} {_COUNTED[resource]}" if resource in _COUNTED else size)
     if amounts.get("nodes"):
         parts.append(f"still attached to a graph of {amounts['nodes']:,.0f} nodes")
     return ", ".join(parts)
 
 
-def _fix(resource: Resource, holder: Holder) -> str:
+def _store_less(resource: Resource, holder: Holder) -> str | None:
+    """The fix for tensors that keep more alive than their values, however soon they are cleared."""
     kind, amounts = holder.held.kind, holder.held.amounts
-    if kind == "figures":
-        return "Call plt.close(figure) after using each one."
-    if kind == "predictions":
-        return "Pass return_predictions=False, and save them with a BasePredictionWriter."
-    if holder.metric:
-        return (
-            f"The metric is never reset: call {holder.metric}.reset() at the end of each epoch, "
-            "or pass the metric itself to self.log."
-        )
     if amounts.get("nodes") and kind == "tensor":
         return "Add loss.detach() or loss.item() to it, not a tensor that carries its graph."
     if amounts.get("nodes"):
-        return "Store tensor.detach() or tensor.item(), and clear it at the end of each epoch."
+        return "Store tensor.detach() or tensor.item(), not a tensor that carries its graph."
     if resource in ("shared", "descriptors") and amounts.get("tensors"):
         return (
             "Each tensor from a DataLoader worker keeps its shared memory and a descriptor open. "
             "Store tensor.clone(), or do not keep the batches."
         )
-    if resource in ("shared", "descriptors"):
-        return "Close each one after use."
-    if resource == "free_heap":
+    if amounts.get("unviewed", 0) > (amounts.get("host", 0) + amounts.get("device", 0)) / 2:
+        return "They are slices, and each keeps its whole tensor alive. Store tensor.clone()."
+    if resource == "free_heap" and kind != "figures":
         return (
             "They are small, but keep malloc from reusing the freed memory around them. "
             f"Store tensor.item(), or {_MALLOC_FIX}."
         )
-    if kind == "dict":
+    return None
+
+
+def _release(resource: Resource, holder: Holder) -> str | None:
+    """The fix for a holder that is never emptied, if its kind has one of its own."""
+    kind = holder.held.kind
+    if kind == "figures":
+        return "Call plt.close(figure) after using each one."
+    if kind == "predictions":
+        return "Pass return_predictions=False, and save them with a BasePredictionWriter."
+    if kind == "cache":
+        return "Give the cache a maxsize, or remove it."
+    if holder.metric:
+        return (
+            f"The metric is never reset: call {holder.metric}.reset() at the end of each epoch, "
+            "or pass the metric itself to self.log."
+        )
+    if resource == "children":
+        return "Make each pool or DataLoader once and use it again, or close it after use."
+    if resource in ("shared", "descriptors") and not holder.held.amounts.get("tensors"):
+        return "Close each one after use."
+    return None
+
+
+def _clear(holder: Holder) -> str:
+    if holder.held.kind == "dict":
         return "Remove the entries that are no longer needed, or bound its size."
     return "Clear it at the end of each epoch, or keep only a running result."

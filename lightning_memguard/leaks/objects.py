@@ -3,6 +3,7 @@
 ``isinstance`` is avoided too, because it asks an object for its ``__class__``.
 """
 
+import functools
 import sys
 import sysconfig
 from collections import deque
@@ -11,7 +12,9 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Modu
 from typing import Any
 
 _PACKAGE = __name__.partition(".")[0]
+_FRAMEWORKS = ("builtins", "typing", "torch", "lightning", "pytorch_lightning", _PACKAGE)
 CONTAINERS = (list, tuple, dict, deque, set, frozenset)
+CACHED_FUNCTION: Any = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -39,6 +42,11 @@ def home(cls: type) -> str:
 def is_ours(module_name: str) -> bool:
     """Whether a module belongs to this package."""
     return module_name.partition(".")[0] == _PACKAGE
+
+
+def own_classes(cls: type) -> list[type]:
+    """A class and its bases, apart from those of Python, torch, Lightning and this package."""
+    return [base for base in ancestors(cls) if home(base).partition(".")[0] not in _FRAMEWORKS]
 
 
 def container_type(value: object) -> Any:

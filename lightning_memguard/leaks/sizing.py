@@ -9,6 +9,8 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from subprocess import Popen
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,11 +38,12 @@ class Held:
     """What one object keeps alive.
 
     Attributes:
-        amounts: Bytes under ``host``, ``device`` and ``shared``; counts under ``descriptors``,
-            ``tensors``, ``arrays``, ``nodes`` (of graphs), ``figures`` and ``objects``.
-            Those of a large container or graph are scaled up from a sample.
-        kind: ``tensor``, ``metric``, ``figures``, ``predictions``, ``dict`` or ``other``.
-        fill: For a ``deque`` with a ``maxlen``, how full it is, from 0 to 1.
+        amounts: Bytes under ``host``, ``device`` and ``shared``, and under ``unviewed`` the part of
+            them that slices keep alive beyond their own elements. Counts under ``descriptors``,
+            ``children`` (processes), ``tensors``, ``arrays``, ``nodes`` (of graphs), ``figures``
+            and ``objects``. Those of a large container or graph are scaled up from a sample.
+        kind: ``tensor``, ``metric``, ``figures``, ``predictions``, ``cache``, ``dict``, ``other``.
+        fill: For a bounded ``deque`` or ``lru_cache``, how full it is, from 0 to 1.
     """
 
     amounts: dict[str, float]
@@ -82,7 +85,9 @@ class ObjectSizer:
         before = dict(self._total)
         self._visit(path, value, depth, sample)
         amounts = {key: total - before.get(key, 0) for key, total in self._total.items()}
-        if amounts.get("host", 0) >= _NODE_BYTES or amounts.get("descriptors"):
+        if amounts.get("host", 0) >= _NODE_BYTES or any(
+            map(amounts.get, ("descriptors", "children"))
+        ):
             self.held[path] = _describe(value, amounts)
         return None
 
@@ -99,7 +104,7 @@ class ObjectSizer:
             total["host"] += sys.getsizeof(value)
         elif issubclass(cls, torch.Tensor):
             total["tensors"] += 1
-            self._storage(value)
+            self._storage(value, is_kept=True)
             self._graph(graphs.node_of(value))
         elif issubclass(cls, np.ndarray):
             total["arrays"] += 1
@@ -121,6 +126,8 @@ class ObjectSizer:
     def _instance(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
         self._total["host"] += 64
         self._total["objects"] += 1
+        if issubclass(type(value), BaseProcess | Popen):
+            self._total["children"] += 1
         attributes = members(value, self.attributes)
         for name, member in attributes.items():
             if self._visits <= 0:
@@ -159,13 +166,22 @@ class ObjectSizer:
         for key, total in self._total.items():
             self._total[key] = total + (total - mark.get(key, 0)) * factor
 
-    def _storage(self, tensor: torch.Tensor) -> None:
+    def _storage(self, tensor: torch.Tensor, *, is_kept: bool = False) -> None:
+        """Count a tensor's storage. ``is_kept`` says that the user holds it, not a graph."""
         self._total["host"] += _NODE_BYTES
         found = graphs.storage_of(tensor)
         if found is None or found[0] in self._storages:
             return
         identity, storage = found
         self._storages.add(identity)
+        if is_kept and storage.device.type != "meta":
+            # Its siblings may show the rest, as the rows of an unbound batch do.
+            viewed = (
+                torch.numel(tensor)
+                * torch.Tensor.element_size(tensor)
+                * graphs.tensors_on(identity)
+            )
+            self._total["unviewed"] += max(storage.nbytes() - viewed, 0)
         if storage.device.type == "cpu" and storage.is_shared():
             self._total["shared"] += storage.nbytes()
             self._total["descriptors"] += 1
@@ -244,9 +260,13 @@ def _children(node: Any) -> list[Any]:
 
 
 def _describe(value: Any, amounts: dict[str, float]) -> Held:
-    cls = type(value)
+    cls: Any = type(value)
     if issubclass(cls, deque) and (bound := deque.maxlen.__get__(value)):
         return Held(amounts, fill=deque.__len__(value) / bound)
+    if cls is objects.CACHED_FUNCTION:
+        cache = cls.cache_info(value)
+        fill = cache.currsize / cache.maxsize if cache.maxsize and cache.currsize else None
+        return Held(amounts, "cache", fill)
     if any(base is Metric for base in objects.ancestors(cls)):
         return Held(amounts, "metric")
     if issubclass(cls, torch.Tensor):

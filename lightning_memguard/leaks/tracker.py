@@ -6,9 +6,9 @@ import time
 from lightning_memguard._compat.running_loop import WorkerPool
 from lightning_memguard.leaks.messages import Resource
 from lightning_memguard.leaks.watch import Leak, LeakWatch, is_much_worse
-from lightning_memguard.leaks.worker_watch import WorkerRunView, WorkerWatch
+from lightning_memguard.leaks.worker_watch import LEAST_DESCRIPTORS, WorkerRunView, WorkerWatch
 
-_LEAST_DESCRIPTORS = 64
+_LEAST_CHILDREN = 8
 _LONGEST_GAP, _MOVING_GAP, _SLOW_STEP_GAP = 128, 16, 4
 _GAP_SECONDS = 1.0
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -30,7 +30,8 @@ class LeakTracker:
         # A holder that takes several of these resources is reported under the first.
         sized: tuple[Resource, ...] = ("device", "host", "shared", "free_heap")
         self._watches = [
-            LeakWatch("descriptors", _LEAST_DESCRIPTORS, patience),
+            LeakWatch("children", _LEAST_CHILDREN, patience),
+            LeakWatch("descriptors", LEAST_DESCRIPTORS, patience),
             *(LeakWatch(resource, minimum_bytes, patience) for resource in sized),
         ]
         self._workers: dict[str, WorkerWatch] = {}
@@ -67,6 +68,13 @@ class LeakTracker:
             leaks += workers.check(run, pools)
             self._shorten_gap(
                 stage, workers.kept_bytes, self._minimum_bytes, batches, growing=workers.growing
+            )
+            self._shorten_gap(
+                f"{stage} descriptors",
+                workers.descriptors,
+                LEAST_DESCRIPTORS,
+                batches,
+                growing=False,
             )
         # Vary the gap. Read at a fixed one, a buffer that is emptied at nearly the same period
         # would alias to a slow ramp.

@@ -7,14 +7,19 @@ from functools import cached_property
 
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.running_loop import logged_metrics, running_loaders
-from lightning_memguard.leaks import bytecode, holders, objects
+from lightning_memguard._compat.running_loop import (
+    logged_metrics,
+    persistent_worker_pids,
+    running_loaders,
+)
+from lightning_memguard.leaks import bytecode, datasets, holders, objects
 from lightning_memguard.leaks.holders import HeapSnapshot, Holder
 from lightning_memguard.leaks.messages import Headroom, Resource
 from lightning_memguard.probes import process
-from lightning_memguard.probes.allocator import device_memory
+from lightning_memguard.probes.allocator import device_memory, pinned_bytes
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes
+from lightning_memguard.probes.ulimit import enforced_ulimits
 from lightning_memguard.probes.workers import worker_memory
 
 
@@ -48,11 +53,17 @@ class TrainerView:
 
     def read(self, resource: Resource) -> float | None:
         """How much is in use; for ``free_heap``, with what is freed but still resident."""
-        if resource == "host":
+        if resource in ("host", "free_heap"):
             resident = anonymous_bytes()
-            return None if resident is None else resident - (free_heap_bytes() or 0)
-        if resource == "free_heap":
-            return anonymous_bytes()
+            freed = (free_heap_bytes() or 0) if resource == "host" else 0
+            # The kernel lists pinned memory as shared, so it is not in the anonymous memory.
+            return None if resident is None else resident - freed + pinned_bytes()
+        if resource == "children":
+            children = process.child_pids()
+            # Many loaders that each start their persistent workers in turn are no leak.
+            return (
+                None if children is None else len(children - persistent_worker_pids(self.trainer))
+            )
         if resource == "descriptors":
             return process.open_descriptors()
         if resource == "shared":
@@ -71,7 +82,12 @@ class TrainerView:
         if resource == "device":
             device = device_memory(self.trainer.strategy.root_device)
             return None if device is None else _headroom(device.limit_bytes, device.allocated_bytes)
-        return self._host_headroom
+        if resource == "children":
+            return None
+        # A ulimit binds each process alone, so this one's says nothing about the workers.
+        ulimits = [] if resource == "workers" else enforced_ulimits()
+        own = [Headroom(each.limit_bytes, each.limit_bytes - each.used_bytes) for each in ulimits]
+        return min([self._host_headroom, *own], key=lambda headroom: headroom.free)
 
     def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
         """What the run's objects hold."""
@@ -105,7 +121,7 @@ class TrainerView:
         if holder.held.kind == "figures":
             return not self._emptied.isdisjoint({"plt", "pyplot"})
         # A dataset's cache is full after one pass.
-        if holder.path[0] in {objects.class_name(type(each)) for each in self._datasets}:
+        if holder.path[0] in self._dataset_classes:
             return self.has_more_epochs()
         unnamed = bytecode.SOME_METRIC if holder.metric else bytecode.SOME_CONTAINER
         return not self._emptied.isdisjoint({unnamed, *holder.attributes})
@@ -126,6 +142,10 @@ class TrainerView:
         found = [read(loader).get("dataset") for loader in running_loaders(self.trainer)]
         # A plain list has no attributes, and is better known by the name that its owner gives it.
         return list({id(each): each for each in found if read(each)}.values())
+
+    @cached_property
+    def _dataset_classes(self) -> set[str]:
+        return {name for each in self._datasets for name in datasets.class_names(each)}
 
     @cached_property
     def _emptied(self) -> set[str]:

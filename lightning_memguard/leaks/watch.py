@@ -10,6 +10,8 @@ from lightning_memguard.leaks.holders import HeapSnapshot, Holder, grown
 from lightning_memguard.leaks.messages import Headroom, Resource
 from lightning_memguard.leaks.trend import Growth, Trend
 
+_MEMORY = ("host", "free_heap", "device")
+_MANY_COMPILATIONS = 4  # A healthy run compiles a graph or two late, as for its last batch.
 _ONSET_ERROR = 32  # In batches: how far off the start of a growth may be.
 
 
@@ -48,8 +50,8 @@ class Leak:
     resource: Resource
     growth: Growth
     headroom: Headroom | None
-    culprit: str
-    cause: str
+    culprit: str = ""
+    cause: str = ""
 
     @property
     def batches_left(self) -> float:
@@ -149,9 +151,14 @@ class LeakWatch:
         second = run.take_snapshot(first)
         batches = run.batch - self._first_batch
         holders = self._holders(first, second, growth.rate * batches, batches)
+        compiled = second.compiled_graphs - first.compiled_graphs
+        recompiles = compiled >= _MANY_COMPILATIONS and self.resource in _MEMORY
+        if recompiles:
+            # Compiling fills libraries' globals, such as `linecache`, which are not the cause.
+            holders = [h for h in holders if h.path[:2] not in second.lengths]
         self._harmless = [h for h in holders if _will_stop_in_time(h, run, growth, headroom)]
         leaking = [h for h in holders if h not in self._harmless]
-        leak = Leak(self.resource, growth, headroom, self.resource, "")
+        leak = Leak(self.resource, growth, headroom, culprit=self.resource)
         if leaking:
             # Holders that are cleared each epoch come last, as the others are the likelier cause.
             leaking.sort(key=run.is_cleared_each_epoch)
@@ -170,6 +177,8 @@ class LeakWatch:
             return None
         if (freed := self._collect_garbage(run)) > growth.amount / 3:
             return replace(leak, culprit="garbage", cause=messages.collected(self.resource, freed))
+        if recompiles:
+            return replace(leak, culprit="compile", cause=messages.recompiled(compiled, batches))
         suspects = (
             grown(first, second, "objects", max(8, batches / 8)) if self.resource == "host" else []
         )
@@ -185,7 +194,7 @@ class LeakWatch:
         if sum(holder.gain for holder in by_size) >= expected / 4:
             return by_size
         # The sizes of autograd graphs and of figures are rough, so compare their counts instead.
-        least = {"nodes": batches / 2} if self.resource in ("host", "free_heap", "device") else {}
+        least = {"nodes": batches / 2} if self.resource in _MEMORY else {}
         if amount == "host":
             least["figures"] = 1
         if self.resource == "free_heap":

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector
+from tests.support import simulated_cuda
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -24,6 +25,8 @@ class Lit(pl.LightningModule):
         output = self.layer(batch)
         if self.keep == "outputs":
             self.outputs.append(output.detach())
+        if self.keep == "pinned":
+            self.outputs.append(output.detach().cpu().pin_memory())
         if self.keep == "total":
             self.total += output.square().mean()  # No backward runs through it, so `output` stays.
         return output.mean()
@@ -41,7 +44,9 @@ def device_leaks(keep):
 
 @pytest.mark.parametrize("keep", ["outputs", "total"])
 def test_a_device_leak_is_named_within_400_steps(keep):
-    (event,) = run_isolated(device_leaks, keep)
+    events = run_isolated(device_leaks, keep)
+    # The simulated device's memory is the host's, which therefore grows too.
+    (event,) = events[:1] if simulated_cuda.is_loaded() else events
     rate_kib = re.search(r"device memory has grown by (\d+) KiB a step", event.message)
     assert event.kind == "leak"
     assert event.step <= 400
@@ -49,6 +54,13 @@ def test_a_device_leak_is_named_within_400_steps(keep):
     assert int(rate_kib[1]) == pytest.approx(512, rel=0.1)
     assert "steps away" in event.message
     assert f"Lit.{keep} holds" in event.message
+
+
+@pytest.mark.real_gpu
+def test_a_leak_of_pinned_memory_is_named():
+    (event,) = run_isolated(device_leaks, "pinned")
+    assert "host memory has grown" in event.message
+    assert "Lit.outputs holds" in event.message
 
 
 def test_a_healthy_run_on_the_device_is_quiet():

@@ -127,6 +127,7 @@ def test_the_footprint_on_the_device():
     assert [size - used[0] for size in used] == pytest.approx([0, 16, 32, 64], abs=3)
 
 
+@pytest.mark.real_gpu
 def test_sampling_does_not_synchronise():
     """The stream is kept busy, and still is when the monitor's hook has returned."""
     idle = []

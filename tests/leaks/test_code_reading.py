@@ -5,7 +5,7 @@ import pytest
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_memguard.leaks.bytecode import SOME_METRIC, emptied_each_epoch, emptied_in_steps
-from lightning_memguard.leaks.datasets import caches, largest_collection
+from lightning_memguard.leaks.datasets import caches, class_names, largest_collection
 
 SEEN = []
 
@@ -69,6 +69,22 @@ class Memoized(Rows):
         return index
 
 
+class Extending(Memoized):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+def memoize(method):
+    results = {}
+    return functools.wraps(method)(lambda self, key: results.setdefault(key, method(self, key)))
+
+
+class Decorated(Rows):
+    @memoize
+    def __getitem__(self, index):
+        return index
+
+
 class Transforming(Rows):
     def __getitem__(self, index):
         return self.transform(index)
@@ -92,6 +108,8 @@ def with_attributes(dataset, **attributes):
         (with_attributes(Aliasing(), cache={}), ["Aliasing.cache"]),
         (Memoized(), ["Memoized.__getitem__"]),
         (with_attributes(Transforming(), transform=Remember()), [f"{__name__}.SEEN"]),
+        (Extending(), ["Extending.__getitem__"]),
+        (Decorated(), ["Decorated.__getitem__"]),
         (Innocent(), []),
     ],
 )
@@ -110,3 +128,8 @@ def test_the_caches_of_a_dataset(dataset, expected):
 )
 def test_only_many_python_objects_are_blamed_for_copying(files, expected):
     assert largest_collection(Subset(with_attributes(Innocent(), files=files), [0])) == expected
+
+
+def test_wrapped_datasets_and_their_bases_are_datasets_and_transforms_are_not():
+    dataset = Subset(with_attributes(Extending(), transform=Remember()), [0])
+    assert class_names(dataset) == {"Subset", "Extending", "Memoized", "Rows"}

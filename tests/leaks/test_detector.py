@@ -1,3 +1,4 @@
+import mmap
 import pickle
 
 import lightning.pytorch
@@ -76,6 +77,26 @@ def test_a_peers_limit_brings_the_event_forward():
     assert event.kind == "leak"
     assert event.step < 50
     assert "Lit.outputs holds" in event.message
+
+
+def fit_and_pin():
+    """Like pinned memory, a shared mapping is missing from a process's anonymous memory."""
+
+    class Pinning(Lit):
+        def training_step(self, batch):
+            self.outputs.append(torch.frombuffer(mmap.mmap(-1, MIB), dtype=torch.uint8).fill_(1))
+            return self.layer(batch).mean()
+
+    detector, model = LeakDetector(min_growth="8MiB", patience=40), Pinning(0)
+    torch.cuda.host_memory_stats = lambda: {"allocated_bytes.current": len(model.outputs) * MIB}
+    quiet_trainer(detector).fit(model, DataLoader(torch.randn(60, 2)))
+    return detector.events
+
+
+def test_a_leak_of_pinned_memory_is_named():
+    (event,) = run_isolated(fit_and_pin)
+    assert "host memory has grown" in event.message
+    assert "Pinning.outputs holds" in event.message
 
 
 def fit_briefly():

@@ -59,6 +59,41 @@ def test_the_innermost_holders_are_named_with_their_gain():
     assert gains([owner], grow) == pytest.approx(expected, rel=0.05)
 
 
+def memoize(method):
+    results = {}
+    return lambda self, key: results.setdefault(key, method(self, key))
+
+
+@pytest.mark.parametrize("decorate", [functools.cache, memoize])
+def test_a_cache_on_a_special_method_of_a_base_class_is_named(decorate):
+    class Base:
+        @decorate
+        def __getitem__(self, index):
+            return block()
+
+    dataset = type("Derived", (Base,), {})()
+    dataset[0]
+    (name,) = gains([dataset], lambda: [dataset[index] for index in range(9)])
+    assert name.startswith("Base.__getitem__")
+
+
+@pytest.mark.parametrize(
+    ("keep", "is_wasteful"),
+    [
+        (lambda: [block()[:8]], True),
+        (lambda: [block()[:8].detach()], True),
+        (lambda: [block()[:8].clone()], False),
+        (lambda: [block().view(8, -1)], False),
+        (lambda: block().view(64, -1).unbind(), False),
+    ],
+)
+def test_slices_are_told_from_views_that_show_all_they_keep(keep, is_wasteful):
+    owner = Owner()
+    owner.kept = [tensor for _ in range(20) for tensor in keep()]
+    amounts = take_snapshot([owner]).held["Owner", ".kept"].amounts
+    assert (amounts["unviewed"] > amounts["host"] / 2) == is_wasteful
+
+
 def test_class_attributes_closures_and_cached_functions_are_searched():
     closed = [block()]
 

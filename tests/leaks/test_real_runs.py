@@ -22,7 +22,9 @@ LEAKS = [
     "descriptors_of_kept_batches",
     "native_allocations",
     "reference_cycles",
-    "cleared_outputs_that_will_not_fit",
+    "cleared_graphs_that_will_not_fit",
+    "files_open_in_the_workers",
+    "subprocesses_never_waited_for",
 ]
 # Warm-up, jumps and caches are curves, which test_trend.py covers at less cost.
 HEALTHY = [

@@ -1,6 +1,7 @@
 """The decisions, on plain values: a list that gains a MiB a batch, unless a test says otherwise."""
 
 import random
+from types import MappingProxyType
 
 import pytest
 
@@ -13,6 +14,7 @@ from lightning_memguard.units import MIB
 
 class Run:
     ending = flushed = False
+    amounts = MappingProxyType({})
 
     def __init__(self, curve=lambda batch: batch, *, resource="host", limit=10**6, epoch=10**9):
         self.curve, self.resource, self.limit, self.epoch = curve, resource, limit * MIB, epoch
@@ -27,7 +29,7 @@ class Run:
 
     def take_snapshot(self, earlier):
         self.snapshots += 1
-        amounts = {self.resource: self.read(self.resource)}
+        amounts = {self.resource: self.read(self.resource), **self.amounts}
         return HeapSnapshot({("Lit", ".outputs"): Held(amounts)} if self.named else {})
 
     def batches_to_epoch_end(self):
@@ -94,6 +96,43 @@ def test_cleared_outputs_are_reported_if_they_will_not_fit():
     run = Run(epoch=5000, limit=4000)
     run.released = True
     assert "will not fit" in next(iter(run.leaks(400).values())).cause
+
+
+@pytest.mark.parametrize(
+    ("resource", "amounts", "fix"),
+    [
+        ("device", {"nodes": 900}, "detach()"),
+        ("shared", {"tensors": 300}, "clone()"),
+        ("host", {"unviewed": 1000 * MIB}, "clone()"),
+        ("host", {"tensors": 300}, "running result"),
+    ],
+)
+def test_the_fix_fits_what_is_held_although_a_hook_clears_it(resource, amounts, fix):
+    run = Run(resource=resource, epoch=5000, limit=4000)
+    run.released, run.amounts = True, amounts
+    cause = next(iter(run.leaks(400).values())).cause
+    assert "will not fit" in cause
+    assert fix in cause
+
+
+@pytest.mark.parametrize(
+    ("holder", "graphs_a_batch", "words"),
+    [
+        (None, 0.1, "torch.compile has compiled"),
+        (("linecache", ".cache"), 0.1, "torch.compile has compiled"),
+        (("Lit", ".outputs"), 0.1, "Lit.outputs holds"),
+        (None, 0.005, "Suspect native code"),
+    ],
+)
+def test_recompilation_is_blamed_after_the_users_objects(holder, graphs_a_batch, words):
+    class Compiling(Run):
+        def take_snapshot(self, earlier):
+            held = {holder: Held({"host": self.read("host")})} if holder else {}
+            lengths = {("linecache", ".cache"): self.batch}
+            return HeapSnapshot(held, lengths, compiled_graphs=int(graphs_a_batch * self.batch))
+
+    (leak,) = Compiling().leaks(400).values()
+    assert words in leak.cause
 
 
 def test_clearing_that_does_not_happen_is_an_excuse_for_one_epoch():
