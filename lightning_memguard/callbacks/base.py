@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard._compat.spawn import ReturnAddress, report_errors_here, send_to_parent
@@ -19,11 +20,32 @@ BUNDLE_KEY = "MemGuard"
 BUNDLE_VERSION = 1
 
 
+class _Originals:
+    """Weak references to the callbacks of which a callback is a deep copy.
+
+    Some libraries give their Trainer a copy of the user's callbacks. The copy is independent, but
+    it also adds what it records to its originals, which are all that the user can look at.
+    """
+
+    def __init__(self, *references: weakref.ref[Any], owner: object = None) -> None:
+        self.references = references
+        self._owner = () if owner is None else (weakref.ref(owner),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Originals":
+        return _Originals(*(each for each in self.references if each() is not None), *self._owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Originals, ()
+
+
 class GuardCallback(Callback):
     """A callback that reports events, and hears those of the others on its Trainer."""
 
     # Whether `events` also holds those of the other callbacks.
     _keeps_all_events = False
+    # If any callback on a Trainer turns this off, no event is printed.
+    _verbose = True
+    _originals = _Originals()
 
     def __init__(self) -> None:
         self._events = EventLog()
@@ -39,7 +61,8 @@ class GuardCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning attaches the module's methods, which would bring the whole model along.
-        return {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+        state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+        return {**state, "_originals": _Originals(*self._originals.references, owner=self)}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -70,12 +93,13 @@ class GuardCallback(Callback):
         """Record an event and tell the user. The message gets its ``step N:`` here."""
         step = logged_step(trainer)
         event = Event(kind, step, f"step {step}: {message}", trainer.global_rank)
-        tell = is_news(event, self._events.like(event))
-        self._events.add(event)
+        guards = list(guards_of(trainer))
+        tell = all(guard._verbose for guard in guards) and is_news(event, self._events.like(event))
         # Recorded before it is printed, since a terminal can block.
-        for guard in guards_of(trainer):
-            if guard._keeps_all_events and guard is not self:
-                guard._events.add(event)
+        keepers = [self, *(guard for guard in guards if guard._keeps_all_events)]
+        for log in {each._events for keeper in keepers for each in keeper._with_originals()}:
+            log.add(event)
+        for guard in guards:
             guard._on_event(trainer, event)
         if tell:
             print_event(event, name_rank=trainer.world_size > 1, has_bar=has_bar(trainer))
@@ -90,6 +114,11 @@ class GuardCallback(Callback):
     def _members(self) -> Iterator["GuardCallback"]:
         """This callback and those that it bundles."""
         yield self
+
+    def _with_originals(self) -> list[Self]:
+        """This callback and those of which it is a deep copy. All of them get its records."""
+        originals = (reference() for reference in self._originals.references)
+        return [self, *(original for original in originals if original is not None)]
 
     def _gather(self, trainer: Trainer, facts: Any = None) -> dict[int, Any]:
         """After a successful run, bring every rank's events to rank 0 and on to its parent.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,11 +11,13 @@ from typing_extensions import override
 
 from lightning_memguard.callbacks.base import GuardCallback, guards_of, has_bar
 from lightning_memguard.callbacks.bundle import Bundle
+from lightning_memguard.callbacks.event_relay import EventRelay
 from lightning_memguard.callbacks.host_guard import HostGuard
 from lightning_memguard.callbacks.leak_detector import LeakDetector
 from lightning_memguard.callbacks.memory_monitor import MemoryMonitor
 from lightning_memguard.callbacks.oom_recovery import OOMRecovery
 from lightning_memguard.callbacks.stall_watchdog import StallWatchdog
+from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.reporting.console import show
 from lightning_memguard.reporting.ranks import RankFacts, imbalance
@@ -26,13 +28,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Member = TypeVar("Member", bound=GuardCallback)
+# The summary needs these as they are at the end, with or without a monitor that sampled them.
+_OUTCOME_GAUGES = ("recoveries_count", "amp_flag")
 
 
 class MemGuard(Bundle):
     """Logs memory, retries out-of-memory steps, names leaks and explains hangs.
 
     Each member is ``True`` for its defaults, ``False`` for off, or a configured instance.
-    ``events``, ``history()``, the summary and the report cover all runs of this instance.
+    ``events``, ``history()``, the summary and the report cover all runs of this instance,
+    and those of its deep copies.
 
     Args:
         monitor: Samples memory for the loggers, ``history()`` and the run files.
@@ -41,6 +46,9 @@ class MemGuard(Bundle):
         host: Acts before the kernel kills the job.
         stall: Says where a run is stuck.
         summary: Whether to print a few lines when the run ends.
+        on_event: A function that gets each ``Event`` as it happens, on the rank and in the thread
+            where it happens. An error that it raises ends the run when the current batch ends.
+        verbose: With ``False``, no event and no summary is printed. Everything is still recorded.
 
     Example::
 
@@ -58,8 +66,14 @@ class MemGuard(Bundle):
         host: bool | HostGuard = True,
         stall: bool | StallWatchdog = True,
         summary: bool = True,
+        on_event: Callable[[Event], object] | None = None,
+        verbose: bool = True,
     ) -> None:
         check_choice("summary", summary, True, False)
+        check_choice("verbose", verbose, True, False)
+        if on_event is not None and not callable(on_event):
+            raise ValueError(f"on_event must be None or a function of an Event; got {on_event!r}")
+        self._relay = None if on_event is None else EventRelay(on_event)
         # The monitor is first in and last out, so that its files get every event.
         self._monitor = _member("monitor", monitor, MemoryMonitor)
         members = [
@@ -68,9 +82,11 @@ class MemGuard(Bundle):
             _member("leaks", leaks, LeakDetector),
             _member("host", host, HostGuard),
             _member("stall", stall, StallWatchdog),
+            self._relay,
         ]
         super().__init__([member for member in members if member is not None])
-        self._prints_summary = summary
+        self._verbose = verbose
+        self._prints_summary = summary and verbose
         self._stage: str | None = None
         self._ending: str | None = None
         self._ranks: dict[int, RankFacts] = {}
@@ -135,18 +151,15 @@ class MemGuard(Bundle):
         return others, [self._monitor] if self._monitor else []
 
     def _facts(self, trainer: Trainer) -> RankFacts:
-        counts = self._events.counts(trainer.global_rank)
         peaks: dict[str, float] = {}
         for guard in guards_of(trainer):
             # The monitor reports a failing gauge. Here it would end the run, or hide its error.
             with contextlib.suppress(Exception):
                 gauges = guard._gauges()
-                counts |= Counter(oom_recovered=int(gauges.get("recoveries_count", 0)))
-                if gauges.get("amp_flag"):
-                    peaks["amp_flag"] = 1.0
+                peaks |= {name: gauges[name] for name in _OUTCOME_GAUGES if gauges.get(name)}
             if isinstance(guard, MemoryMonitor):
                 peaks = guard._peaks() | peaks
-        return RankFacts(peaks, dict(counts))
+        return RankFacts(peaks, self._events.counts(trainer.global_rank))
 
     def _close(
         self, trainer: Trainer, ranks: dict[int, RankFacts], error: BaseException | None
@@ -154,8 +167,15 @@ class MemGuard(Bundle):
         stage, self._stage, self._ending = self._stage, None, describe_ending(error)
         if stage is None:
             return  # Set-up never ran here: this is the parent under ddp_spawn, and knows nothing.
+        ranks = {**ranks, trainer.global_rank: self._facts(trainer)}
+        for guard in self._with_originals():
+            guard._ranks, guard._ending = ranks, self._ending
+        self._print_summary(trainer, stage, error)
+        if self._relay is not None:
+            self._relay.finish(error)
+
+    def _print_summary(self, trainer: Trainer, stage: str, error: BaseException | None) -> None:
         rank = trainer.global_rank
-        self._ranks = {**ranks, rank: self._facts(trainer)}
         counts: list[object] = [facts.counts for facts in self._ranks.values()]
         if error is not None:
             wanted = rank == 0 or any(counts)

@@ -210,7 +210,8 @@ class MemoryMonitor(GuardCallback):
         self._last_row = self._recorder.sample(
             trainer, step, gauges, footprint, log=log, in_full=in_full
         )
-        self._history.add(self._last_row)
+        for monitor in self._with_originals():
+            monitor._history.add(self._last_row)
 
     def _sample_late_peak(self, trainer: Trainer) -> None:
         """Record a peak that came after the last sample, as when the last checkpoint was saved."""

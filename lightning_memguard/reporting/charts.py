@@ -13,15 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.ranks import format_mib
 
 _BUCKETS = 500
 _MOST_RANKS = 6
+_MOST_LANES = 30
 _LINES = ["#2563eb", "#d97706", "#0f9488", "#9333ea", "#db2777", "#64748b"]
 _RED, _GREY = "#c62828", "#5b6472"
 _KINDS = {
-    "oom_recovered": "#15803d",
-    "recompute_enabled": "#15803d",
+    **dict.fromkeys(RECOVERIES, "#15803d"),
     "oom_fatal": _RED,
     "worker_died": _RED,
     "notice": _GREY,
@@ -56,6 +57,9 @@ class _Panel:
     title: str
     series: Mapping[str, str]
     limit: str | None = None
+    is_memory: bool = True
+    # A column that stays at or under this is left out.
+    floor: float = 0
 
 
 _PANELS = [
@@ -68,13 +72,16 @@ _PANELS = [
             "board_others_mib": "other processes",
         },
         "device_limit_mib",
+        floor=1,
     ),
     _Panel(
         "Host memory",
         {"host_rss_mib": "process", "workers_pss_mib": "workers", "shm_used_mib": "shared memory"},
         "host_limit_mib",
+        floor=1,
     ),
-    _Panel("Micro-batch", {"micro_batch_rows": "rows"}),
+    _Panel("Offloaded activations", {"offloaded_mib": "offloaded in a step"}),
+    _Panel("Micro-batch", {"micro_batch_rows": "rows"}, is_memory=False),
 ]
 
 
@@ -85,6 +92,8 @@ def charts(samples: pd.DataFrame, events: pd.DataFrame) -> list[Chart]:
     axis = "step"
     if (
         samples["step"].nunique() == 1
+        and "time" in samples
+        and samples["time"].notna().all()
         and samples.get("stage", pd.Series(["train"])).ne("train").all()
     ):
         # Without training the step stands still.
@@ -93,7 +102,8 @@ def charts(samples: pd.DataFrame, events: pd.DataFrame) -> list[Chart]:
         events = events.assign(seconds=events["time"] - start)
     drawn = []
     for panel in _PANELS:
-        columns = [name for name in panel.series if name in samples and samples[name].ge(1).any()]
+        highest = samples.reindex(columns=list(panel.series)).max()
+        columns = list(highest.index[highest > panel.floor])
         if columns:
             with _figure() as figure:
                 _draw(figure, panel, columns, samples, events, axis)
@@ -131,9 +141,9 @@ def _draw(
     events: pd.DataFrame,
     axis: str,
 ) -> None:
-    is_memory = panel.limit is not None
-    kinds = list(events["kind"].unique()) if is_memory else []
-    axes, lanes = _lay_out(figure, 2.0 if is_memory else 1.1, len(kinds))
+    is_memory, is_main = panel.is_memory, panel.limit is not None
+    kinds = list(events["kind"].unique()[:_MOST_LANES]) if is_main else []
+    axes, lanes = _lay_out(figure, 2.0 if is_main else 1.1, len(kinds))
     top = float(samples[columns].max().max())
     unit, scale = ("GiB", 1024) if top >= 2048 else ("MiB", 1)
     if not is_memory:
@@ -196,7 +206,7 @@ def _lines(
         return [(panel.series[column], samples, column) for column in columns]
     column = columns[0]
     # The smallest micro-batch is on the rank that is short of memory.
-    load = by_rank[column].max() if panel.limit else -by_rank[column].min()
+    load = by_rank[column].max() if panel.is_memory else -by_rank[column].min()
     ranks = sorted(load.nlargest(_MOST_RANKS).index)
     return [(f"rank {rank}", by_rank.get_group(rank), column) for rank in ranks]
 

@@ -15,9 +15,10 @@ import pandas as pd
 from lightning_memguard.events import Event
 from lightning_memguard.reporting.charts import charts
 from lightning_memguard.reporting.console import printable
-from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib
+from lightning_memguard.reporting.effect import RECOVERIES
+from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
 from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, load_run
-from lightning_memguard.reporting.verdict import WARNINGS, total_counts, verdict
+from lightning_memguard.reporting.verdict import WARNINGS, verdict
 
 _STAGES = {
     "footprint_before_setup_mib": "Before set-up",
@@ -85,8 +86,7 @@ def _rank_facts(run: Run, known: Mapping[int, RankFacts]) -> dict[int, RankFacts
         peaks: dict[Any, Any] = dict(told.peaks)
         if rank in maxima.index:
             peaks |= maxima.loc[rank].dropna().to_dict()
-        counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(told.counts)
-        counts |= Counter(oom_recovered=int(peaks.get("recoveries_count", 0)))
+        counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(told.events)
         ranks[int(rank)] = RankFacts(peaks, counts)
     return ranks
 
@@ -119,6 +119,7 @@ def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
         events=shown.to_dict("records"),
         hidden=hidden,
         warnings=WARNINGS,
+        recoveries=RECOVERIES,
     )
 
 
@@ -129,7 +130,7 @@ def _highest(ranks: Mapping[int, RankFacts], column: str) -> float:
 def _figures(run: Run, ranks: Mapping[int, RankFacts]) -> list[tuple[str, str, str]]:
     """The label, the value and a note for each tile under the verdict."""
     figures = []
-    if "time" in run.samples and not run.samples.empty:
+    if "time" in run.samples and run.samples["time"].notna().any():
         elapsed = timedelta(seconds=round(run.samples["time"].max() - run.samples["time"].min()))
         figures.append(("Last step", f"{run.samples['step'].max():,.0f}", f"after {elapsed}"))
     for column, label in PEAK_LABELS.items():
@@ -137,6 +138,8 @@ def _figures(run: Run, ranks: Mapping[int, RankFacts]) -> list[tuple[str, str, s
             limit = _highest(ranks, _LIMITS.get(column, ""))
             note = f"limit {format_mib(limit)}" if limit else ""
             figures.append((f"{label.capitalize()} peak", format_mib(peak), note))
+    if offloaded := _highest(ranks, "offloaded_mib"):
+        figures.append(("Offloaded", format_mib(offloaded), "the most in a sampled step"))
     return [*figures, ("Recoveries", f"{total_counts(ranks)['oom_recovered']:,}", "")]
 
 

@@ -1,6 +1,7 @@
 """What each rank used, and whether one uses far more than the rest."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -34,11 +35,22 @@ class RankFacts:
 
     Attributes:
         peaks: The maximum of each column of ``history()``.
-        counts: How many events of each kind it had.
+        events: How many events of each kind it had.
     """
 
     peaks: Mapping[str, float] = field(default_factory=dict)
-    counts: Mapping[str, int] = field(default_factory=dict)
+    events: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """As ``events``, but with every recovery, also those from before a resume."""
+        recoveries = int(self.peaks.get("recoveries_count", 0))
+        return Counter(self.events) | Counter(oom_recovered=recoveries)
+
+
+def total_counts(ranks: Mapping[int, RankFacts]) -> Counter[str]:
+    """How many events of each kind all ranks had."""
+    return sum((facts.counts for facts in ranks.values()), Counter())
 
 
 def format_mib(mib: float) -> str:

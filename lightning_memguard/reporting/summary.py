@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_memguard.reporting.console import printable
-from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib
-from lightning_memguard.reporting.verdict import changes, effect_on_training, total_counts
+from lightning_memguard.reporting.effect import effect_on_training
+from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
 
 _MOST_ROWS = 8
 _LIMITS = {"device_peak_mib": "device_limit_mib"}
@@ -19,7 +19,7 @@ _LIMITS = {"device_peak_mib": "device_limit_mib"}
 def summary(
     ranks: Mapping[int, RankFacts], *, ending: str, world_size: int, folder: Path | None
 ) -> Text:
-    """Peaks, counts by kind, and whether the update was unchanged.
+    """Peaks, counts by kind, and what recovery did to training.
 
     Args:
         ranks: The ranks that are known; after an exception, only this one.
@@ -32,8 +32,12 @@ def summary(
         known = ", ".join(map(str, ranks))
         lines.append(Text(f"This covers only rank {known}, of {world_size} ranks."))
     lines += _peaks_by_rank(ranks) if len(ranks) > 1 else _peaks(*ranks.values())
-    lines.append(Text(f"Events: {_list(total_counts(ranks))}"))
-    lines.append(Text(effect_on_training(ranks), "yellow" if changes(ranks) else "green"))
+    counts = total_counts(ranks)
+    lines.append(Text(f"Events: {_list(counts)}"))
+    if counts["batch_skipped"]:
+        lines.append(Text(f"Skipped batches: {counts['batch_skipped']:,}", "yellow"))
+    if effect := effect_on_training(ranks):
+        lines.append(Text(str(effect), "green" if effect.level == "same weights" else "yellow"))
     if folder is not None:
         lines.append(Text(printable(f"Report: lightning-memguard report {_quote(folder)}")))
     return Text("\n  ").join(lines)

@@ -1,17 +1,13 @@
-"""How a run went, in the sentences that the closing summary and the report share."""
+"""How a run went, in the sentences at the top of the report."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_memguard.reporting.ranks import RankFacts, format_mib, imbalance
+from lightning_memguard.reporting.effect import RECOVERIES, effect_on_training
+from lightning_memguard.reporting.ranks import RankFacts, format_mib, imbalance, total_counts
 from lightning_memguard.reporting.run_files import FINISHED, Run
 
-_CHANGES = {
-    "inexact_split": "a split may have changed the gradient (see inexact_split)",
-    "amp_enabled": "mixed precision was switched on (see amp_enabled)",
-}
 # Worst first. The other kinds need nothing of the user.
 WARNINGS = (
     "oom_fatal",
@@ -21,6 +17,7 @@ WARNINGS = (
     "leak",
     "inexact_split",
     "amp_enabled",
+    "batch_skipped",
     "unverified_split",
     "shared_memory_low",
     "workers_reduced",
@@ -45,21 +42,28 @@ def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> Verdict:
     if warning := imbalance(ranks):
         latest.setdefault("rank_imbalance", warning)
     findings = {kind: latest[kind].partition("\n")[0] for kind in WARNINGS if kind in latest}
-    details = [effect_on_training(ranks)]
-    recoveries = total_counts(ranks)["oom_recovered"]
+    effect, counts = effect_on_training(ranks), total_counts(ranks)
+    details = [] if effect is None else [str(effect)]
+    if counts["batch_skipped"]:
+        details.append(f"Skipped batches: {counts['batch_skipped']:,}.")
+    recoveries = counts["oom_recovered"]
     recovered = f"recovering from {plural(recoveries, 'out-of-memory step')}"
 
     if run.endings and all(ending == FINISHED for ending in run.endings.values()):
         if recoveries:
             headline = f"The run finished, after {recovered}."
+        elif findings:
+            headline = "The run finished with warnings."
+        elif any(counts[kind] for kind in RECOVERIES):
+            headline = "The run finished, with a fallback switched on."
         else:
-            headline = f"The run finished with {'warnings' if findings else 'no memory trouble'}."
+            headline = "The run finished with no memory trouble."
         return Verdict("warn" if findings else "good", headline, details, findings)
     if run.samples.empty and run.events.empty and not any(run.endings.values()):
         return Verdict("warn", "Nothing has been recorded.", [], {})
 
     if recoveries:
-        details = [f"It got that far by {recovered}. {details[0]}"]
+        details.insert(0, f"It got that far by {recovered}.")
     headline, cause = _failure(run)
     return Verdict("bad", headline, cause + details, findings)
 
@@ -101,34 +105,6 @@ def _near_host_limit(run: Run) -> str | None:
     if available < 0.1 * limit:
         return f"{reading} The kernel probably killed it for want of host memory."
     return reading
-
-
-def total_counts(ranks: Mapping[int, RankFacts]) -> Counter[str]:
-    """How many events of each kind all ranks had."""
-    total: Counter[str] = Counter()
-    for facts in ranks.values():
-        total.update(facts.counts)
-    return +total
-
-
-def changes(ranks: Mapping[int, RankFacts]) -> list[str]:
-    """Why the updates may differ from those of a run with enough memory."""
-    counts = total_counts(ranks)
-    # A resumed run keeps mixed precision on without a new event.
-    counts["amp_enabled"] += any(facts.peaks.get("amp_flag") for facts in ranks.values())
-    return [reason for kind, reason in _CHANGES.items() if counts[kind]]
-
-
-def effect_on_training(ranks: Mapping[int, RankFacts]) -> str:
-    """Whether the updates were those of a run with enough memory."""
-    if reasons := changes(ranks):
-        return f"The update was changed: {', and '.join(reasons)}."
-    counts = total_counts(ranks)
-    if counts["unverified_split"]:
-        return "The update may have been changed: see unverified_split."
-    if counts["random_split"]:
-        return "The update was unchanged, except for new random draws in the recovered steps."
-    return "The update was unchanged."
 
 
 def plural(count: int, noun: str) -> str:

@@ -40,6 +40,8 @@ def short_trainer(*callbacks, **options):
         ({"leaks": LeakDetector}, "leaks must be True, False"),
         ({"host": StallWatchdog()}, "instance of HostGuard"),
         ({"summary": 1}, "summary must be one of True, False"),
+        ({"verbose": 0}, "verbose must be one of True, False"),
+        ({"on_event": "print"}, "on_event must be None or a function"),
     ],
 )
 def test_a_wrong_option_names_the_valid_values(options, valid):
@@ -124,7 +126,7 @@ def test_a_recovered_run_is_told_once_summed_up_and_reported(capsys, tmp_path):
     count = guard.history()["recoveries_count"].max()
     assert count >= 1
     assert told.count(guard.events[0].message) == 1
-    assert f"Events: {count:.0f} oom_recovered\n  The update was unchanged.\n" in told
+    assert f"Events: {count:.0f} oom_recovered\n  Effect on training: same weights" in told
     assert "Summary: fit finished\n  Peak memory: process " in told
     folder = load_run(tmp_path).folder
     assert f"lightning-memguard report {folder}" in told
@@ -139,8 +141,8 @@ def test_the_summary_covers_other_callbacks_and_says_that_the_update_changed(cap
     told = capsys.readouterr().err
     assert [event.kind for event in guard.events] == [kind]
     assert told.count("step 0: a") == 1
-    assert "The update was changed" in told
-    assert "unchanged" not in told
+    assert "Effect on training: changed" in told
+    assert "same weights" not in told
 
 
 def test_the_summary_takes_the_gauges_and_outlives_one_that_fails(capsys):
@@ -149,7 +151,7 @@ def test_the_summary_takes_the_gauges_and_outlives_one_that_fails(capsys):
     failing._gauges = lambda: 1 / 0
     short_trainer(failing, MemGuard(**OFF), counting).fit(BoringModel())
     told = capsys.readouterr().err
-    assert "Events: 12,000 oom_recovered\n  The update was changed: mixed precision" in told
+    assert "Events: 12,000 oom_recovered\n  Effect on training: changed (mixed" in told
 
 
 def test_the_summary_can_be_off_and_is_not_repeated_for_nothing(capsys):

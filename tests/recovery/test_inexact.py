@@ -165,10 +165,10 @@ def test_a_random_step_is_not_called_inexact(middle):
 @pytest.mark.parametrize(
     ("make", "limit", "sentence"),
     [
-        (Net, Limit(3), "The update was unchanged."),
-        (partial(Net, middle=nn.Dropout), Limit(3), "except for new random draws"),
-        (Net, Limit(1, without_grad=1), "may have been changed"),
-        (CASES["contrastive"], Limit(3), "The update was changed"),
+        (Net, Limit(3), "training: same weights"),
+        (partial(Net, middle=nn.Dropout), Limit(3), "training: same distribution, other"),
+        (Net, Limit(1, without_grad=1), "training: unverified"),
+        (CASES["contrastive"], Limit(3), "training: changed"),
     ],
 )
 def test_the_summary_claims_no_more_than_is_known(make, limit, sentence, capsys):

@@ -48,13 +48,15 @@ def chart_texts(page):
 @pytest.mark.parametrize(
     ("kinds", "options", "expected"),
     [
-        ([], {}, "The run finished with no memory trouble. The update was unchanged."),
-        (["oom_recovered"], {}, "after recovering from 1 out-of-memory step. The update was unch"),
+        ([], {}, "The run finished with no memory trouble."),
+        (["oom_recovered"], {}, "after recovering from 1 out-of-memory step. Effect on training"),
         (["oom_recovered"], {"recoveries_count": 1200}, "recovering from 1,200 out-of-memory"),
-        (["inexact_split"], {}, "The update was changed: a split"),
-        (["amp_enabled"], {}, "The update was changed: mixed precision"),
-        ([], {"amp_flag": 1}, "The update was changed: mixed precision"),
-        (["leak"], {}, "finished with warnings. The update was unchanged. leak words"),
+        (["inexact_split"], {}, "Effect on training: changed (micro-batches"),
+        (["amp_enabled"], {}, "Effect on training: changed (mixed precision"),
+        ([], {"amp_flag": 1}, "Effect on training: changed (mixed precision"),
+        (["batch_skipped"] * 2, {}, "Skipped batches: 2. batch_skipped words"),
+        (["offload_enabled"], {}, "with a fallback switched on. Effect on training: same weights"),
+        (["leak"], {}, "finished with warnings. leak words"),
         (["oom_fatal"], {"end": MemoryError()}, "ran out of memory at step 1 and could not go on"),
         (["oom_fatal"], {"end": KILLED}, "ran out of memory at step 1"),
         (["oom_fatal"], {"end": KeyError(), "time": 1e11}, "ended by an error"),
@@ -88,6 +90,15 @@ def test_one_step_gives_a_whole_page_that_needs_nothing_else(tmp_path):
     assert "After forward 800 MiB +790 MiB Parameters 10 MiB" in text_of(page, "footprint")
     assert page.index('id="verdict"') < page.index("<img")
     assert all(url.startswith("data:") for url in re.findall(r'(?:src|href)="(.*?)"', page))
+
+
+@pytest.mark.parametrize("mib", [0, 0.5, 3072])
+def test_offloaded_activations_are_shown_if_there_were_any(tmp_path, mib):
+    write(tmp_path, host_rss_mib=500, offloaded_mib=mib)
+    page = page_of(tmp_path)
+    assert ("Offloaded activations" in chart_texts(page)) == bool(mib)
+    tile = re.findall('Offloaded</dt><dd class="value">(.*?)<', page)
+    assert tile == {0: [], 0.5: ["512 KiB"], 3072: ["3 GiB"]}[mib]
 
 
 def test_ranks_stand_side_by_side(tmp_path):
