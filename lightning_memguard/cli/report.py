@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+import warnings
 
+from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.page import write_report
 from lightning_memguard.reporting.run_files import load_run
 
@@ -10,9 +12,18 @@ from lightning_memguard.reporting.run_files import load_run
 def run(args: argparse.Namespace) -> int:
     """Write the page and print its path."""
     try:
-        path = write_report(load_run(args.folder), args.output)
+        with warnings.catch_warnings(record=True) as skipped:
+            warnings.simplefilter("always", UserWarning)
+            loaded = load_run(args.folder)
+        for warning in skipped:
+            _complain(warning.message)
+        path = write_report(loaded, args.output)
     except (OSError, ValueError) as error:
-        print(f"lightning-memguard report: {error}", file=sys.stderr)
+        _complain(error)
         return 2
     print(path)
     return 0
+
+
+def _complain(problem: object) -> None:
+    print(f"lightning-memguard report: {printable(str(problem))}", file=sys.stderr)

@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import io
 import json
-import numbers
 import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +23,9 @@ FORMAT = "lightning-memguard"
 VERSION = 1
 FINISHED = "finished"
 EVENT_COLUMNS = [field.name for field in dataclasses.fields(Event)]
-_EVENT_TYPES = {"kind": str, "step": int, "message": str, "rank": int, "time": numbers.Real}
+_UNITS = ("_mib", "_count", "_pct", "_flag", "_rows")
+# Beyond any real step, size or time, and within what pandas and timedelta can hold.
+_LARGEST = 1e13
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=float).encode
 
@@ -155,11 +156,13 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         while chunk := list(islice(rows, 20_000)):
             frames.append(pd.DataFrame(chunk))
     for path in home.glob("events-rank*.jsonl"):
-        for rank, record in _records(path):
-            if "kind" in record:
+        for rank, record in _records(path, _is_event_or_end):
+            if "format" in record:
+                endings[rank] = None
+            elif "kind" in record:
                 events.append(record)
             else:
-                endings[rank] = record.get("ended")
+                endings[rank] = record["ended"]
     frames.sort(key=lambda frame: int(frame["rank"].iloc[0]))
     return Run(
         pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=["step", "rank"]),
@@ -192,7 +195,7 @@ def _find_run(folder: Path) -> Path:
 
 
 def _samples(path: Path, endings: dict[int, str | None]) -> Iterator[dict[str, Any]]:
-    for rank, record in _records(path):
+    for rank, record in _records(path, _is_sample):
         if "format" in record:
             endings.setdefault(rank, None)
         else:
@@ -200,8 +203,10 @@ def _samples(path: Path, endings: dict[int, str | None]) -> Iterator[dict[str, A
             yield record
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line of a file, headers included, with the rank that wrote it."""
+def _records(
+    path: Path, is_valid: Callable[[dict[str, Any]], bool]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each sound line of a file, headers included, with the rank that wrote it."""
     rank = None
     damaged: list[int] = []
     torn = None
@@ -219,8 +224,12 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 rank = _check_header(path, record)
             if rank is None and (record is not None or damaged):
                 raise ValueError(f"{path} is not a run file: its first line is not a header.")
-            if record is not None and rank is not None:
+            if record is None or rank is None:
+                continue
+            if is_header or is_valid(record):
                 yield rank, record
+            else:
+                damaged.append(number)
     if torn is not None and line.endswith("\n") and not line.isspace():
         damaged.append(torn)
     if damaged:
@@ -233,19 +242,51 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def _parse(line: str) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if not isinstance(record, dict):
         return None
-    if "kind" in record and not all(
-        isinstance(record.get(name), kind) for name, kind in _EVENT_TYPES.items()
-    ):
-        return None
+    # Other programs write null for what is unknown, where we leave the key out.
+    if "null" in line:
+        return {name: value for name, value in record.items() if value is not None}
     return record
 
 
+def _is_number(value: Any) -> bool:
+    """False also for booleans, NaN and the infinities."""
+    return type(value) in (int, float) and -_LARGEST < value < _LARGEST
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int and _is_number(value)
+
+
+def _is_sample(record: Mapping[str, Any]) -> bool:
+    """Keys that this release does not know may hold anything."""
+    return (
+        _is_integer(record.get("step"))
+        and _is_integer(record.get("epoch", 0))
+        and _is_number(record.get("time", 0))
+        and isinstance(record.get("stage", ""), str)
+        and all(_is_number(value) for name, value in record.items() if name.endswith(_UNITS))
+    )
+
+
+def _is_event_or_end(record: Mapping[str, Any]) -> bool:
+    if "kind" not in record:
+        return isinstance(record.get("ended"), str)
+    return (
+        isinstance(record["kind"], str)
+        and record["kind"].isprintable()
+        and isinstance(record.get("message"), str)
+        and _is_integer(record.get("step"))
+        and _is_integer(record.get("rank"))
+        and _is_number(record.get("time"))
+    )
+
+
 def _check_header(path: Path, header: Mapping[str, Any]) -> int:
-    if header["format"] != FORMAT or not isinstance(header.get("rank"), int):
+    if header["format"] != FORMAT or not _is_integer(header.get("rank")):
         raise ValueError(f"{path} is not a run file: its header is {header}.")
     if header.get("version") != VERSION:
         raise ValueError(
