@@ -59,4 +59,4 @@ class Reporter(GuardCallback):
             thread.join()
 
     def _gauges(self):
-        return {"micro_batch_rows": self.rows, "amp_flag": False}
+        return {"micro_batch_rows": self.rows, "amp_flag": 0}
