@@ -1,0 +1,91 @@
+"""Finds the tensors that have an owner: the model, an optimizer or the batch."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memguard._compat.graphs import storage_of
+from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES
+from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard.memory.breakdown import Allocation, Kind
+
+_DEEPEST = 5
+
+
+@dataclass(frozen=True)
+class Owned:
+    """A tensor, with the names that it gets in a breakdown."""
+
+    tensor: Tensor
+    kind: Kind
+    layer: str = ""
+    source: str = ""
+
+    def allocations(
+        self, device: torch.device
+    ) -> Iterator[tuple[torch.UntypedStorage, Allocation]]:
+        """Its storages on a device. A sparse tensor has several, and of a DTensor one is local."""
+        if nn.parameter.is_lazy(self.tensor):
+            return
+        for part in dense_parts(self.tensor):
+            if part.device.type == device.type and (found := storage_of(part)) is not None:
+                shape = None if part.is_nested else tuple(part.shape)
+                size = found[1].nbytes()
+                yield (
+                    found[1],
+                    Allocation(self.kind, size, self.layer, self.source, shape, dtype_name(part)),
+                )
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """As in ``float32``."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def training_state(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[Owned]:
+    """Weights with buffers, gradients and the optimizers' state."""
+    layers: dict[int, str] = {}
+    for path, tensor in (*module.named_parameters(), *module.named_buffers()):
+        layer, _, name = path.rpartition(".")
+        layers[id(tensor)] = layer
+        yield Owned(tensor, Kind.WEIGHTS, layer, name)
+        if tensor.is_leaf and tensor.grad is not None:
+            yield Owned(tensor.grad, Kind.GRADIENTS, layer, f"{name}.grad")
+    for optimizer in optimizers:
+        for parameter, state in list(optimizer.state.items()):
+            for name, value in state.items() if isinstance(state, Mapping) else [("", state)]:
+                for tensor in tensors_within(value):
+                    yield Owned(tensor, Kind.OPTIMIZER_STATE, layers.get(id(parameter), ""), name)
+
+
+def batch_tensors(batch: Any) -> Iterator[Owned]:
+    """The tensors of a batch."""
+    return (Owned(tensor, Kind.BATCH) for tensor in tensors_within(batch))
+
+
+def kept_tensors(module: nn.Module) -> Iterator[Owned]:
+    """The tensors in the plain attributes of a model and its layers, such as a list of outputs."""
+    for path, layer in module.named_modules(prefix=type(module).__name__):
+        for name, value in list(vars(layer).items()):
+            if name not in BUILT_IN_ATTRIBUTES:
+                for tensor in tensors_within(value):
+                    yield Owned(tensor, Kind.KEPT, f"{path}.{name}")
+
+
+def tensors_within(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
+    """The tensors in containers, and in the attributes of objects such as a graph."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | Optimizer | ModuleType | type):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif not isinstance(value, list | tuple | deque):
+            value = list(getattr(value, "__dict__", {}).values())
+        for item in value:
+            yield from tensors_within(item, depth - 1)
