@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_memguard.callbacks.stall_watchdog import StallWatchdog
     from lightning_memguard.diagnosis.explain import Diagnosis, explain
     from lightning_memguard.events import Event
+    from lightning_memguard.forecast.api import preflight
     from lightning_memguard.recovery.offloading.context import offload_on_oom
     from lightning_memguard.reporting.run_files import load_run
 
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "load_run",
     "offload_on_oom",
+    "preflight",
 ]
 
 # Loaded on first use, so that `explain` starts without torch.
@@ -42,6 +44,7 @@ _HOMES = {
     "explain": "diagnosis.explain",
     "load_run": "reporting.run_files",
     "offload_on_oom": "recovery.offloading.context",
+    "preflight": "forecast.api",
 }
 
 

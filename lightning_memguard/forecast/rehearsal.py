@@ -1,0 +1,337 @@
+"""Runs a few real steps on a Trainer of its own, and records their memory."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from torch.nn.parameter import is_lazy
+from typing_extensions import override
+
+from lightning_memguard._compat.fake_tensors import weights_without_elements
+from lightning_memguard._compat.namespaces import Callback, lightning_module
+from lightning_memguard._compat.rehearsal import combination_mode, ddp_options, set_up
+from lightning_memguard.forecast.batches import Batch, fresh_copy
+from lightning_memguard.forecast.room import within_host_memory
+from lightning_memguard.forecast.scan import Scan, scan
+from lightning_memguard.forecast.snapshot import restored_afterwards
+from lightning_memguard.memory.breakdown import Allocation, Kind
+from lightning_memguard.memory.owners import batch_tensors, kept_tensors, training_state
+from lightning_memguard.memory.timeline import Timeline
+from lightning_memguard.memory.tracker import MemoryTracker
+from lightning_memguard.memory.workspace import WorkspaceMeter
+
+# The second step is the first that has the optimizer's state, and the gradients of a step before.
+_STEPS = 2
+_VALIDATION_BATCHES = 2
+# The first three run once for all rehearsals. The last two often save or publish the model.
+_MUTED_HOOKS = ("prepare_data", "setup", "teardown", "on_train_end", "on_fit_end")
+
+
+@dataclass(frozen=True)
+class Load:
+    """One batch of each training loader, and one of each validation loader."""
+
+    train: tuple[Batch, ...]
+    validation: tuple[Batch, ...]
+
+
+class Rehearsal:
+    """Sets a model and its data up as ``fit`` would, and scans the loaders.
+
+    It changes what it is given, so use it inside ``restored_afterwards``. The user's Trainer is
+    only read.
+
+    Attributes:
+        train: The scan of each training loader.
+        validation: The scan of each validation loader.
+        train_growth_bytes: The most that a second training step has left behind.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: LightningModule,
+        loaders: tuple[Any, Any],
+        datamodule: LightningDataModule | None,
+        folder: str,
+        undo: ExitStack,
+    ) -> None:
+        self._trainer, self._model, self._datamodule = trainer, model, datamodule
+        self._folder = folder
+        self.train_growth_bytes = 0
+        set_up(self._new_trainer(), model, datamodule)
+        for owner in (model, datamodule) if datamodule else (model,):
+            undo.callback(owner.teardown, "fit")
+            vars(owner).update(dict.fromkeys(_MUTED_HOOKS, _do_nothing))
+        # Callbacks may save, log or upload, so the model's own are left out like the Trainer's.
+        vars(model)["configure_callbacks"] = list
+        # Lightning would copy the weights to the host after each rehearsal.
+        vars(model)["cpu"] = _do_nothing
+
+        self._train = self._combined(loaders[0], "train_dataloader", "max_size_cycle")
+        if self._train is None:
+            raise ValueError(
+                "preflight needs training data: pass train_dataloaders or datamodule, or define "
+                "train_dataloader on the model."
+            )
+        self._validation = None
+        if trainer.limit_val_batches and self._overrides(model, "validation_step"):
+            self._validation = self._combined(loaders[1], "val_dataloader", "sequential")
+        self.train = self._scan(self._train, "training", trainer.limit_train_batches, undo)
+        self.validation = self._scan(
+            self._validation, "validation", trainer.limit_val_batches, undo
+        )
+
+    def measure(self, load: Load, *, shapes_only: bool = False) -> Timeline:
+        """Train for two steps and validate. With ``shapes_only``, nothing is really allocated."""
+        device = self._trainer.strategy.root_device
+        tracker = MemoryTracker(
+            self._model, device, None if shapes_only else WorkspaceMeter(device)
+        )
+        with restored_afterwards(self._model), _silenced(), ExitStack() as stack:
+            tracking = ExitStack()
+            recorder = _Recorder(tracker, tracking)
+            trainer = self._new_trainer(recorder)
+            if shapes_only:
+                dtype = _converted_dtype(trainer)
+                stack.enter_context(weights_without_elements(self._model, device, dtype))
+            elif device.type == "cpu":
+                stack.enter_context(within_host_memory())
+            loaders = [
+                self._stand_ins(self._train, self.train, load.train, None),
+                self._stand_ins(
+                    self._validation, self.validation, load.validation, _VALIDATION_BATCHES
+                ),
+            ]
+            with tracking:
+                self._fit(trainer, *loaders)
+        self.train_growth_bytes = max(self.train_growth_bytes, _growth(recorder.train_bytes))
+        self._add_buckets(tracker.timeline, recorder.trained_bytes)
+        self._add_validation_outputs(tracker.timeline, _growth(recorder.validation_bytes))
+        return tracker.timeline
+
+    def _add_buckets(self, timeline: Timeline, trained_bytes: int) -> None:
+        """DDP keeps a second copy of the gradients, in the buckets that it sends."""
+        options = ddp_options(self._trainer)
+        if options is not None and not options.get("gradient_as_bucket_view"):
+            buckets = Allocation(Kind.GRADIENTS, trained_bytes, source="DDP's buckets")
+            timeline.add(buckets, 0, len(timeline.moments))
+
+    def _add_validation_outputs(self, timeline: Timeline, growth_bytes: int) -> None:
+        """What one validation batch leaves behind, each of the epoch's other batches will."""
+        others = sum(max(0, (s.length or s.seen) - _VALIDATION_BATCHES) for s in self.validation)
+        moments = [i for i, each in enumerate(timeline.moments) if each.site.phase == "evaluation"]
+        if growth_bytes and others and moments:
+            source = f"what {others:,} more validation batches keep"
+            outputs = Allocation(Kind.KEPT, growth_bytes * others, source=source)
+            timeline.add(outputs, moments[0], moments[-1] + 1)
+
+    def _fit(self, trainer: Trainer, train: Any, validation: Any) -> None:
+        source = self._datamodule or self._model
+        vars(source).update(train_dataloader=lambda: train, val_dataloader=lambda: validation)
+        trainer.fit(self._model, datamodule=self._datamodule)
+
+    def _new_trainer(self, *callbacks: Callback) -> Trainer:
+        real = self._trainer
+        strategies = lightning_module(real, "strategies")
+        environment = lightning_module(real, "plugins.environments").LightningEnvironment()
+        dummy_logger = lightning_module(real, "loggers.logger").DummyLogger()
+        validates = bool(callbacks) and self._validation is not None
+        with _silenced():
+            trainer: Trainer = lightning_module(real, "trainer").Trainer(
+                strategy=strategies.SingleDeviceStrategy(real.strategy.root_device),
+                accelerator=copy.copy(real.accelerator),
+                devices=1,
+                plugins=[copy.deepcopy(real.precision_plugin), environment],
+                callbacks=list(callbacks),
+                # Schedulers are built from these. The recorder stops the run.
+                max_epochs=real.max_epochs,
+                max_steps=real.max_steps,
+                # The second batch of a step is the first that finds gradients in place.
+                accumulate_grad_batches=min(real.accumulate_grad_batches, 2),
+                gradient_clip_val=real.gradient_clip_val,
+                gradient_clip_algorithm=real.gradient_clip_algorithm,
+                limit_val_batches=1.0 if validates else 0,
+                # In inference mode a composite operator would hide its temporaries.
+                inference_mode=False,
+                logger=dummy_logger if real.loggers else False,
+                default_root_dir=self._folder,
+                num_sanity_val_steps=0,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+            )
+        return trainer
+
+    def _overrides(self, owner: object, hook: str) -> bool:
+        helpers = lightning_module(self._trainer, "utilities.model_helpers")
+        return bool(helpers.is_overridden(hook, owner))
+
+    def _combined(self, loaders: Any, hook: str, mode: str) -> Any:
+        source = self._datamodule or self._model
+        if loaders is None and self._overrides(source, hook):
+            loaders = getattr(source, hook)()
+        combined = lightning_module(self._trainer, "utilities").CombinedLoader
+        if loaders is not None and not isinstance(loaders, combined):
+            with _silenced():
+                loaders = combined(loaders, mode)
+        return loaders if loaders is not None and loaders.flattened else None
+
+    def _scan(self, combined: Any, name: str, limit: float, undo: ExitStack) -> list[Scan]:
+        loaders = [] if combined is None else combined.flattened
+        undo.enter_context(restored_afterwards(None, loaders))
+        has_bar = self._trainer.progress_bar_callback is not None
+        return [scan(loader, name, limit, progress_bar=has_bar) for loader in loaders]
+
+    def _stand_ins(
+        self, combined: Any, scans: Sequence[Scan], batches: Sequence[Batch], length: int | None
+    ) -> Any:
+        if combined is None:
+            return None
+        stand_ins = type(combined)(combined.iterables, combination_mode(combined))
+        stand_ins.flattened = [
+            _Repeating(found.loader, batch, length or found.length or found.seen)
+            for found, batch in zip(scans, batches, strict=True)
+        ]
+        return stand_ins
+
+
+class _Repeating:
+    """A loader that gives one batch again and again, and otherwise looks like the user's."""
+
+    def __init__(self, loader: object, batch: Batch, length: int) -> None:
+        self._batch, self._length = batch, length
+        for name in ("dataset", "batch_size", "sampler", "batch_sampler"):
+            setattr(self, name, getattr(loader, name, None))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(fresh_copy, repeat(self._batch.value, self._length))
+
+
+class _Recorder(Callback):
+    """Tells the tracker which part of the loop is running, and ends the run after two steps.
+
+    Attributes:
+        train_bytes: What was alive after each step.
+        validation_bytes: What was alive after each validation batch.
+        trained_bytes: The size of the parameters that get gradients.
+    """
+
+    def __init__(self, tracker: MemoryTracker, stack: ExitStack) -> None:
+        self._tracker, self._stack = tracker, stack
+        self._batches = self.trained_bytes = 0
+        self.train_bytes: list[int] = []
+        self.validation_bytes: list[int] = []
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not before, since the weights are still to be moved and converted.
+        self._stack.enter_context(self._tracker.tracking())
+        self.trained_bytes = sum(
+            each.nbytes
+            for each in pl_module.parameters()
+            if each.requires_grad and not is_lazy(each)
+        )
+        self._claim(trainer)
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._tracker.begin_batch("forward")
+        self._tracker.claim(batch_tensors(batch))
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tracker.claim(training_state(pl_module, trainer.optimizers))
+        if getattr(trainer.precision_plugin, "scaler", None) is not None:
+            # After an overflow the scaler would skip the update, and the state would be missing.
+            for parameter in pl_module.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+
+    @override
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
+        if pl_module.automatic_optimization:
+            self._tracker.phase = "update"
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._claim(trainer)
+        self._batches += 1
+        if self._batches % trainer.accumulate_grad_batches == 0:
+            self.train_bytes.append(self._tracker.live_bytes)
+        if self._batches >= _STEPS * trainer.accumulate_grad_batches:
+            trainer.should_stop = True
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._tracker.begin_batch("evaluation")
+        self._tracker.claim(batch_tensors(batch))
+
+    @override
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._claim(trainer)
+        self.validation_bytes.append(self._tracker.live_bytes)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tracker.phase = "forward"
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stack.close()
+        # Lightning would copy it to the host.
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def _claim(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        self._tracker.claim([*training_state(module, trainer.optimizers), *kept_tensors(module)])
+
+
+def _growth(levels: Sequence[int]) -> int:
+    return max(0, levels[-1] - levels[-2]) if len(levels) > 1 else 0
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    """Stands in for a hook."""
+
+
+def _converted_dtype(trainer: Trainer) -> torch.dtype | None:
+    true_precisions = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
+    bits, _, kind = trainer.precision.partition("-")
+    return true_precisions.get(bits) if kind == "true" else None
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Lightning's banners and warnings are about a Trainer that the user never made."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
