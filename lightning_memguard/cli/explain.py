@@ -7,7 +7,7 @@ from dataclasses import asdict
 from io import BufferedReader
 from typing import cast
 
-from lightning_memguard.diagnosis.explain import Finding, explain_log
+from lightning_memguard.diagnosis.explain import Explanation, Finding, explain_log
 from lightning_memguard.diagnosis.messages import scan
 
 _JSON_VERSION = 1
@@ -29,35 +29,29 @@ def run(args: argparse.Namespace) -> int:
     """Print the findings. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
     name = "standard input" if args.file == "-" else ascii(args.file)
     try:
-        findings = _read(args.file)
+        explanation = _read(args.file)
     except OSError as error:
         print(f"lightning-memguard explain: cannot read {name}: {_reason(error)}", file=sys.stderr)
         return 2
-    if args.json:
-        errors = [_as_json(finding) for finding in findings]
-        print(json.dumps({"version": _JSON_VERSION, "errors": errors}, indent=2))
-    elif findings:
-        print("\n\n".join(f"{_place(finding)}\n{finding.diagnosis}" for finding in findings))
-    else:
-        print(f"Found no memory error in {name}.")
-    return 0 if findings else 1
+    print(json.dumps(_as_json(explanation), indent=2) if args.json else _as_text(explanation, name))
+    return 0 if explanation.findings else 1
 
 
-def _read(file: str) -> list[Finding]:
+def _read(file: str) -> Explanation:
     if file != "-":
         with open(file, "rb") as stream:
-            return _findings(stream)
+            return _explain(stream)
     if sys.stdin.isatty():
         end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
         print(f"Paste the log, then press {end} on an empty line.", file=sys.stderr)
-    return _findings(cast(BufferedReader, sys.stdin.buffer))
+    return _explain(cast(BufferedReader, sys.stdin.buffer))
 
 
-def _findings(stream: BufferedReader) -> list[Finding]:
+def _explain(stream: BufferedReader) -> Explanation:
     start = stream.peek()
     if not start:
         print("The input is empty. Errors go to standard error: add 2>&1.", file=sys.stderr)
-        return []
+        return Explanation([], [])
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OSError(f"it is {what}")
@@ -82,6 +76,21 @@ def _place(finding: Finding) -> str:
     return place
 
 
-def _as_json(finding: Finding) -> dict[str, object]:
-    place = {"line": finding.line, "count": finding.count, "ranks": sorted(finding.ranks)}
-    return {**place, **asdict(finding.diagnosis)}
+def _as_text(explanation: Explanation, name: str) -> str:
+    errors = [f"{_place(finding)}\n{finding.diagnosis}" for finding in explanation.findings]
+    pointers = [f"Line {pointer.line}: {pointer.text}" for pointer in explanation.pointers]
+    if errors:
+        return "\n\n".join(errors + pointers)
+    return "\n".join([f"Found no memory error in {name}.", *pointers])
+
+
+def _as_json(explanation: Explanation) -> dict[str, object]:
+    errors = [
+        {"line": found.line, "count": found.count, "ranks": sorted(found.ranks)}
+        | asdict(found.diagnosis)
+        for found in explanation.findings
+    ]
+    document: dict[str, object] = {"version": _JSON_VERSION, "errors": errors}
+    if explanation.pointers:
+        document["pointers"] = [asdict(pointer) for pointer in explanation.pointers]
+    return document

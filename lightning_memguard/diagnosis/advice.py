@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_memguard.diagnosis.causes import Cause, own_bytes, shares_of
 from lightning_memguard.diagnosis.messages import Message
+from lightning_memguard.diagnosis.site_advice import advise_for_site
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, MIB, format_bytes
 
@@ -25,7 +26,9 @@ class RunFacts:
         leak: The message of a leak that has been found.
         num_workers: The loader's setting.
         pin_memory: The loader's setting.
-        guarded: Recovery has been tried, so a smaller micro-batch is no remedy.
+        guarded: The run has MemGuard already, so neither that nor a smaller batch is a remedy.
+        sample_too_large: One sample, longer than those that fitted, did not fit by itself.
+        memory_request: The line that asks the job's scheduler for more host memory.
     """
 
     grad_in_eval: bool = False
@@ -36,6 +39,8 @@ class RunFacts:
     num_workers: int | None = None
     pin_memory: bool | None = None
     guarded: bool = False
+    sample_too_large: bool = False
+    memory_request: str | None = None
 
 
 def advise(cause: Cause, message: Message, facts: RunFacts) -> tuple[str, ...]:
@@ -51,6 +56,8 @@ def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
     on_host = message.format.on_host or cause == "host_memory"
     if facts.leak:
         yield f"Fix the leak first: {facts.leak}"
+    if facts.memory_request and message.format.kind in ("job_killed", "worker_killed"):
+        yield facts.memory_request
     if cause == "shared_memory":
         return
     if facts.grad_in_eval:
@@ -58,12 +65,7 @@ def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
             "with torch.no_grad():  # gradients are enabled in evaluation, so every activation is "
             "kept; remove enable_grad() or set_grad_enabled(True) where it is not needed"
         )
-    if facts.in_optimizer_step:
-        yield (
-            "torch.optim.AdamW(..., fused=True)  # or foreach=False: the update failed, and by "
-            "default it can take a temporary copy of all parameters; a smaller batch will not help"
-        )
-        yield "torch.optim.SGD(...)  # or an 8-bit Adam: Adam's state is twice the model's size"
+    yield from advise_for_site(message.site, on_host=on_host)
     if on_host and (size := facts.dataset_host_bytes or 0) >= _NOTABLE_BYTES:
         yield (
             f'np.load(path, mmap_mode="r")  # the dataset holds {format_bytes(size)} in host '
@@ -74,6 +76,8 @@ def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
             f"data = data.cpu()  # the dataset holds {format_bytes(size)} on the device; keep it "
             "on the host, and Lightning moves each batch"
         )
+    if facts.sample_too_large:
+        yield "Shorten or crop the largest samples: one of them does not fit by itself."
 
 
 def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
@@ -92,7 +96,8 @@ def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
     elif cause == "other_process":
         yield _find_neighbours(sizes, device)
         yield "Trainer(devices=[1])  # or whichever GPU is free"
-        yield 'torch.load(path, map_location="cpu")  # or every rank loads onto the GPU that saved'
+        if message.site != "load":  # That site has the same remedy.
+            yield 'torch.load(path, map_location="cpu")  # or all ranks load on the GPU that saved'
         yield from _smaller_step(message, facts)
     elif cause == "other_library":
         yield (
@@ -121,10 +126,18 @@ def _check_shapes(sizes: Sizes) -> str:
     )
 
 
+def _is_in_step(message: Message) -> bool:
+    """Whether it may have been a forward or backward pass, which is all that can be retried."""
+    return message.site in (None, "loss")
+
+
 def _smaller_step(message: Message, facts: RunFacts) -> Iterator[str]:
-    if not facts.guarded and not facts.in_optimizer_step:
+    if not facts.guarded and _is_in_step(message):
         if message.format.retry_safe:
-            yield "Trainer(callbacks=[MemGuard()])  # runs a step that does not fit in pieces"
+            yield (
+                "Trainer(callbacks=[MemGuard()])  # retries the step with micro-batches, "
+                "activation checkpointing or offloading"
+            )
         yield "Trainer(accumulate_grad_batches=2)  # with half the batch_size"
 
 
@@ -140,8 +153,8 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
     if shares.others >= max(shares.shortfall, GIB):
         yield _find_neighbours(sizes, device)
     if facts.guarded:
-        yield "Shorten or crop the largest samples: what is left did not fit even in pieces."
-    else:
+        yield "lightning-memguard report DIR  # shows whether memory grew, or jumped in one step"
+    elif _is_in_step(message):
         yield 'Trainer(precision="bf16-mixed")  # about half the activations; changes the numbers'
         yield "torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)  # for each block"
     if device == "mps":
@@ -150,6 +163,12 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
         yield 'Trainer(strategy="fsdp", devices=2)  # if the weights and optimizer fill the GPU'
     if not facts.leak:
         yield "outputs.append(loss.detach())  # if it fails only after many steps, look for a leak"
+    yield from _maybe_crop(message, facts)
+
+
+def _maybe_crop(message: Message, facts: RunFacts) -> Iterator[str]:
+    if facts.guarded and _is_in_step(message) and not facts.sample_too_large:
+        yield "If only the longest samples fail, crop them; if every batch does, shrink the model."
 
 
 def _defragment(sizes: Sizes, device: str) -> Iterator[str]:
@@ -199,8 +218,6 @@ def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
         yield "On Windows, enlarge the paging file: GPU allocations count against it too."
     if kind == "host":
         yield from _smaller_step(message, facts)
-        if facts.guarded:
-            yield "Shorten or crop the largest samples, or use a smaller model."
     if kind == "worker_killed":
         yield "paths = np.array(paths)  # in the dataset: workers slowly copy a Python list"
     if message.format.doubt and kind != "host":
@@ -208,8 +225,10 @@ def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
         if kind == "worker_killed":
             yield "DataLoader(..., num_workers=0)  # for one run, to see the worker's own error"
     if not facts.guarded and kind in ("worker_killed", "job_killed"):
-        yield "Trainer(callbacks=[MemGuard()])  # names a leak, and acts ahead of the limit"
+        yield "Trainer(callbacks=[LeakDetector(), HostGuard()])  # name a leak, act before a kill"
     yield "lightning-memguard doctor  # shows the host's limits, which you may have to raise"
+    if kind == "host":
+        yield from _maybe_crop(message, facts)
 
 
 def _shared_memory(message: Message, facts: RunFacts) -> Iterator[str]:

@@ -6,6 +6,7 @@ A pattern is tried only on text that holds all its words outside groups. Give it
 in a healthy log: `memory` alone makes every training log slow to read.
 """
 
+from lightning_memguard.diagnosis.clues import CLUES
 from lightning_memguard.diagnosis.device_formats import DEVICE_FORMATS
 from lightning_memguard.diagnosis.formats import known
 from lightning_memguard.diagnosis.host_formats import HOST_FORMATS
@@ -60,4 +61,5 @@ _LOOK_ALIKES = (
     ),
 )
 
-FORMATS = DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES
+# Clues are first, so that an error which starts at the same place does not hide one.
+FORMATS = CLUES + DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES

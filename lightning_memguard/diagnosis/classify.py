@@ -46,7 +46,7 @@ def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseExcep
     # Native code reports through these types. Any other can only be quoting.
     if depth > _MAX_WRAPPERS or not (by_type or isinstance(error, RuntimeError | OSError)):
         return None
-    text = _text_of(error)
+    text = text_of(error)
     messages = list(scan_text(text))
     if any(m.format.kind == "look_alike" and not m.format.on_host for m in messages):
         return None
@@ -58,7 +58,7 @@ def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseExcep
         if found := read_error(wrapped, depth + 1):
             return found
         # "Exited unexpectedly" is raised from the error that names the signal.
-        messages += (m for m in scan_text(_text_of(wrapped)) if m.format.kind == "look_alike")
+        messages += (m for m in scan_text(text_of(wrapped)) if m.format.kind == "look_alike")
 
     message = next(iter(worth_telling(messages)), None)
     if by_type is not None:
@@ -94,7 +94,8 @@ def _with_type(message: Message | None, by_type: Format) -> Message:
     return replace(message, format=replace(known, doubt=None, retry_safe=retry_safe))
 
 
-def _text_of(error: BaseException) -> str:
+def text_of(error: BaseException) -> str:
+    """``str(error)``, or nothing if that fails."""
     try:
         return str(error)
     except Exception:

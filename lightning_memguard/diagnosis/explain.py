@@ -1,13 +1,16 @@
 """Explains a memory error: its cause, the arithmetic, and what to change."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
 
 from lightning_memguard.diagnosis.advice import RunFacts, advise
 from lightning_memguard.diagnosis.causes import Cause, find_cause
-from lightning_memguard.diagnosis.classify import read_error
+from lightning_memguard.diagnosis.classify import read_error, text_of
+from lightning_memguard.diagnosis.clues import MEMGUARD, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.messages import Message, scan_text, worth_telling
+from lightning_memguard.diagnosis.site_advice import PLACES
+from lightning_memguard.diagnosis.tracebacks import site_of
 
 __all__ = ["Diagnosis", "Finding", "RunFacts", "explain", "explain_log", "explain_run"]
 
@@ -56,7 +59,7 @@ class Diagnosis:
         return "\n".join([heading, self.summary, "What to try, best first:", *remedies])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
     """The errors in a log that share a kind and a cause.
 
@@ -69,8 +72,39 @@ class Finding:
 
     diagnosis: Diagnosis
     line: int
+    count: int
+    ranks: set[int]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """One line about a failure that is no memory error, and the log's line that first shows it."""
+
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """All that a log shows."""
+
+    findings: list[Finding]
+    pointers: list[Pointer]
+
+
+@dataclass
+class _Group:
+    first: Message
     count: int = 0
     ranks: set[int] = field(default_factory=set)
+
+    def add(self, message: Message) -> None:
+        self.count += 1
+        if message.line.rank is not None:
+            self.ranks.add(message.line.rank)
+        # A logger may print an error by itself before Python prints it with its traceback.
+        if message.site and not self.first.site and message.sizes == self.first.sizes:
+            self.first = replace(self.first, site=message.site)
 
 
 def explain(error_or_text: BaseException | str) -> Diagnosis | None:
@@ -90,34 +124,59 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
         return explain_run(error_or_text, RunFacts())
     if not isinstance(error_or_text, BaseException | str):
         raise TypeError(f"explain takes an exception or a str; got {type(error_or_text).__name__}")
-    findings = explain_log(scan_text(str(error_or_text)))
+    findings = explain_log(scan_text(str(error_or_text))).findings
     return findings[0].diagnosis if findings else None
 
 
 def explain_run(error: BaseException, facts: RunFacts) -> Diagnosis | None:
     """Diagnose an exception with what is known about the run that raised it."""
     found = read_error(error)
-    return None if found is None else _diagnose(found[0], facts)
+    if found is None:
+        return None
+    message, inner = found
+    site = message.site
+    if site is None and message.format.has_own_traceback:
+        site = site_of(error) if inner is error else site_of(error, inner)
+    if facts.in_optimizer_step:
+        site = "optimizer"
+    elif facts.guarded and site == "optimizer":
+        site = None  # Recovery knows better whether the update had begun.
+    clues = {each.format for each in scan_text(text_of(error))}
+    return _diagnose(replace(message, site=site), _with_clues(facts, clues))
 
 
-def explain_log(messages: Iterable[Message]) -> list[Finding]:
+def explain_log(messages: Iterable[Message]) -> Explanation:
     """Group a log's messages, the first one first. There are few groups, however long the log."""
-    groups: dict[tuple[Format, bool, Cause], tuple[Message, Finding]] = {}
+    groups: dict[tuple[Format, bool, Cause], _Group] = {}
+    clues: dict[Format, int] = {}
     for message in messages:
-        key = (message.format, message.is_echo, find_cause(message)[0])
-        if key not in groups:
-            groups[key] = message, Finding(_diagnose(message, RunFacts()), message.line.number)
-        finding = groups[key][1]
-        finding.count += 1
-        if message.line.rank is not None:
-            finding.ranks.add(message.line.rank)
-    by_first = dict(groups.values())
-    return [by_first[message] for message in worth_telling(by_first)]
+        if message.format.kind == "clue":
+            clues.setdefault(message.format, message.line.number)
+        else:
+            key = (message.format, message.is_echo, find_cause(message)[0])
+            groups.setdefault(key, _Group(message)).add(message)
+    facts = _with_clues(RunFacts(), clues)
+    by_first = {group.first: group for group in groups.values()}
+    findings = [
+        Finding(
+            _diagnose(first, facts), first.line.number, by_first[first].count, by_first[first].ranks
+        )
+        for first in worth_telling(by_first)
+    ]
+    pointers = [Pointer(line, POINTERS[clue]) for clue, line in clues.items() if clue in POINTERS]
+    return Explanation(findings, pointers)
+
+
+def _with_clues(facts: RunFacts, clues: Container[Format]) -> RunFacts:
+    request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
+    return replace(facts, guarded=facts.guarded or MEMGUARD in clues, memory_request=request)
 
 
 def _diagnose(message: Message, facts: RunFacts) -> Diagnosis:
     cause, summary = find_cause(message)
     known, sizes = message.format, message.sizes
+    if message.site:
+        summary += f" It was raised {PLACES[message.site]}."
     if known.doubt:
         summary += f" The message is ambiguous: it can also mean {known.doubt}."
     return Diagnosis(

@@ -19,6 +19,7 @@ Kind = Literal[
     "overflow",  # a size that no integer holds
     "unplaced",  # says neither whose memory it is nor who asked
     "look_alike",
+    "clue",  # no error, but says something about the run
 ]
 
 
@@ -41,6 +42,11 @@ class Format:
     retry_safe: bool = False
     doubt: str | None = None
     echo: bool = False
+
+    @property
+    def has_own_traceback(self) -> bool:
+        """False for another process's trouble, which is raised wherever this one is."""
+        return self.kind not in ("worker_killed", "job_killed", "shm_full", "look_alike", "clue")
 
     @property
     def on_host(self) -> bool:

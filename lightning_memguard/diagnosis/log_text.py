@@ -7,7 +7,7 @@ phrase are dropped, which covers UTF-8, UTF-16 and the legacy code pages alike. 
 
 import re
 import string
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -120,6 +120,10 @@ class Voice:
     def line_at(self, position: int) -> Line:
         return self.lines[bisect_right(self.starts, position) - 1]
 
+    def starts_between(self, start: int, end: int) -> list[int]:
+        """Where lines start in a stretch of the text."""
+        return self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, end)]
+
     def breaks_at(self, position: int) -> bool:
         """Whether a line starts or ends here."""
         index = bisect_right(self.starts, position) - 1
@@ -175,10 +179,20 @@ class Block:
         return [voice for voice, _ in voices.values()]
 
 
-def _parts(stream: BinaryIO) -> Iterator[bytes]:
-    """Cleaned parts of at most the line limit. Each starts with a line break, real or added."""
-    rest = b"\r"
-    while len(raw := rest + stream.read(LINE_LIMIT_BYTES - len(rest))) == LINE_LIMIT_BYTES:
+def _parts(stream: BinaryIO) -> Iterator[tuple[bytes, bool]]:
+    """Cleaned parts of at most the line limit. Each starts with a line break, real or added.
+
+    In a log that has line feeds, CR only redraws a progress bar. Until one is seen, CR is taken
+    for the end of a line and turned into LF. Each part comes with whether one has been seen.
+    """
+    rest, has_feeds = b"\r", False
+    while True:
+        chunk = stream.read(LINE_LIMIT_BYTES - len(rest))
+        if not has_feeds and b"\n" in chunk:
+            rest, has_feeds = rest.replace(b"\n", b"\r"), True
+        raw = rest + (chunk if has_feeds else chunk.replace(b"\r", b"\n"))
+        if len(raw) < LINE_LIMIT_BYTES:
+            break
         # Only a break in the second half will do: an earlier one could leave too little context.
         tail = len(raw) // 2
         cut = max(raw.rfind(b"\n", tail), raw.rfind(b"\r", tail))
@@ -188,19 +202,22 @@ def _parts(stream: BinaryIO) -> Iterator[bytes]:
             blank = raw.rfind(b" ", tail)
             cut = blank if blank > 0 else len(raw)
             rest = b"\r" + raw[cut:]
-        yield _clean(raw[:cut])
-    yield _clean(raw)
+        yield _clean(raw[:cut]), has_feeds
+    yield _clean(raw), has_feeds
 
 
 def blocks(stream: BinaryIO) -> Iterator[Block]:
     """Read a log of any size, from a buffered stream, in bounded memory."""
     parts = _parts(stream)
-    before, current, number = b"", next(parts), 1
+    before, number = b"", 1
+    current, has_feeds = next(parts)
     while current:
-        following = next(parts, b"")
+        following, feeds_follow = next(parts, (b"", has_feeds))
         own = range(len(before), len(before) + len(current))
         yield Block(
             before + current + following[:_CONTEXT_BYTES], own, number - before.count(b"\n")
         )
-        number += current.count(b"\n")
+        # At the first line feed, all the CRs so far turn out to lie in the first line.
+        number = number + current.count(b"\n") if feeds_follow == has_feeds else 1
+        has_feeds = feeds_follow
         before, current = b"\r" + current[-_CONTEXT_BYTES:], following

@@ -11,6 +11,7 @@ from lightning_memguard.diagnosis.catalog import FORMATS
 from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.log_text import Block, Line, Voice, blocks, words_of
 from lightning_memguard.diagnosis.sizes import Sizes, read_request, read_sizes
+from lightning_memguard.diagnosis.tracebacks import Site, site_before
 
 MESSAGE_LIMIT_CHARACTERS = 8192
 
@@ -20,11 +21,16 @@ _CODE_AFTER = re.compile(r"""[.:]?["'](?:not)?in""")
 
 @dataclass(frozen=True)
 class Message:
-    """One occurrence of a known format."""
+    """One occurrence of a known format.
+
+    Attributes:
+        site: What the traceback before it shows, if that is anything but a step.
+    """
 
     format: Format
     sizes: Sizes
     line: Line
+    site: Site | None = None
 
     @property
     def is_echo(self) -> bool:
@@ -106,18 +112,32 @@ def _openings(voice: Voice) -> list[tuple[int, Format]]:
 
 def _messages_of(voice: Voice, block: Block) -> list[Message]:
     found = []
+    openings = _openings(voice)
+    sites = list(_sites(voice, openings))
     # A message ends where the next begins. An echo can be a part of it, and ends only its like.
     next_full = len(voice.text)
     next_alike: dict[Format, int] = {}
-    for start, known in reversed(_openings(voice)):
+    for (start, known), site in zip(reversed(openings), reversed(sites), strict=True):
         end = min(next_full, next_alike.get(known, next_full), start + MESSAGE_LIMIT_CHARACTERS)
         next_alike[known] = start
         if not known.echo:
             next_full = start
         line = voice.line_at(start)
         if line.offset in block.own:
-            found.append(Message(known, _sizes(known, voice.text[start:end]), line))
+            found.append(Message(known, _sizes(known, voice.text[start:end]), line, site))
     return found[::-1]
+
+
+def _sites(voice: Voice, openings: list[tuple[int, Format]]) -> Iterator[Site | None]:
+    """A message's traceback starts after the message before it, so no text is read often."""
+    last_full = 0
+    last_alike: dict[Format, int] = {}
+    for start, known in openings:
+        earliest = max(last_full, last_alike.get(known, 0))
+        yield site_before(voice, earliest, start) if known.has_own_traceback else None
+        last_alike[known] = start
+        if not known.echo:
+            last_full = start
 
 
 def _sizes(known: Format, text: str) -> Sizes:
@@ -128,7 +148,7 @@ def _sizes(known: Format, text: str) -> Sizes:
 
 
 def scan(stream: BinaryIO) -> Iterator[Message]:
-    """Every known message in a log, look-alikes included, in the log's order."""
+    """Every known message in a log, clues and look-alikes included, in the log's order."""
     for block in blocks(stream):
         candidates = _candidates(block.words())
         text = block.squeezed() if candidates else ""
@@ -143,8 +163,8 @@ def scan_text(text: str) -> Iterator[Message]:
 
 
 def worth_telling(messages: Iterable[Message]) -> list[Message]:
-    """Drop the look-alikes, the doubtful messages that they explain, and the echoes."""
-    found = list(messages)
+    """Drop clues, look-alikes, the doubtful messages that they explain, and the echoes."""
+    found = [m for m in messages if m.format.kind != "clue"]
     explained = {m.format.on_host for m in found if m.format.kind == "look_alike"}
     kept = [
         m
