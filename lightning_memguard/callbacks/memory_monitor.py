@@ -178,13 +178,8 @@ class MemoryMonitor(GuardCallback):
         return {**super()._results(), "_history": self._history, "_folder": self._folder}
 
     def _peaks(self) -> dict[str, float]:
-        """The maximum of each column. In a single process, that of RSS is the kernel's mark."""
-        peaks = self._history.peaks()
-        trainer = self._trainer and self._trainer()
-        # Ranks are compared by RSS, where the spike of rank 0's checkpoints is no imbalance.
-        if "host_peak_mib" in peaks and trainer and trainer.world_size == 1:
-            peaks["host_rss_mib"] = peaks["host_peak_mib"]
-        return peaks
+        """The maximum of each column."""
+        return self._history.peaks()
 
     def _follow(self, trainer: Trainer) -> None:
         """Each Trainer is a run of its own, with its own files."""

@@ -76,7 +76,12 @@ _PANELS = [
     ),
     _Panel(
         "Host memory",
-        {"host_rss_mib": "process", "workers_pss_mib": "workers", "shm_used_mib": "shared memory"},
+        {
+            "host_rss_mib": "process",
+            "workers_pss_mib": "workers",
+            "shm_used_mib": "shared memory",
+            "host_peak_mib": "peak",
+        },
         "host_limit_mib",
         floor=1,
     ),

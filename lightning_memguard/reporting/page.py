@@ -32,7 +32,7 @@ _PARTS = {
     "gradients_mib": "Gradients",
     "optimizer_state_mib": "Optimizer state",
 }
-_LIMITS = {"device_peak_mib": "device_limit_mib", "host_rss_mib": "host_limit_mib"}
+_LIMITS = {"device_peak_mib": "device_limit_mib", "host_peak_mib": "host_limit_mib"}
 
 
 def write_report(

@@ -12,7 +12,7 @@ _IMBALANCE_RATIO, _IMBALANCE_MIB = 1.25, 200
 
 PEAK_LABELS = {
     "device_peak_mib": "device",
-    "host_rss_mib": "process",
+    "host_peak_mib": "process",
     "workers_pss_mib": "workers",
 }
 
@@ -22,8 +22,9 @@ _REMEDIES = {
         "The fullest rank sets the batch size for all. Look for longer batches on it, and for "
         "work that it does alone, such as sampling or gathering outputs.",
     ),
+    # Not the kernel's mark, which on rank 0 includes the saving of checkpoints.
     "host_rss_mib": (
-        "host memory",
+        "host memory between steps",
         "Look for longer batches on it, and for data or outputs that it alone keeps.",
     ),
 }
@@ -40,6 +41,12 @@ class RankFacts:
 
     peaks: Mapping[str, float] = field(default_factory=dict)
     events: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # The run files of 0.1 have only the samples, and not the kernel's high-water mark.
+        if "host_rss_mib" in self.peaks:
+            peaks = {"host_peak_mib": self.peaks["host_rss_mib"], **self.peaks}
+            object.__setattr__(self, "peaks", peaks)
 
     @property
     def counts(self) -> Counter[str]:

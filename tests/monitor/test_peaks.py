@@ -36,7 +36,7 @@ def fit_with_a_spike(hook):
 def test_the_peak_is_the_kernels_and_stays_for_other_readers(hook):
     peaks, stored, kernel_mib = run_isolated(fit_with_a_spike, hook)
     assert kernel_mib > stored.host_rss_mib.max() + 140
-    for peak in (peaks["host_rss_mib"], peaks["host_peak_mib"], stored.host_peak_mib.max()):
+    for peak in (peaks["host_peak_mib"], stored.host_peak_mib.max()):
         assert peak == pytest.approx(kernel_mib, abs=2)
 
 

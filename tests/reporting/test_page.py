@@ -101,6 +101,14 @@ def test_offloaded_activations_are_shown_if_there_were_any(tmp_path, mib):
     assert tile == {0: [], 0.5: ["512 KiB"], 3072: ["3 GiB"]}[mib]
 
 
+def test_the_peak_of_the_process_is_the_kernels_mark(tmp_path):
+    peaks = {"host_rss_mib": 341, "host_peak_mib": 630}
+    write(tmp_path, **peaks)
+    assert 'Process peak</dt><dd class="value">630 MiB' in page_of(tmp_path)
+    text = summary({0: RankFacts(peaks)}, ending="fit finished", world_size=1, folder=None).plain
+    assert "process 630 MiB" in text
+
+
 def test_ranks_stand_side_by_side(tmp_path):
     write(tmp_path, rank=0, host_rss_mib=500, end=RuntimeError("peer closed"))
     write(tmp_path, "oom_recovered", rank=1, host_rss_mib=2048, end=KILLED)
