@@ -24,8 +24,8 @@ VERSION = 1
 FINISHED = "finished"
 EVENT_COLUMNS = [field.name for field in dataclasses.fields(Event)]
 _UNITS = ("_mib", "_count", "_pct", "_flag", "_rows")
-# Beyond any real step, size or time, and within what pandas and timedelta can hold.
-_LARGEST = 1e13
+# Beyond any real value, and within what pandas and timedelta can hold.
+_LARGEST, _LATEST = 1e18, 1e13
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=float).encode
 
@@ -246,15 +246,19 @@ def _parse(line: str) -> dict[str, Any] | None:
         return None
     if not isinstance(record, dict):
         return None
-    # Other programs write null for what is unknown, where we leave the key out.
-    if "null" in line:
-        return {name: value for name, value in record.items() if value is not None}
+    # Searching the line first spares the usual one a second pass over its values.
+    if "null" in line or "true" in line or "false" in line:
+        return {
+            name: int(value) if isinstance(value, bool) and name.endswith("_flag") else value
+            for name, value in record.items()
+            if value is not None
+        }
     return record
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any, bound: float = _LARGEST) -> bool:
     """False also for booleans, NaN and the infinities."""
-    return type(value) in (int, float) and -_LARGEST < value < _LARGEST
+    return type(value) in (int, float) and -bound < value < bound
 
 
 def _is_integer(value: Any) -> bool:
@@ -266,7 +270,7 @@ def _is_sample(record: Mapping[str, Any]) -> bool:
     return (
         _is_integer(record.get("step"))
         and _is_integer(record.get("epoch", 0))
-        and _is_number(record.get("time", 0))
+        and _is_number(record.get("time", 0), _LATEST)
         and isinstance(record.get("stage", ""), str)
         and all(_is_number(value) for name, value in record.items() if name.endswith(_UNITS))
     )
@@ -281,7 +285,7 @@ def _is_event_or_end(record: Mapping[str, Any]) -> bool:
         and isinstance(record.get("message"), str)
         and _is_integer(record.get("step"))
         and _is_integer(record.get("rank"))
-        and _is_number(record.get("time"))
+        and _is_number(record.get("time"), _LATEST)
     )
 
 

@@ -9,7 +9,7 @@ from lightning_memguard import load_run
 from lightning_memguard.cli.main import main
 
 HEADER = {"format": "lightning-memguard", "version": 1, "rank": 0}
-SAMPLE = {"step": 1, "time": 1e9, "epoch": 0, "stage": "train", "host_rss_mib": 400, "amp_flag": 0}
+SAMPLE = {"step": 1, "time": 1e9, "epoch": 0, "stage": "train", "host_rss_mib": 400}
 EVENT = {"kind": "leak", "step": 1, "message": "words", "rank": 0, "time": 1e9}
 END = {"ended": "finished"}
 NEVER_RIGHT = [True, [1], {"a": 1}, float("nan"), float("inf"), 10**400, -1e300]
@@ -69,6 +69,9 @@ def test_the_command_names_the_line_and_writes_the_page(tmp_path, capsys):
     ("samples", "event"),
     [
         ([SAMPLE | {"host_rss_mib": None, "time": None}], EVENT),
+        ([SAMPLE | {"amp_flag": False}, SAMPLE | {"amp_flag": 1}], EVENT),
+        # 0.1 wrote this limit under cudaMallocAsync.
+        ([SAMPLE | {"device_peak_mib": 9, "device_limit_mib": 2.0**44}], EVENT),
         ([{"step": 0, "stage": "test", "host_rss_mib": 5}], EVENT | {"rank": 3, "step": -1}),
         ([SAMPLE | {"later": [1]}, SAMPLE | {"later": 2, "rank": "x"}], EVENT | {"later": {}}),
         ([SAMPLE | {"host_limit_mib": 0, "parameters_mib": -1}], EVENT | {"message": "\x1b\0"}),
