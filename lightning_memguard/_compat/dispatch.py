@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +15,12 @@ Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 # Within this, no dispatch mode sees an operator.
 without_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+
+_exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+_DETACH = torch.ops.aten.detach.default
+_DETACH_KERNEL = _DETACH._op
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def never_compiled(function: F) -> F:
@@ -35,6 +42,14 @@ class OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
+        self._disguise: tuple[int, type, dict[str, Any]] | None = None
+
+    def disguise_next_alias(self, tensor: Tensor, kind: type, attributes: dict[str, Any]) -> None:
+        """Give a class and attributes to the alias that autograd makes of an unpacked tensor.
+
+        Without hooks a custom function gets back the very object that it saved.
+        """
+        self._disguise = id(tensor), kind, attributes
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,14 +68,39 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not types:
+        disguise, self._disguise = self._disguise, None
+        is_plain = not types or types == (Tensor,) or all(map(is_ordinary, types))
+        # Autograd sends one for each saved tensor, and it allocates nothing.
+        if func is _DETACH and is_plain:
+            alias = _DETACH_KERNEL(*args)
+            if disguise is not None and disguise[0] == id(args[0]):
+                _, alias.__class__, alias.__dict__ = disguise
+            return alias
+        # Torch switches these off under a mode, and a kernel that conjugates lazily, as that of
+        # a complex `pinv` does, then gives wrong values. It puts its own settings back afterwards.
+        _exclude_key(_CONJUGATE, False)
+        _exclude_key(_NEGATIVE, False)
+        if is_plain:
             return self._handler(func, args, kwargs or {})
         # A wrapper such as DTensor runs first, and its operators on local tensors come back here.
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
-        if all(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for kind in types):
-            return self._handler(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def is_ordinary(kind: type[Tensor]) -> bool:
+    """Whether torch's own kernels run on a class of tensor, and no ``__torch_dispatch__``."""
+    return kind.__torch_dispatch__ is _NO_DISPATCH
+
+
+def resume_autocast() -> None:
+    """Within a mode, switch autocast back on if the caller had it on, until the mode returns."""
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = [
+            kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)
+        ]
+    for kind in enabled:
+        torch.set_autocast_enabled(kind, True)
 
 
 @dataclass(frozen=True)
@@ -73,6 +113,7 @@ class Schema:
         arguments: The names of all arguments, in order.
         written: Those that it edits.
         outputs: Those of the written ones that are ``out=`` arguments.
+        is_in_place: It is called for its effect, and not for a new result.
     """
 
     namespace: str
@@ -80,6 +121,7 @@ class Schema:
     arguments: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    is_in_place: bool = False
     is_random: bool = False
     is_pointwise: bool = False
 
@@ -91,17 +133,24 @@ def schema_of(operator: Any) -> Schema:
     namespace, _, name = operator._schema.name.partition("::")
     arguments = operator._schema.arguments
     written = [one for one in arguments if one.alias_info is not None and one.alias_info.is_write]
+    outputs = tuple(one.name for one in written if one.kwarg_only)
     return Schema(
         namespace,
         name,
         arguments=tuple(one.name for one in arguments),
         written=tuple(one.name for one in written),
-        outputs=tuple(one.name for one in written if one.kwarg_only),
+        outputs=outputs,
+        is_in_place=name.endswith("_") or bool(outputs) or not operator._schema.returns,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_pointwise=torch.Tag.pointwise in operator.tags,
     )
 
 
-def tensors_in(values: Any) -> list[torch.Tensor]:
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """The quickest way to call an operator."""
+    return operator._op if type(operator) is torch._ops.OpOverload else operator
+
+
+def tensors_in(values: Any) -> list[Tensor]:
     """The tensors among an operator's arguments, some of which are lists."""
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

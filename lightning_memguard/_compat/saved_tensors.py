@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ _autograd: Any = torch._C._autograd
 _disable_hooks = _autograd._saved_tensors_hooks_disable
 _enable_hooks = _autograd._saved_tensors_hooks_enable
 _resize = torch.UntypedStorage.resize_
+_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:
@@ -30,7 +32,18 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def is_parameter_view(tensor: Tensor) -> bool:
     """Whether a tensor is a view of a parameter, as the transposed weight of a layer is."""
-    return isinstance(tensor._base, torch.nn.Parameter)
+    # `isinstance` would run the metaclass's Python code.
+    return issubclass(type(tensor._base), torch.nn.Parameter)
+
+
+def compiled_region_that_saves() -> int | None:
+    """From a ``pack`` hook itself: a number for the compiled region that calls it, if one does."""
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code is not _FUNCTION_APPLY:
+        return None
+    if frame.f_locals["cls"].__name__ != "CompiledFunction":
+        return None
+    return int(_autograd._get_sequence_nr())
 
 
 @dataclass(frozen=True, eq=False)

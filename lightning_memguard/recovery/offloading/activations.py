@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from lightning_memguard._compat.dispatch import never_compiled, without_modes
+from lightning_memguard._compat.dispatch import is_ordinary, never_compiled, without_modes
+from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard._compat.saved_tensors import is_parameter_view, storage_key, tensors_on
 from lightning_memguard._compat.tensors import version
 from lightning_memguard.recovery.offloading.store import Store, Stored
@@ -32,15 +34,20 @@ class _Activation:
         self.layouts: dict[int, tuple[Any, ...]] = {}
 
 
-class _Saved:
-    """What autograd holds in place of a tensor."""
+class Saved:
+    """What autograd holds in place of a tensor.
 
-    __slots__ = ("activation", "original", "owner", "tensor", "version")
+    Attributes:
+        disguise: The tensor's class and Python attributes, if it has any of its own.
+    """
+
+    __slots__ = ("activation", "disguise", "original", "owner", "tensor", "version")
 
     def __init__(self, owner: "SavedActivations", tensor: Tensor) -> None:
         self.owner, self.tensor = owner, tensor
         self.activation: _Activation | None = None
         self.original: weakref.ref[Tensor] | None = None
+        self.disguise: tuple[type, dict[str, Any]] | None = None
         self.version: int = version(tensor)
 
     @never_compiled
@@ -54,43 +61,53 @@ class SavedActivations:
 
     Attributes:
         resident_bytes: The saved storages that are in place, whoever else holds them.
+        saved_bytes: All that were saved so far.
         peak_bytes: The most that were in place at once.
         offloaded_bytes: All that were moved out so far.
         uses_device: Whether any was on an accelerator.
     """
 
     def __init__(self) -> None:
-        self.resident_bytes = self.peak_bytes = self.offloaded_bytes = 0
+        self.resident_bytes = self.saved_bytes = self.peak_bytes = self.offloaded_bytes = 0
         self.uses_device = False
         # Oldest first, which is the one that backward needs last.
         self._resident: OrderedDict[int, _Activation] = OrderedDict()
         # Backward runs on one thread a device.
         self._lock = threading.RLock()
 
-    def pack(self, tensor: Tensor) -> _Saved:
+    def pack(self, tensor: Tensor) -> Saved:
         """Take over a tensor that autograd saves."""
-        is_leaf = tensor.is_leaf
-        if is_leaf and (tensor.requires_grad or type(tensor) is not Tensor):
-            return _Saved(self, tensor)
+        kind = type(tensor)
+        with plain_tensors():
+            if kind is not Tensor and not is_ordinary(kind):
+                return Saved(self, tensor if tensor.is_leaf else tensor.detach())
+            is_leaf = tensor.is_leaf
+            if is_leaf and (tensor.requires_grad or issubclass(kind, Parameter)):
+                saved = Saved(self, tensor)
+            else:
+                saved = self._pack_alias(tensor)
+                if is_leaf:
+                    saved.original = weakref.ref(tensor)
+        if tensor.__dict__ or (kind is not Tensor and kind is not Parameter):
+            saved.disguise = kind, tensor.__dict__
+        return saved
+
+    def _pack_alias(self, tensor: Tensor) -> Saved:
         # An alias, since a node's own output would hold the node in a cycle.
-        if type(tensor) is not Tensor:
-            return _Saved(self, tensor.detach())
         with without_modes():
-            saved = _Saved(self, tensor.detach())
-        if is_leaf:
-            saved.original = weakref.ref(tensor)
+            saved = Saved(self, tensor.detach())
         if _can_move(tensor) and (storage := tensor.untyped_storage()).resizable():
             key = storage_key(storage)
             with self._lock:
                 if (activation := self._resident.get(key)) is None:
                     activation = _Activation(key, storage.nbytes(), tensor.is_cpu)
+                    self.saved_bytes += activation.size
                 activation.views[id(saved.tensor)] = saved.tensor
                 saved.activation = activation
                 self._admit(activation)
         return saved
 
-    @never_compiled
-    def unpack(self, saved: _Saved) -> Tensor:
+    def unpack(self, saved: Saved) -> Tensor:
         """Give a saved tensor back, loading it if it was moved out."""
         # Hooks switch autograd's own check off.
         if (now := version(saved.tensor)) != saved.version:

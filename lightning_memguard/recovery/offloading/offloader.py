@@ -7,20 +7,24 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import OperatorMode, never_compiled
-from lightning_memguard._compat.saved_tensors import Hooks, installed
+from lightning_memguard._compat.dispatch import OperatorMode, never_compiled, resume_autocast
+from lightning_memguard._compat.saved_tensors import Hooks, compiled_region_that_saves, installed
 from lightning_memguard.diagnosis.classify import read_error
 from lightning_memguard.diagnosis.messages import Message
-from lightning_memguard.recovery.offloading.activations import SavedActivations
-from lightning_memguard.recovery.offloading.operators import rule_for
+from lightning_memguard.recovery.offloading.activations import Saved, SavedActivations
+from lightning_memguard.recovery.offloading.operators import rule_for, scratch_of
+from lightning_memguard.recovery.offloading.room import room_on, set_aside
 from lightning_memguard.recovery.offloading.store import Store
 
 T = TypeVar("T")
 
 # Keeping to the budget is tried before every operator, so it may not search for long.
 _PATIENCE = 32
+# A compiled region needs room for what it saves, and as much again for its temporaries.
+_REGIONS_OF_ROOM = 2
 
 
 class Offloader:
@@ -56,7 +60,12 @@ class Offloader:
         self._given_budget_bytes = budget_bytes
         self._activations = SavedActivations()
         self._store: Store | None = Store(directory, host_limit_bytes=host_limit_bytes)
+        self._pid = os.getpid()
         self._is_exhausted = False
+        # The compiled region that saved last, and all that had been saved before it.
+        self._region: tuple[int, int] | None = None
+        self._spare: object = None
+        self._mode: OperatorMode | None = None
         self._contexts: contextlib.ExitStack | None = None
 
     @property
@@ -67,10 +76,11 @@ class Offloader:
     def __enter__(self) -> "Offloader":
         if self._contexts is not None:
             raise RuntimeError("An Offloader serves one step. Make a new one for the next.")
-        hooks = Hooks(self._pack, self._activations.unpack, self._retrying)
+        self._spare = set_aside()
+        hooks = Hooks(self._pack, self._unpack, self._retrying)
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(installed(hooks))
-            contexts.enter_context(OperatorMode(self._run_operator))
+            self._mode = contexts.enter_context(OperatorMode(self._run_operator))
             self._contexts = contexts.pop_all()
         return self
 
@@ -83,27 +93,52 @@ class Offloader:
         assert self._contexts is not None
         self._contexts.close()
         # The graph may outlive the context. The file closes with the last activation in it.
-        self._store = None
+        self._store = self._mode = self._spare = None
         if error is not None and read_error(error) is not None:
             self.next_budget_bytes = self._budget_after_error()
 
     @never_compiled
-    def _pack(self, tensor: Tensor) -> object:
+    def _pack(self, tensor: Tensor) -> Saved:
         self._is_exhausted = False
+        before = self._activations.saved_bytes
         saved = self._activations.pack(tensor)
+        if (region := compiled_region_that_saves()) is not None:
+            if self._region is None or self._region[0] != region:
+                self._region = region, before
+            self._leave_room_for_next_region(tensor.device, earlier_bytes=self._region[1])
         self._keep_to_budget()
         return saved
+
+    @never_compiled
+    def _unpack(self, saved: Saved) -> Tensor:
+        tensor = self._activations.unpack(saved)
+        if saved.disguise is not None and self._mode is not None:
+            self._mode.disguise_next_alias(tensor, *saved.disguise)
+        return tensor
+
+    def _leave_room_for_next_region(self, device: torch.device, earlier_bytes: int) -> None:
+        """Compiled kernels allocate unseen, so expect another region like the one that has run."""
+        size = self._activations.saved_bytes - earlier_bytes
+        if 0 < size <= earlier_bytes and (lack := _REGIONS_OF_ROOM * size - room_on(device)) > 0:
+            budget = max(0, self._activations.resident_bytes - int(lack))
+            self.next_budget_bytes = min(self._most_kept(), budget)
 
     def _run_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._keep_to_budget()
         rule = rule_for(operator)
+        if rule.is_extension:
+            resume_autocast()
+        if rule.needs_room and self._activations.resident_bytes:
+            for device, size in scratch_of(args, kwargs).items():
+                if (lack := size - room_on(device)) > 0:
+                    self._free(int(lack), on_host=device.type == "cpu")
         restore = None
         if rule.needs_snapshot:
             restore = self._retrying(functools.partial(rule.snapshot, args, kwargs))
         attempt = 0
         while True:
             try:
-                return operator(*args, **kwargs)
+                return rule.call(*args, **kwargs)
             except (RuntimeError, MemoryError) as error:
                 if not self._make_room(error, attempt, rule.can_retry(args, kwargs)):
                     raise
@@ -123,25 +158,33 @@ class Offloader:
 
     def _make_room(self, error: BaseException, attempt: int, can_retry: bool) -> bool:
         """Answer a failed call. Returns whether to call again."""
+        self._spare = None
         if (found := read_error(error)) is None:
             return False
         message: Message = found[0]
         self.failures += attempt == 0
         if not (can_retry and message.format.retry_safe):
             return False
-        activations, before = self._activations, self.offloaded_bytes
+        activations = self._activations
         # The error names one allocation. The operator may need more, or a larger gap.
         size = (message.sizes.requested or activations.resident_bytes // 16 or 1) << attempt
-        self._offload(size, on_host=message.format.on_host or not activations.uses_device)
-        if self.offloaded_bytes == before:
-            # The failure may have been a passing one, so every call gets a second chance.
-            self._is_exhausted = attempt > 0
-            return not self._is_exhausted
-        # What is in place now is what fits, so from here on room is made ahead of the failure.
-        budget = self.next_budget_bytes
-        resident = activations.resident_bytes
-        self.next_budget_bytes = resident if budget is None else min(budget, resident)
-        return True
+        moved = self._free(size, on_host=message.format.on_host or not activations.uses_device)
+        # The failure may have been a passing one, so every call gets a second chance.
+        self._is_exhausted = not moved and attempt > 0
+        return not self._is_exhausted
+
+    def _free(self, size: int, *, on_host: bool) -> int:
+        """Move out what is lacking now, and from here on as much ahead. Returns the bytes moved."""
+        before = self.offloaded_bytes
+        self._offload(size, on_host=on_host)
+        if moved := self.offloaded_bytes - before:
+            # Not what is in place now: late in backward that is little, whatever the budget.
+            self.next_budget_bytes = max(0, self._most_kept() - moved)
+        return moved
+
+    def _most_kept(self) -> int:
+        peak, budget = self._activations.peak_bytes, self.next_budget_bytes
+        return peak if budget is None else min(peak, budget)
 
     def _keep_to_budget(self) -> None:
         budget, activations = self.next_budget_bytes, self._activations
@@ -149,7 +192,8 @@ class Offloader:
             self._offload(excess, on_host=not activations.uses_device, patience=_PATIENCE)
 
     def _offload(self, size: int, *, on_host: bool, patience: int | None = None) -> None:
-        if self._store is None or self.problem is not None:
+        # A DataLoader worker that is forked during the step inherits the hooks, and the file.
+        if self._store is None or self.problem is not None or os.getpid() != self._pid:
             return
         try:
             self._activations.offload(size, self._store, on_host=on_host, patience=patience)
@@ -160,7 +204,7 @@ class Offloader:
         peak = self._activations.peak_bytes
         if self._is_exhausted or self.problem is not None or not peak:
             return self._given_budget_bytes
-        budget = peak if self.next_budget_bytes is None else min(peak, self.next_budget_bytes)
+        budget = self._most_kept()
         # Each value costs a whole attempt, so the last few halvings are made at once.
         total = peak + self.offloaded_bytes
         return budget // 2 if budget > total // 4 else 0

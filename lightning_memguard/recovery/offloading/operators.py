@@ -1,6 +1,8 @@
 """Decides whether an operator that failed can be run again, and undoes what it has begun."""
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import Schema, schema_of, tensors_in, without_modes
+from lightning_memguard._compat.dispatch import (
+    Schema,
+    kernel_of,
+    schema_of,
+    tensors_in,
+    without_modes,
+)
 
 # In-place operators whose result does not depend on what their target held.
-_OVERWRITING = frozenset(
-    {"copy_", "fill_", "zero_", "resize_", "resize_as_", "_foreach_copy_", "_foreach_zero_"}
+_OVERWRITING = re.compile(
+    "(_foreach_)?(copy|fill|zero|resize|resize_as"
+    "|bernoulli|cauchy|exponential|geometric|log_normal|normal|random|uniform)_"
 )
+# In-place operators that may sort or expand their indices.
+_EDITS_BY_INDEX = re.compile("(index|scatter|put).*_$")
 # Batch norm edits these, and most of its schemas do not say so.
-_STATISTICS = ("running_mean", "running_var")
+_STATISTICS = frozenset({"running_mean", "running_var"})
 _COLLECTIVE_NAMESPACES = ("c10d", "symm_mem", "_dtensor")
 
 
@@ -24,30 +35,33 @@ class RetryRule:
     """What it takes to run one operator twice.
 
     Attributes:
+        is_extension: It is not one of torch's own, and may be written in terms of others.
         is_opaque: It may talk to other ranks, or run code with effects of its own.
         draws: It may draw random numbers.
         state: The arguments that it edits on the side, which are small enough to copy.
-        targets: The arguments that it is called to write to.
+        needs_room: It may allocate but cannot be run again, so room is made before it runs.
         needs_snapshot: Whether anything has to be recorded before it runs.
     """
 
+    call: Callable[..., Any]
     schema: Schema
+    is_extension: bool
     is_opaque: bool
     draws: bool
     state: tuple[str, ...]
-    targets: tuple[str, ...]
+    needs_room: bool
     needs_snapshot: bool
 
     def can_retry(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a second call gives what the first would have, however far that got."""
-        if self.is_opaque or not self.targets:
+        if self.is_opaque or not (self.schema.is_in_place and self.schema.written):
             return not self.is_opaque
         schema, values = self.schema, self._by_name(args, kwargs)
-        targets = tensors_in([values.pop(name, None) for name in self.targets])
+        targets = tensors_in([values.pop(name, None) for name in schema.written])
         inputs = tensors_in(values)
         if any(tensor.layout is not torch.strided for tensor in targets + inputs):
             return False
-        if schema.outputs or schema.name in _OVERWRITING or schema.is_random:
+        if schema.outputs or _OVERWRITING.fullmatch(schema.name):
             written = {id(tensor.untyped_storage()) for tensor in targets}
             return not any(id(tensor.untyped_storage()) in written for tensor in inputs)
         # A pointwise operator allocates only to convert types, before its kernel starts.
@@ -77,26 +91,53 @@ class RetryRule:
         return dict(zip(self.schema.arguments, args, strict=False), **kwargs)
 
 
-@functools.cache
+# By identity, since an operator's hash is slow. Each entry keeps its operator alive.
+_rules: dict[int, tuple[Any, RetryRule]] = {}
+
+
 def rule_for(operator: Any) -> RetryRule:
     """The rule for an operator, as a dispatch mode receives it."""
+    if (known := _rules.get(id(operator))) is None:
+        known = _rules[id(operator)] = operator, _make_rule(operator)
+    return known[1]
+
+
+def _make_rule(operator: Any) -> RetryRule:
     schema = schema_of(operator)
-    is_builtin = schema.namespace in ("aten", "prims")
-    if schema.namespace == "higher_order":
-        is_opaque, draws = not schema.name.startswith("flex_attention"), False
+    is_extension = schema.namespace not in ("aten", "prims", "higher_order")
+    if is_extension:
+        is_opaque = schema.is_in_place or bool(schema.written) or _is_collective(schema)
     else:
-        is_collective = any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
-        takes_group = any("group" in name and name != "groups" for name in schema.arguments)
-        is_opaque = not is_builtin and (is_collective or takes_group or bool(schema.written))
-        # An extension seldom declares that it is random.
-        draws = schema.is_random or not (is_builtin or is_opaque or schema.namespace == "profiler")
-    is_in_place = schema.name.endswith("_") or bool(schema.outputs)
-    targets = schema.written if is_in_place else ()
-    state = () if is_in_place else schema.written
-    if is_builtin and "backward" not in schema.name:
-        state += tuple(n for n in _STATISTICS if n in schema.arguments and n not in state)
-    needs_snapshot = not is_opaque and (draws or bool(state))
-    return RetryRule(schema, is_opaque, draws, state, targets, needs_snapshot)
+        is_opaque = schema.namespace == "higher_order" and "flex_attention" not in schema.name
+    # An extension seldom declares that it is random.
+    draws = schema.is_random or is_extension
+    state = set(() if schema.is_in_place else schema.written)
+    if "backward" not in schema.name:
+        state |= _STATISTICS.intersection(schema.arguments)
+    return RetryRule(
+        kernel_of(operator),
+        schema,
+        is_extension=is_extension,
+        is_opaque=is_opaque,
+        draws=draws,
+        state=tuple(state),
+        needs_room=is_opaque or bool(_EDITS_BY_INDEX.search(schema.name)),
+        needs_snapshot=not is_opaque and (draws or bool(state)),
+    )
+
+
+def _is_collective(schema: Schema) -> bool:
+    takes_group = any("group" in name and name != "groups" for name in schema.arguments)
+    return takes_group or any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
+
+
+def scratch_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Counter[torch.device]:
+    """A guess at the bytes that a call allocates on each device: one copy of its arguments."""
+    scratch: Counter[torch.device] = Counter()
+    for tensor in tensors_in((args, kwargs)):
+        if tensor.layout is torch.strided:
+            scratch[tensor.device] += tensor.nbytes
+    return scratch
 
 
 def _generators(values: dict[str, Any]) -> list[tuple[Callable[[], Tensor], Callable[..., Any]]]:

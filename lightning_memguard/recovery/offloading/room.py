@@ -8,6 +8,9 @@ import sys
 import torch
 
 from lightning_memguard.probes.allocator import device_memory
+from lightning_memguard.units import KIB
+
+_SPARE_BYTES = 512 * KIB
 
 if sys.platform == "linux":
     import resource
@@ -23,7 +26,19 @@ def limits(device: torch.device) -> dict[int, float]:
     return _host_limits() if device.type == "cpu" else {}
 
 
-def host_room() -> float:
+def room_on(device: torch.device) -> float:
+    """The bytes left, or infinity if no limit is known."""
+    return _host_room() if device.type == "cpu" else _device_room(device)
+
+
+def set_aside() -> mmap.mmap | None:
+    """Under ``ulimit``, memory to give up at a failure, since answering it takes some too."""
+    if sys.platform != "linux" or not 2 * _SPARE_BYTES < _host_room() < math.inf:
+        return None
+    return mmap.mmap(-1, _SPARE_BYTES, flags=mmap.MAP_PRIVATE)
+
+
+def _host_room() -> float:
     """The bytes left under ``ulimit``. Any other limit kills the process, and raises nothing."""
     if not (set_limits := _host_limits()):
         return math.inf
@@ -35,7 +50,7 @@ def host_room() -> float:
     return max(0, min(limit - int(pages[at]) * mmap.PAGESIZE for at, limit in set_limits.items()))
 
 
-def device_room(device: torch.device) -> float:
+def _device_room(device: torch.device) -> float:
     """The bytes left on an accelerator, beside other processes. Nothing is synchronised."""
     memory = device_memory(device)
     if memory is None or memory.limit_bytes is None:

@@ -1,11 +1,12 @@
 """Chooses which steps to watch, where a step that fails cannot be run again."""
 
+import functools
 import math
 
 import torch
 
 from lightning_memguard.probes.budget import Budgeted
-from lightning_memguard.recovery.offloading.room import device_room, host_room, limits
+from lightning_memguard.recovery.offloading.room import limits, room_on
 
 # The optimizer's state and lazily made buffers appear during these.
 _FIRST_STEPS = 3
@@ -24,8 +25,7 @@ class WatchSchedule:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        read = host_room if device.type == "cpu" else lambda: device_room(device)
-        self._read_room = Budgeted(read, share=0.005, burst_s=0.05)
+        self._read_room = Budgeted(functools.partial(room_on, device), share=0.005, burst_s=0.05)
         self._limits = limits(device)
         self._room = math.inf
         self._steps = 0

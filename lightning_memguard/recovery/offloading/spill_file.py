@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -25,7 +26,7 @@ class SpillFile:
         with self._explaining_errors():
             self.directory.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self.directory, buffering=0)  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, _close, self._file, os.getpid())
         self.is_in_memory = _file_system(self.directory) in ("tmpfs", "ramfs")
         self._lock = threading.Lock()
         self._size = 0
@@ -109,6 +110,13 @@ class Extent:
 
     def read(self, offset: int, buffer: memoryview) -> None:
         self._file.read(self._start + offset, buffer)
+
+
+def _close(file: IO[bytes], owner_pid: int) -> None:
+    # A process that was forked meanwhile keeps the file open, and with it the space.
+    with file, contextlib.suppress(OSError):
+        if os.getpid() == owner_pid:
+            file.truncate(0)
 
 
 def _file_system(directory: Path) -> str | None:
