@@ -60,3 +60,11 @@ def test_dashboards(tmp_path):
     assert "host_rss_mib" in output
     page = tmp_path / output.rpartition("Open ")[2].strip()
     assert "The run finished" in page.read_text()
+
+
+@needs_cap
+def test_fabric(tmp_path):
+    output = run_isolated(output_of, "fabric", tmp_path)
+    assert output.count("offloaded") == 1
+    assert figure_after("step 2: offloaded", output) > 32
+    assert figure_after("from the uncapped run:", output) == 0
