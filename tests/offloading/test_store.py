@@ -123,7 +123,8 @@ def test_a_tmpfs_counts_as_host_memory(tmp_path, monkeypatch):
     assert "tmpfs" in problem
 
 
-def test_a_tmpfs_serves_while_the_host_has_room(tmp_path, monkeypatch):
+def test_a_tmpfs_serves_while_the_host_has_room_whatever_ulimit_says(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "enforced_ulimits", lambda: [host.HostLimit("ulimit", GIB, GIB)])
     mount(monkeypatch, tmp_path, "tmpfs")
     assert torch.equal(Store(tmp_path).put(GRID).load(), GRID)
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -63,7 +64,7 @@ class Store:
     ) -> None:
         self._directory = directory
         self._host = HostProbe(host_limit_bytes)
-        self._host_credit_bytes = 0
+        self._credit_bytes: Counter[bool] = Counter()
         self._file: SpillFile | None = None
         self._lock = threading.Lock()
 
@@ -87,7 +88,7 @@ class Store:
             self._file = None
 
     def _to_host(self, data: Tensor) -> Tensor | None:
-        if not self._claim_host(len(data)):
+        if not self._claim_host(len(data), in_process=True):
             return None
         try:
             return data.cpu()
@@ -100,7 +101,7 @@ class Store:
         if self._file is None:
             self._file = SpillFile(self._directory)
         # What is written stays in the host's memory: on a tmpfs for good, else until it is flushed.
-        host_has_room = self._claim_host(len(data))
+        host_has_room = self._claim_host(len(data), in_process=False)
         if self._file.is_in_memory and not host_has_room:
             raise OSError(
                 errno.ENOMEM,
@@ -117,16 +118,21 @@ class Store:
                 self._file.flush()
         return extent
 
-    def _claim_host(self, size: int) -> bool:
-        """Whether the host has room for this much more, which then counts as taken."""
-        if size > self._host_credit_bytes:
-            limits = self._host.read().limits
+    def _claim_host(self, size: int, *, in_process: bool) -> bool:
+        """Whether the host has room for this much more, which then counts as taken.
+
+        A file's pages are not the process's own, so ``ulimit`` does not count them.
+        """
+        if size > self._credit_bytes[in_process]:
+            limits = [
+                one for one in self._host.read().limits if in_process or one.source != "ulimit"
+            ]
             room = min(int(_HOST_SHARE * one.limit_bytes) - one.used_bytes for one in limits)
             if size > room:
                 return False
             # A reading is slow, but the other ranks of this machine share the same room.
-            self._host_credit_bytes = max(size, room // 16)
-        self._host_credit_bytes -= size
+            self._credit_bytes[in_process] = max(size, room // 16)
+        self._credit_bytes[in_process] -= size
         return True
 
 
