@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from lightning_memguard._compat.tracking import OperatorMode, operator_name, tensors_in
+from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard._compat.tracking import EagerMode, operator_name
 
 _FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 
@@ -40,7 +41,7 @@ def weights_without_elements(
                 setattr(layer, name, fakes[id(real)])
         # `to` would try to swap the fakes, which are where they belong already.
         vars(layer)["_apply"] = _buffers_only(layer)
-    with OperatorMode(_run):
+    with EagerMode(_run):
         yield
 
 

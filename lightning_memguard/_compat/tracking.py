@@ -1,22 +1,22 @@
 """What following a step's memory needs from the dispatcher and from autograd."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
-Arguments = tuple[Sequence[Any], dict[str, Any]]
+from lightning_memguard._compat.dispatch import Handler, tensors_in
 
 
-class OperatorMode(TorchDispatchMode):
-    """Hands every operator to ``run``, also in the backward pass."""
+class EagerMode(TorchDispatchMode):
+    """Hands every operator to ``run``, also those on fake tensors. It is for eager code only."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+    def __init__(self, run: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._run = run
 
@@ -31,11 +31,6 @@ def operator_name(operator: Any) -> str:
     return str(operator.__name__).partition(".")[0]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested lists, tuples and dicts."""
-    return (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-
-
 def results_by_shape(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """What an operator would return, on the meta device. Empty if that depends on values."""
 
@@ -48,7 +43,7 @@ def results_by_shape(operator: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
     try:
         args, kwargs = tree_map(to_meta, (args, kwargs))
-        return list(tensors_in(operator(*args, **kwargs)))
+        return tensors_in(operator(*args, **kwargs))
     except Exception:  # An operator without a meta kernel raises whatever it likes.
         return []
 

@@ -7,11 +7,11 @@ from typing import Any
 import psutil
 import torch
 
+from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.tracking import (
-    OperatorMode,
+    EagerMode,
     operator_name,
     results_by_shape,
-    tensors_in,
 )
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.data_cap import can_cap_host, host_cap
@@ -58,7 +58,7 @@ def within_host_memory() -> Iterator[None]:
     """Give a step that is too large for the host an error to catch, where it would be killed."""
     with (
         host_cap(free_host_bytes()) if can_cap_host() else nullcontext(),
-        OperatorMode(_spare_onednn) if torch.backends.mkldnn.enabled else nullcontext(),
+        EagerMode(_spare_onednn) if torch.backends.mkldnn.enabled else nullcontext(),
     ):
         yield
 

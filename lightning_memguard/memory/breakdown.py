@@ -80,23 +80,36 @@ class Breakdown:
                 sizes[_BLOCK_NUMBER.sub("*", each.layer)] += each.size_bytes
         return sizes.most_common()
 
+    def by_holder(self) -> list[tuple[str, int]]:
+        """The user's objects, the largest first."""
+        sizes: Counter[str] = Counter()
+        for each in self.allocations:
+            if each.kind is Kind.KEPT:
+                sizes[each.layer or each.source] += each.size_bytes
+        return sizes.most_common()
+
     def largest(self) -> list[Allocation]:
         """The tensors, the largest first."""
         tensors = (each for each in self.allocations if each.shape is not None)
         return sorted(tensors, key=lambda each: -each.size_bytes)
 
-    def table(self, most: int = 5) -> list[str]:
-        """Lines for a terminal, with ``most`` layers and tensors. Trifles are left out."""
-        total = max(self.total_bytes, 1)
-        sections = {
+    def sections(self, most: int = 5) -> dict[str, list[tuple[str, int]]]:
+        """Names and bytes of the kinds and of ``most`` of each of the rest, but for trifles."""
+        least = _LEAST_SHARE * self.total_bytes
+        tensors = [(str(each), each.size_bytes) for each in self.largest()[:most]]
+        return {
             "By kind": [(kind.value, size) for kind, size in self.by_kind()],
-            "By layer": self.by_layer()[:most],
-            "Largest tensors": [(str(each), each.size_bytes) for each in self.largest()[:most]],
+            "Your objects": [
+                (name, size) for name, size in self.by_holder()[:most] if size >= least
+            ],
+            "By layer": [(name, size) for name, size in self.by_layer()[:most] if size >= least],
+            "Largest tensors": [(name, size) for name, size in tensors if size >= least],
         }
-        lines = []
-        for title, rows in sections.items():
-            if title != "By kind":
-                rows = [(name, size) for name, size in rows if size >= _LEAST_SHARE * total]
+
+    def table(self, most: int = 5) -> list[str]:
+        """The sections as lines for a terminal."""
+        total, lines = self.total_bytes, []
+        for title, rows in self.sections(most).items():
             lines += [f"{title}:"] if rows else []
             lines += [
                 f"  {format_bytes(size):>10} {size / total:4.0%}  {name}" for name, size in rows

@@ -1,10 +1,11 @@
 """Tells which layer an operator belongs to, in the forward and in the backward pass."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lightning_memguard._compat.tracking import next_node_number, running_node_number
@@ -21,6 +22,7 @@ class LayerTracker:
     def __init__(self, module: nn.Module) -> None:
         self._names = {id(layer): name for name, layer in module.named_modules()}
         self._open: list[str] = []
+        self._leading: tuple[int, ...] = ()
         # From the node `_first_nodes[i]` on, the layer `_layers[i]` was the innermost.
         self._first_nodes, self._layers = [-1], [""]
 
@@ -40,14 +42,24 @@ class LayerTracker:
         node = running_node_number()
         return "" if node is None else self._layers[bisect_right(self._first_nodes, node) - 1]
 
-    def _enter(self, layer: nn.Module, *_: object) -> None:
+    def unflattened(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A matrix's shape with the batch and length that the running layer has joined into one."""
+        is_joined = len(shape) == 2 and self._leading and shape[0] == math.prod(self._leading)
+        return (*self._leading, shape[1]) if is_joined else shape
+
+    def _enter(self, layer: nn.Module, args: tuple[object, ...]) -> None:
         if id(layer) in self._names:
+            first = args[0] if args and isinstance(layer, nn.Linear) else None
+            self._leading = ()
+            if isinstance(first, Tensor) and not first.is_nested:
+                self._leading = tuple(first.shape[:-1])
             self._open.append(self._names[id(layer)])
             self._note()
 
     def _leave(self, layer: nn.Module, *_: object) -> None:
         if self._open and self._open[-1] == self._names.get(id(layer)):
             self._open.pop()
+            self._leading = ()
             self._note()
 
     def _note(self) -> None:

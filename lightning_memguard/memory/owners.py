@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_memguard._compat.graphs import storage_of
 from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES
 from lightning_memguard._compat.tensor_parts import dense_parts
-from lightning_memguard.memory.breakdown import Allocation, Kind
+from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 
 _DEEPEST = 5
 
@@ -76,6 +76,15 @@ def kept_tensors(module: nn.Module) -> Iterator[Owned]:
             if name not in BUILT_IN_ATTRIBUTES:
                 for tensor in tensors_within(value):
                     yield Owned(tensor, Kind.KEPT, f"{path}.{name}")
+
+
+def breakdown_of(owned: Iterable[Owned], device: torch.device) -> Breakdown:
+    """The storages of some tensors, each under the name of the first tensor that has it."""
+    found: dict[torch.UntypedStorage, Allocation] = {}
+    for each in owned:
+        for storage, allocation in each.allocations(device):
+            found.setdefault(storage, allocation)
+    return Breakdown(tuple(found.values()))
 
 
 def tensors_within(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:

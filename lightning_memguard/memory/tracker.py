@@ -5,22 +5,47 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
 
+from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.tracking import (
-    OperatorMode,
+    EagerMode,
     operator_name,
+    results_by_shape,
     running_node_number,
-    tensors_in,
 )
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.layers import LayerTracker
-from lightning_memguard.memory.owners import Owned
+from lightning_memguard.memory.owners import Owned, dtype_name
 from lightning_memguard.memory.timeline import Lifetime, Moment, Phase, Site, Timeline
-from lightning_memguard.memory.workspace import WorkspaceMeter
+
+if TYPE_CHECKING:  # It loads a profiler, which only `preflight` needs.
+    from lightning_memguard.memory.workspace import WorkspaceMeter
+
+_FAILURE = "_memguard_failure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An operator that raised under the tracker.
+
+    Attributes:
+        moment: Its index in the timeline.
+        wanted: Its largest result, without a shape if that depends on values.
+    """
+
+    moment: int
+    wanted: Allocation
+
+
+def failure_of(error: BaseException | None) -> Failure | None:
+    """The tracked operator that raised an error, or the error in whose place it was raised."""
+    while error is not None and _FAILURE not in vars(error):
+        error = error.__cause__ or error.__context__
+    return None if error is None else cast(Failure, vars(error)[_FAILURE])
 
 
 @dataclass
@@ -51,7 +76,7 @@ class MemoryTracker:
     """
 
     def __init__(
-        self, module: nn.Module, device: torch.device, meter: WorkspaceMeter | None = None
+        self, module: nn.Module, device: torch.device, meter: "WorkspaceMeter | None" = None
     ) -> None:
         self.timeline = Timeline()
         self.phase: Phase = "forward"
@@ -73,7 +98,7 @@ class MemoryTracker:
             with (
                 torch.compiler.set_stance("force_eager"),
                 self._layers.following(),
-                OperatorMode(self._run),
+                EagerMode(self._run),
             ):
                 yield
         finally:
@@ -94,25 +119,38 @@ class MemoryTracker:
                     live = self._add(storage, allocation)
                     live.lifetime.allocation, live.is_settled = allocation, True
 
-    def site(self, operator: Any) -> Site:
+    def _site(self, operator: Any) -> Site:
         """Where an operator that is called now belongs."""
         phase = self.phase if running_node_number() is None else "backward"
         return Site(self._batch, phase, self._layers.current(), operator_name(operator))
 
     def _run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        site = self.site(operator)
+        site = self._site(operator)
         if site.phase == "backward" and not self._in_backward:
             self._settle_activations()
         self._in_backward = site.phase == "backward"
         # An input that is new to the tracker was made elsewhere, as by NumPy.
         self._note((args, kwargs), Kind.OTHER, "", "")
         call = partial(operator, *args, **kwargs)
-        result = self._meter.run(call) if self._meter else call()
+        try:
+            result = self._meter.run(call) if self._meter else call()
+        except Exception as error:
+            # On the error, since another operator may fail and be retried before it is caught.
+            vars(error)[_FAILURE] = Failure(len(self.timeline.moments), self._wanted(site, call))
+            self.timeline.moments.append(Moment(site, self._live_bytes))
+            raise
         kind = Kind.ACTIVATIONS if torch.is_grad_enabled() else Kind.OTHER
         self._note(result, kind, site.layer, site.operator)
         workspace_bytes = self._meter.bytes_beyond(self._live_bytes) if self._meter else 0
         self.timeline.moments.append(Moment(site, self._live_bytes, workspace_bytes))
         return result
+
+    def _wanted(self, site: Site, call: partial[Any]) -> Allocation:
+        results = results_by_shape(call.func, call.args, call.keywords)
+        if (largest := max(results, key=lambda result: result.nbytes, default=None)) is None:
+            return Allocation(Kind.OTHER, 0, site.layer, site.operator)
+        shape, dtype = self._layers.unflattened(tuple(largest.shape)), dtype_name(largest)
+        return Allocation(Kind.OTHER, largest.nbytes, site.layer, site.operator, shape, dtype)
 
     def _note(self, value: Any, kind: Kind, layer: str, source: str) -> None:
         for tensor in tensors_in(value):

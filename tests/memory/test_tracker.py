@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_memguard._compat.host_allocations import host_allocations
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 from lightning_memguard.memory.owners import batch_tensors, kept_tensors, training_state
-from lightning_memguard.memory.tracker import MemoryTracker
+from lightning_memguard.memory.tracker import MemoryTracker, failure_of
 
 CPU = torch.device("cpu")
 
@@ -103,3 +103,14 @@ def test_contract_the_cpu_allocator_reports_to_the_legacy_profiler():
         kept = torch.empty(100)
         torch.empty(50)
     assert changes == [kept.nbytes, 200, -200]
+
+
+def test_a_failed_operator_is_known_with_the_shape_that_it_asked_for():
+    net = nn.Sequential(nn.Linear(1, 2**16, bias=False))
+    rows = torch.ones(1).expand(2**20, 2**20, 1)
+    tracker = MemoryTracker(net, CPU)
+    with tracker.tracking(), pytest.raises(RuntimeError, match="allocate") as raised:
+        net(rows)
+    wanted = failure_of(raised.value).wanted
+    assert (wanted.layer, wanted.shape, wanted.dtype) == ("0", (2**20, 2**20, 2**16), "float32")
+    assert failure_of(RuntimeError("raised by hand")) is None
