@@ -1,5 +1,6 @@
 """A dispatch mode that leaves ``torch.compile`` on, and what an operator's schema says."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class OperatorMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
         self._disguise: tuple[int, type, dict[str, Any]] | None = None
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            _register_with_higher_order_operators()
 
     def disguise_next_alias(self, tensor: Tensor, kind: type, attributes: dict[str, Any]) -> None:
         """Give a class and attributes to the alias that autograd makes of an unpacked tensor.
@@ -86,6 +89,16 @@ class OperatorMode(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         return func(*args, **(kwargs or {}))
+
+
+def _register_with_higher_order_operators() -> None:
+    """Older versions of torch want a rule for each such operator and each class of mode."""
+
+    def rule(operator: Any, mode: OperatorMode, /, *args: Any, **kwargs: Any) -> Any:
+        return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+    for operator in torch._ops._higher_order_ops.values():
+        operator.python_key_table.setdefault(OperatorMode, functools.partial(rule, operator))
 
 
 def is_ordinary(kind: type[Tensor]) -> bool:

@@ -1,6 +1,7 @@
 """Hooks on what autograd saves and on ``storage.resize_``, and who else holds a storage."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 import threading
@@ -27,7 +28,10 @@ def storage_key(storage: torch.UntypedStorage) -> int:
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors, in Python or in C++, are views of a storage."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage._cdata) - 1
+    # Older builds without CUDA do not export it. There the count follows the vtable pointer.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value - 1
 
 
 def is_parameter_view(tensor: Tensor) -> bool:

@@ -52,10 +52,10 @@ def test_schemas_tell_what_is_written_and_what_draws():
 
 
 def test_a_mode_leaves_the_threads_settings_as_they_were():
-    before = torch._C._dispatch_tls_local_exclude_set()
+    before = str(torch._C._dispatch_tls_local_exclude_set())
     with OperatorMode(lambda operator, args, kwargs: operator(*args, **kwargs)):
         torch.ones(2).sin()
-        assert torch._C._dispatch_tls_local_exclude_set() == before
+        assert str(torch._C._dispatch_tls_local_exclude_set()) == before
 
 
 def test_resizing_a_storage_reaches_the_hook():

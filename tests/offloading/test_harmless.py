@@ -22,7 +22,11 @@ def func_grad(x):
 
 
 def func_nested(x):
-    return torch.func.jacrev(torch.func.jacrev(lambda row: row.sin().sum()))(x[0]).exp()
+    return torch.func.jacrev(torch.func.hessian(lambda row: row.sin().sum()))(x[0]).exp()
+
+
+def func_forward(x):
+    return torch.func.jvp(torch.func.functionalize(torch.vmap(torch.tanh)), (x,), (x.cos(),))[1]
 
 
 def func_compiled(x):
@@ -155,6 +159,7 @@ def second_backward(x):
 CASES = [
     func_grad,
     func_nested,
+    func_forward,
     func_compiled,
     forward_mode,
     flex,

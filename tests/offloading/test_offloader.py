@@ -262,7 +262,9 @@ def test_compiled_code_stays_compiled_during_and_after():
         with Offloader(budget_bytes=budget):
             step(x).backward()
     step(x).backward()
-    assert (len(graphs), len(calls)) == (2, 6)
+    assert len(calls) == 6
+    # Older versions of torch compile once more for any dispatch mode.
+    assert len(graphs) == (2 if hasattr(Meter.__base__, "ignore_compile_internals") else 4)
 
 
 @linux

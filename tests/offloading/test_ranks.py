@@ -42,6 +42,10 @@ def gathering():
     return net, loss
 
 
+# FSDP2 cannot run on a CPU in older versions of torch.
+STEPS = [gathering, sharded] if hasattr(torch.cpu.Stream, "record_event") else [gathering]
+
+
 def train(make, cap, offloading):
     torch.manual_seed(0)
     net, loss_of = make()
@@ -69,7 +73,7 @@ def one_rank_capped():
     prepare_host()
     dist.init_process_group("gloo")
     found = {}
-    for make in (sharded, gathering):
+    for make in STEPS:
         expected, _ = train(make, DataPeak(), contextlib.nullcontext)
         train(make, free := DataPeak(), contextlib.nullcontext)
         cap = host_cap(free.peak // 2) if dist.get_rank() == 1 else contextlib.nullcontext()
@@ -85,7 +89,7 @@ def ranks():
     return run_ranks(one_rank_capped)
 
 
-@pytest.mark.parametrize("make", [sharded, gathering])
+@pytest.mark.parametrize("make", STEPS)
 def test_the_capped_rank_recovers_alone(make, ranks):
     assert [rank[make] for rank in ranks] == [(True, [False, False]), (True, [True, True])]
 

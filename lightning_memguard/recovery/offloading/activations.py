@@ -38,26 +38,29 @@ class Saved:
     """What autograd holds in place of a tensor.
 
     Attributes:
+        owner: Who may move ``tensor``, if it is an alias that can move.
+        original: The tensor itself, if it is a leaf such as a buffer.
         disguise: The tensor's class and Python attributes, if it has any of its own.
     """
 
-    __slots__ = ("activation", "disguise", "original", "owner", "tensor", "version")
+    __slots__ = ("disguise", "original", "owner", "tensor", "version")
 
-    def __init__(self, owner: "SavedActivations", tensor: Tensor) -> None:
-        self.owner, self.tensor = owner, tensor
-        self.activation: _Activation | None = None
+    def __init__(self, tensor: Tensor, owner: "SavedActivations | None" = None) -> None:
+        self.tensor, self.owner = tensor, owner
         self.original: weakref.ref[Tensor] | None = None
         self.disguise: tuple[type, dict[str, Any]] | None = None
         self.version: int = version(tensor)
 
     @never_compiled
     def __del__(self) -> None:
-        if self.activation is not None:
-            self.owner.release(self.activation, self.tensor)
+        if self.owner is not None:
+            self.owner.release(id(self.tensor))
 
 
 class SavedActivations:
     """Autograd's ``pack`` and ``unpack`` hooks, and the storages that have passed through them.
+
+    A step that fits never needs the sizes, so they include only what ``count`` has seen.
 
     Attributes:
         resident_bytes: The saved storages that are in place, whoever else holds them.
@@ -70,7 +73,10 @@ class SavedActivations:
     def __init__(self) -> None:
         self.resident_bytes = self.saved_bytes = self.peak_bytes = self.offloaded_bytes = 0
         self.uses_device = False
-        # Oldest first, which is the one that backward needs last.
+        # By the identity of the alias.
+        self._uncounted: dict[int, Tensor] = {}
+        self._counted: dict[int, _Activation] = {}
+        # By the storage. Oldest first, which is the one that backward needs last.
         self._resident: OrderedDict[int, _Activation] = OrderedDict()
         # Backward runs on one thread a device.
         self._lock = threading.RLock()
@@ -79,32 +85,21 @@ class SavedActivations:
         """Take over a tensor that autograd saves."""
         kind = type(tensor)
         with plain_tensors():
-            if kind is not Tensor and not is_ordinary(kind):
-                return Saved(self, tensor if tensor.is_leaf else tensor.detach())
             is_leaf = tensor.is_leaf
+            # A node's own output would hold the node in a cycle, so all but leaves are detached.
+            if kind is not Tensor and not is_ordinary(kind):
+                return Saved(tensor if is_leaf else tensor.detach())
             if is_leaf and (tensor.requires_grad or issubclass(kind, Parameter)):
-                saved = Saved(self, tensor)
+                saved = Saved(tensor)
             else:
-                saved = self._pack_alias(tensor)
+                with without_modes():
+                    saved = Saved(tensor.detach())
                 if is_leaf:
                     saved.original = weakref.ref(tensor)
+                if not is_parameter_view(tensor):
+                    saved.owner, self._uncounted[id(saved.tensor)] = self, saved.tensor
         if tensor.__dict__ or (kind is not Tensor and kind is not Parameter):
             saved.disguise = kind, tensor.__dict__
-        return saved
-
-    def _pack_alias(self, tensor: Tensor) -> Saved:
-        # An alias, since a node's own output would hold the node in a cycle.
-        with without_modes():
-            saved = Saved(self, tensor.detach())
-        if _can_move(tensor) and (storage := tensor.untyped_storage()).resizable():
-            key = storage_key(storage)
-            with self._lock:
-                if (activation := self._resident.get(key)) is None:
-                    activation = _Activation(key, storage.nbytes(), tensor.is_cpu)
-                    self.saved_bytes += activation.size
-                activation.views[id(saved.tensor)] = saved.tensor
-                saved.activation = activation
-                self._admit(activation)
         return saved
 
     def unpack(self, saved: Saved) -> Tensor:
@@ -120,20 +115,46 @@ class SavedActivations:
         # As autograd does, show a buffer whose `data` was assigned since.
         if saved.original is not None and (original := saved.original()) is not None:
             return original
-        if (activation := saved.activation) is None:
+        if saved.owner is None:
             return saved.tensor
         with self._lock:
-            if activation.copy is not None:
+            activation = self._counted.get(id(saved.tensor))
+            if activation is not None and activation.copy is not None:
                 self._load(activation, activation.copy)
+            # One more view, which keeps the storage in place while it is in use.
             with without_modes():
                 return saved.tensor.detach()
 
-    def release(self, activation: _Activation, view: Tensor) -> None:
-        """Forget a view that autograd has dropped."""
+    def release(self, key: int) -> None:
+        """Forget an alias that autograd has dropped."""
+        self._uncounted.pop(key, None)
+        if key in self._counted:
+            with self._lock:
+                activation = self._counted.pop(key)
+                del activation.views[key]
+                if not activation.views:
+                    self._dismiss(activation)
+
+    def count(self) -> None:
+        """Bring the sizes up to date."""
+        if not self._uncounted:
+            return
         with self._lock:
-            del activation.views[id(view)]
-            if not activation.views:
-                self._dismiss(activation)
+            for key, view in self._uncounted.copy().items():
+                if _can_move(view):
+                    self._add(view)
+                # The garbage collector may have released it meanwhile.
+                if self._uncounted.pop(key, None) is None:
+                    self.release(key)
+
+    def _add(self, view: Tensor) -> None:
+        storage = view.untyped_storage()
+        if (activation := self._resident.get(key := storage_key(storage))) is None:
+            activation = _Activation(key, storage.nbytes(), view.is_cpu)
+            self.saved_bytes += activation.size
+        activation.views[id(view)] = view
+        self._counted[id(view)] = activation
+        self._admit(activation)
 
     def offload(self, size: int, store: Store, *, on_host: bool, patience: int | None) -> None:
         """Move out at least ``size`` bytes, if autograd alone holds as many.
@@ -196,10 +217,10 @@ class SavedActivations:
 
 
 def _can_move(tensor: Tensor) -> bool:
-    """Whether a tensor is no more than a storage and strides, and is not part of the model."""
+    """Whether a tensor is no more than a storage and strides, in memory that torch owns."""
     return (
         tensor.layout is torch.strided
-        and (tensor.is_cpu or tensor.is_cuda or tensor.device.type in _DEVICE_TYPES)
+        and tensor.device.type in _DEVICE_TYPES
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not is_parameter_view(tensor)
+        and tensor.untyped_storage().resizable()
     )

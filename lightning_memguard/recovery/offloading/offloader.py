@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_memguard._compat.dispatch import OperatorMode, never_compiled, resume_autocast
 from lightning_memguard._compat.saved_tensors import Hooks, compiled_region_that_saves, installed
 from lightning_memguard.diagnosis.classify import read_error
-from lightning_memguard.diagnosis.messages import Message
 from lightning_memguard.recovery.offloading.activations import Saved, SavedActivations
 from lightning_memguard.recovery.offloading.operators import rule_for, scratch_of
 from lightning_memguard.recovery.offloading.room import room_on, set_aside
@@ -61,9 +60,9 @@ class Offloader:
         self._activations = SavedActivations()
         self._store: Store | None = Store(directory, host_limit_bytes=host_limit_bytes)
         self._pid = os.getpid()
-        self._is_exhausted = False
-        # The compiled region that saved last, and all that had been saved before it.
-        self._region: tuple[int, int] | None = None
+        self._is_exhausted = self._has_saved = False
+        self._region: int | None = None
+        self._bytes_before_region = 0
         self._spare: object = None
         self._mode: OperatorMode | None = None
         self._contexts: contextlib.ExitStack | None = None
@@ -99,14 +98,16 @@ class Offloader:
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Saved:
-        self._is_exhausted = False
-        before = self._activations.saved_bytes
+        self._is_exhausted, self._has_saved = False, True
+        region = compiled_region_that_saves()
+        if region is not None and region != self._region:
+            self._activations.count()
+            self._region, self._bytes_before_region = region, self._activations.saved_bytes
         saved = self._activations.pack(tensor)
-        if (region := compiled_region_that_saves()) is not None:
-            if self._region is None or self._region[0] != region:
-                self._region = region, before
-            self._leave_room_for_next_region(tensor.device, earlier_bytes=self._region[1])
-        self._keep_to_budget()
+        if region is not None:
+            self._leave_room_for_next_region(tensor.device)
+        if self.next_budget_bytes is not None:
+            self._keep_to(self.next_budget_bytes)
         return saved
 
     @never_compiled
@@ -116,19 +117,23 @@ class Offloader:
             self._mode.disguise_next_alias(tensor, *saved.disguise)
         return tensor
 
-    def _leave_room_for_next_region(self, device: torch.device, earlier_bytes: int) -> None:
+    def _leave_room_for_next_region(self, device: torch.device) -> None:
         """Compiled kernels allocate unseen, so expect another region like the one that has run."""
+        self._activations.count()
+        earlier_bytes = self._bytes_before_region
         size = self._activations.saved_bytes - earlier_bytes
+        # A region that holds most of the model is not followed by its like.
         if 0 < size <= earlier_bytes and (lack := _REGIONS_OF_ROOM * size - room_on(device)) > 0:
             budget = max(0, self._activations.resident_bytes - int(lack))
             self.next_budget_bytes = min(self._most_kept(), budget)
 
     def _run_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._keep_to_budget()
+        if self.next_budget_bytes is not None:
+            self._keep_to(self.next_budget_bytes)
         rule = rule_for(operator)
         if rule.is_extension:
             resume_autocast()
-        if rule.needs_room and self._activations.resident_bytes:
+        if rule.needs_room:
             for device, size in scratch_of(args, kwargs).items():
                 if (lack := size - room_on(device)) > 0:
                     self._free(int(lack), on_host=device.type == "cpu")
@@ -161,11 +166,12 @@ class Offloader:
         self._spare = None
         if (found := read_error(error)) is None:
             return False
-        message: Message = found[0]
+        message, _ = found
         self.failures += attempt == 0
         if not (can_retry and message.format.retry_safe):
             return False
         activations = self._activations
+        activations.count()
         # The error names one allocation. The operator may need more, or a larger gap.
         size = (message.sizes.requested or activations.resident_bytes // 16 or 1) << attempt
         moved = self._free(size, on_host=message.format.on_host or not activations.uses_device)
@@ -175,6 +181,7 @@ class Offloader:
 
     def _free(self, size: int, *, on_host: bool) -> int:
         """Move out what is lacking now, and from here on as much ahead. Returns the bytes moved."""
+        self._activations.count()
         before = self.offloaded_bytes
         self._offload(size, on_host=on_host)
         if moved := self.offloaded_bytes - before:
@@ -186,9 +193,10 @@ class Offloader:
         peak, budget = self._activations.peak_bytes, self.next_budget_bytes
         return peak if budget is None else min(peak, budget)
 
-    def _keep_to_budget(self) -> None:
-        budget, activations = self.next_budget_bytes, self._activations
-        if budget is not None and (excess := activations.resident_bytes - budget) > 0:
+    def _keep_to(self, budget_bytes: int) -> None:
+        activations = self._activations
+        activations.count()
+        if (excess := activations.resident_bytes - budget_bytes) > 0:
             self._offload(excess, on_host=not activations.uses_device, patience=_PATIENCE)
 
     def _offload(self, size: int, *, on_host: bool, patience: int | None = None) -> None:
@@ -201,8 +209,9 @@ class Offloader:
             self.problem = error.strerror or str(error)
 
     def _budget_after_error(self) -> int | None:
+        self._activations.count()
         peak = self._activations.peak_bytes
-        if self._is_exhausted or self.problem is not None or not peak:
+        if self._is_exhausted or self.problem is not None or not (peak or self._has_saved):
             return self._given_budget_bytes
         budget = self._most_kept()
         # Each value costs a whole attempt, so the last few halvings are made at once.
