@@ -94,7 +94,7 @@ def test_a_full_host_sends_a_device_tensor_to_the_file(tmp_path):
 
 
 def watched_as_the_device_fills():
-    memory, schedule = simulated_cuda.memory(), WatchSchedule(torch.device("cuda", 0))
+    memory, schedule = simulated_cuda.memory(), WatchSchedule(torch.device("cuda"))
     memory.total_bytes = memory.limit_bytes = 64 << 20
 
     def steps():

@@ -25,13 +25,22 @@ class _Activation:
     their version counters.
     """
 
-    __slots__ = ("copy", "is_on_host", "key", "layouts", "size", "views")
+    __slots__ = ("copy", "is_on_host", "key", "layouts", "size", "storage", "views")
 
-    def __init__(self, key: int, size: int, is_on_host: bool) -> None:
-        self.key, self.size, self.is_on_host = key, size, is_on_host
+    def __init__(self, storage: torch.UntypedStorage, is_on_host: bool) -> None:
+        self.storage: torch.UntypedStorage | None = storage
+        self.key, self.size, self.is_on_host = storage_key(storage), storage.nbytes(), is_on_host
         self.views: dict[int, Tensor] = {}
         self.copy: Stored | None = None
         self.layouts: dict[int, tuple[Any, ...]] = {}
+
+    def is_held_by_autograd_alone(self) -> bool:
+        """Moving a storage that something else holds, as a buffer or the batch, frees nothing."""
+        storage = self.storage
+        if storage is None or tensors_on(storage) > len(self.views):
+            return False
+        # FSDP and its like resize storages by hand.
+        return storage.nbytes() == self.size > 0
 
 
 class Saved:
@@ -149,8 +158,8 @@ class SavedActivations:
 
     def _add(self, view: Tensor) -> None:
         storage = view.untyped_storage()
-        if (activation := self._resident.get(key := storage_key(storage))) is None:
-            activation = _Activation(key, storage.nbytes(), view.is_cpu)
+        if (activation := self._resident.get(storage_key(storage))) is None:
+            activation = _Activation(storage, view.is_cpu)
             self.saved_bytes += activation.size
         activation.views[id(view)] = view
         self._counted[id(view)] = activation
@@ -169,18 +178,16 @@ class SavedActivations:
             goal = self.offloaded_bytes + size
             patience = min(patience or len(self._resident), len(self._resident))
             while self._resident and patience and self.offloaded_bytes < goal:
-                activation = next(iter(self._resident.values()))
+                activation = self._resident[next(iter(self._resident))]
                 self._resident.move_to_end(activation.key)
-                if activation.is_on_host != on_host or not self._move_out(activation, store):
+                if activation.is_on_host == on_host and activation.is_held_by_autograd_alone():
+                    self._move_out(activation, store)
+                else:
                     patience -= 1
 
-    def _move_out(self, activation: _Activation, store: Store) -> bool:
-        views = list(activation.views.values())
-        # Moving a storage that something else holds, such as a buffer or the batch, frees nothing.
-        if not views or tensors_on(storage := views[0].untyped_storage()) > len(views):
-            return False
-        if not storage.nbytes() or storage.nbytes() != activation.size:
-            return False
+    def _move_out(self, activation: _Activation, store: Store) -> None:
+        storage, views = activation.storage, list(activation.views.values())
+        assert storage is not None
         device = storage.device
         if device.type in ("cuda", "xpu"):
             # A kernel on another stream may still be writing it.
@@ -188,19 +195,18 @@ class SavedActivations:
         layouts = {id(view): (view.storage_offset(), view.shape, view.stride()) for view in views}
         blanks = [view.new_empty(0) for view in views]
         copy = store.put(torch.empty(0, dtype=torch.uint8, device=device).set_(storage))
-        activation.copy, activation.layouts = copy, layouts
+        activation.storage, activation.copy, activation.layouts = None, copy, layouts
         self._dismiss(activation)
         for view, blank in zip(views, blanks, strict=True):
             view.data = blank
         self.offloaded_bytes += activation.size
-        return True
 
     def _load(self, activation: _Activation, copy: Stored) -> None:
         storage = copy.load().untyped_storage()
         with without_modes():
             for view in list(activation.views.values()):
                 view.data = view.new_empty(0).set_(storage, *activation.layouts[id(view)])
-        activation.key, activation.copy = storage_key(storage), None
+        activation.storage, activation.key, activation.copy = storage, storage_key(storage), None
         self._admit(activation)
 
     def _admit(self, activation: _Activation) -> None:

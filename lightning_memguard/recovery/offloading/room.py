@@ -52,6 +52,8 @@ def _host_room() -> float:
 
 def _device_room(device: torch.device) -> float:
     """The bytes left on an accelerator, beside other processes. Nothing is synchronised."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     memory = device_memory(device)
     if memory is None or memory.limit_bytes is None:
         return math.inf
