@@ -171,13 +171,13 @@ def microseconds_a_decision(device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rows", type=int, help="the default is 32, or 1024 on CUDA")
+    parser.add_argument("--rows", type=int, help="the default is 32, or 512 on CUDA")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if args.accelerator == "cpu":
         prepare_host()
     torch.backends.cudnn.deterministic = True
-    step = Step(args.accelerator, args.rows or (1024 if args.accelerator == "cuda" else 32))
+    step = Step(args.accelerator, args.rows or (512 if args.accelerator == "cuda" else 32))
     step.peak_bytes()  # The libraries make their own allocations, and a first mode imports more.
     peak, (seconds, expected) = step.peak_bytes(), step()
     print(f"The free step takes {seconds:.3f} s, and {format_bytes(peak)} at its peak.")
