@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from types import TracebackType
+from typing import Any
 
 from lightning_memguard.recovery.offloading.offloader import Offloader
 
@@ -42,13 +42,8 @@ class offload_on_oom:
         self._step = Offloader(directory=self._directory, budget_bytes=budget_bytes).__enter__()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._step.__exit__(kind, error, traceback)
+    def __exit__(self, *error: Any) -> None:
+        self._step.__exit__(*error)
         if self._step.problem is not None:
             warnings.warn(
                 f"Activations could not be offloaded: {self._step.problem}. "
