@@ -73,7 +73,7 @@ def running_sums(trainer: Trainer) -> Any:
     return trainer._results
 
 
-class LogTap:
+class LogInterceptor:
     """While active, records the calls of ``self.log`` so that they can be undone or merged.
 
     Args:

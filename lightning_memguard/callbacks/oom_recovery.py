@@ -8,17 +8,17 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard._compat.seams import check_lightning
+from lightning_memguard._compat.loops import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.options import check_choice, check_count
-from lightning_memguard.recovery.checkpoint import batches_done
-from lightning_memguard.recovery.giving_up import Scene, give_account, silence_checkpoints
 from lightning_memguard.recovery.run import Options, Run
-from lightning_memguard.recovery.session import Session
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.reporting.errors import attach
+from lightning_memguard.trainer.checkpoint import batches_done
+from lightning_memguard.trainer.fatal import Scene, give_account, silence_checkpoints
+from lightning_memguard.trainer.patches import Session
 
 
 class OOMRecovery(GuardCallback):

@@ -7,13 +7,13 @@ pushed them all out of the processor's caches. So what can be is kept from one s
 import math
 from collections.abc import Set as AbstractSet
 
-from lightning_memguard._compat.logs import LogTap
-from lightning_memguard._compat.seams import places_of
-from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.failures import Failure, can_retry, describe, drop_frames
+from lightning_memguard._compat.logs import LogInterceptor
+from lightning_memguard._compat.loops import places_of
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
+from lightning_memguard.recovery.errors import Failure, can_retry, describe, drop_frames
 from lightning_memguard.recovery.layer_snapshot import LayerSnapshot
-from lightning_memguard.recovery.randomness import TorchRandomState
+from lightning_memguard.recovery.rollback.randomness import TorchRandomState
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.usual_batch import UsualBatch
@@ -34,8 +34,8 @@ class Attempt:
     """
 
     def __init__(self, run: Run, stage: Stage) -> None:
-        self._run, self.stage, self.tap = run, stage, LogTap(stage.logs, hold=False)
-        self._kept: KeptBatch | None = None
+        self._run, self.stage, self.tap = run, stage, LogInterceptor(stage.logs, hold=False)
+        self._kept: RecordedBatch | None = None
         self._usual: UsualBatch | None = None
         self._seeks_usual = True
         self._usual_shape: tuple[int, tuple[int, ...]] = (0, ())
@@ -81,7 +81,7 @@ class Attempt:
         stage.micro_batch = None
         if stage.unrecorded is not None:
             return False
-        self._kept = kept = KeptBatch(batch, stage.copies_batch)
+        self._kept = kept = RecordedBatch(batch, stage.copies_batch)
         stage.shapes.append((kept.cost, kept.shape))
         if kept.cost > (plan := self._run.state.plan(stage.name)).fits:
             allowance = plan.allowance(kept.cost, whole_or_nothing=stage.is_coupled)
@@ -99,7 +99,7 @@ class Attempt:
             self._usual = None
         self._kept = self.snapshot = self.draws = None
 
-    def _learn(self, kept: KeptBatch) -> None:
+    def _learn(self, kept: RecordedBatch) -> None:
         stage, was_copied = self.stage, self.stage.copies_batch
         self._seeks_usual |= stage.is_surveying
         assert self.snapshot is not None
@@ -117,13 +117,13 @@ class Attempt:
             self._seeks_usual = False
             self._usual, self._usual_shape = UsualBatch.like(kept.original), stage.shapes[-1]
 
-    def batch(self, live: object) -> tuple[KeptBatch, bool]:
+    def batch(self, live: object) -> tuple[RecordedBatch, bool]:
         """For a rescue: the batch as it was before, and whether an edit to it is beyond recall."""
         if self._kept is not None:
             return self._kept, self._kept.is_lost()
         if self._usual is not None and self._usual.original is not None:
-            return KeptBatch(self._usual.original, False), self._usual.release()
-        kept = KeptBatch(live, False)
+            return RecordedBatch(self._usual.original, False), self._usual.release()
+        kept = RecordedBatch(live, False)
         self.stage.shapes.append((kept.cost, kept.shape))
         return kept, False
 

@@ -7,10 +7,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard._compat.loops import TrainingParts
 from lightning_memguard._compat.tensors import has_gradient_hook
-from lightning_memguard.recovery.collectives import no_collectives
-from lightning_memguard.recovery.gradients import Counts, HookLedger, VersionLedger
+from lightning_memguard.recovery.gradients.collectives import no_collectives
+from lightning_memguard.recovery.gradients.ledgers import Counts, HookLedger, VersionLedger
 
 
 def _clears_as_usual(module: LightningModule, optimizer: Optimizer) -> bool:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 
-from lightning_memguard.recovery.pieces import Piece, RowRange
-from lightning_memguard.recovery.rules import Rule, Sample, as_tensor, relative_error
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch, RowRange
+from lightning_memguard.recovery.reductions.rules import Rule, Sample, as_tensor, relative_error
 
 # Of some pieces, their losses without gradients and the error that rounding explains.
-LossProbe = Callable[[list[Piece]], tuple[list[Sample], float] | None]
+LossProbe = Callable[[list[MicroBatch]], tuple[list[Sample], float] | None]
 
 BRANCHES = (
     "the loss takes another way on some pieces, as with an early return, a floor on a count or "
@@ -38,7 +38,11 @@ class Borders:
         self._holds: dict[Hashable, bool] = {}
 
     def check(
-        self, rule: Rule, batch: Piece, losses: Sequence[tuple[Piece, Sample]], probe: LossProbe
+        self,
+        rule: Rule,
+        batch: MicroBatch,
+        losses: Sequence[tuple[MicroBatch, Sample]],
+        probe: LossProbe,
     ) -> bool | None:
         """Whether the rule holds between all of a batch's pieces. ``None`` if that is unknown."""
         pairs = {}

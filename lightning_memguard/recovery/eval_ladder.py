@@ -3,8 +3,8 @@
 from typing_extensions import override
 
 from lightning_memguard.recovery.ladder import Job, Ladder
-from lightning_memguard.recovery.outcomes import Outcome
-from lightning_memguard.recovery.passes import Pass
+from lightning_memguard.recovery.reductions.forward_pass import Pass
+from lightning_memguard.recovery.reductions.outcomes import Outcome
 
 
 class EvalLadder(Ladder):

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import torch
 
 from lightning_memguard._compat.logs import LogCall
-from lightning_memguard._compat.seams import loader_batch_size, outside_wrapper
-from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.changes import Changes
-from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.failures import (
+from lightning_memguard._compat.loops import loader_batch_size, outside_wrapper
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch, Whole
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
+from lightning_memguard.recovery.batches.rows import UnsplittableError
+from lightning_memguard.recovery.batches.tree import Path
+from lightning_memguard.recovery.errors import (
     Failure,
     UnrecoverableError,
     can_retry,
@@ -21,14 +22,14 @@ from lightning_memguard.recovery.failures import (
     describe,
     drop_frames,
 )
-from lightning_memguard.recovery.gradients import Counts
-from lightning_memguard.recovery.joining import Join
-from lightning_memguard.recovery.outcomes import Outcome, Rules
-from lightning_memguard.recovery.passes import Pass, StepFunction
-from lightning_memguard.recovery.pieces import Piece, Whole
-from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.rows import UnsplittableError
+from lightning_memguard.recovery.gradients.collectives import CollectiveError
+from lightning_memguard.recovery.gradients.ledgers import Counts
+from lightning_memguard.recovery.reductions.forward_pass import Pass, StepFunction
+from lightning_memguard.recovery.reductions.merging import Merge
+from lightning_memguard.recovery.reductions.outcomes import Outcome, Rules
+from lightning_memguard.recovery.rollback.changes import Changes
 from lightning_memguard.recovery.run import Account, Run
+from lightning_memguard.recovery.size_search import SizeSearch
 from lightning_memguard.recovery.splitting import (
     as_piece,
     describe_size,
@@ -36,7 +37,6 @@ from lightning_memguard.recovery.splitting import (
 )
 from lightning_memguard.recovery.stage import Profile, Stage
 from lightning_memguard.recovery.study import Study
-from lightning_memguard.recovery.tree import Path
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Job:
         received: How many additions each gradient has had from it, in attempts that failed.
     """
 
-    piece: Piece
+    piece: MicroBatch
     received: Counts = field(default_factory=Counts)
 
-    def split(self, pieces: Sequence[Piece]) -> list["Job"]:
+    def split(self, pieces: Sequence[MicroBatch]) -> list["Job"]:
         """The same work in smaller pieces."""
         return [replace(self, piece=piece) for piece in pieces]
 
@@ -77,19 +77,19 @@ class Ladder(ABC):
         kept_flags: The flags that failed attempts have set, and that stay set.
     """
 
-    def __init__(self, run: Run, stage: Stage, kept: KeptBatch, step: StepFunction) -> None:
+    def __init__(self, run: Run, stage: Stage, kept: RecordedBatch, step: StepFunction) -> None:
         self.run, self.stage, self._step = run, stage, step
         grad_in_eval = stage.name != "train" and torch.is_grad_enabled()
         self.account = Account(stage.name, stage.describe_shapes(), "forward", grad_in_eval)
         self.failures: list[Failure] = []
         self.outcomes: list[Outcome] = []
-        self.pieces: list[Piece] = []
+        self.pieces: list[MicroBatch] = []
         self.flaws: list[str] = []
         self.expanded = False
         self.kept_flags: set[str] = set()
         self.study = Study(run, stage, step)
         self._kept = kept
-        self._root: Piece = Whole(kept.cost, kept.original)
+        self._root: MicroBatch = Whole(kept.cost, kept.original)
         self._queue: deque[Job] = deque()
         self._received = Counts()
         self._changes: Changes = {}
@@ -146,14 +146,14 @@ class Ladder(ABC):
         self.account.phase = failure.phase
         raise failure.error from failure.error.__cause__
 
-    def _find_root(self) -> Piece:
+    def _find_root(self) -> MicroBatch:
         try:
             self._root = as_piece(self.run, self._kept, loader_batch_size(self.run.trainer))
         except UnsplittableError as error:
             self.study.no_split = str(error)
         return self._root
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> SizeSearch:
         return self.run.state.plan(self.stage.name)
 
     def _follow_plan(self, allowance: float) -> None:
@@ -274,9 +274,9 @@ class Ladder(ABC):
 
     def _join(self) -> Joined:
         is_prediction = self.stage.name == "predict"
-        join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
+        join = Merge(self.outcomes, self._rules(), is_prediction=is_prediction)
         if self.study.learn_more(join, self.pieces, self.outcomes):
-            join = Join(self.outcomes, self._rules(), is_prediction=is_prediction)
+            join = Merge(self.outcomes, self._rules(), is_prediction=is_prediction)
         values = join.values
         changes = {
             name: replace(self._changes[name], new=new) for name, new in values["state"].items()

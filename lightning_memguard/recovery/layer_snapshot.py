@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.modules import buffers_of
-from lightning_memguard.recovery.changes import ABSENT
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.holders import Holder
+from lightning_memguard.recovery.rollback.changes import ABSENT
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
+from lightning_memguard.recovery.rollback.tracked_modules import TrackedModule
 
 
 class LayerSnapshot(Snapshot):
     """Of torch's own layers, such as BatchNorm, which as a rule edit their buffers in place."""
 
-    def __init__(self, holders: Iterable[Holder], large: set[str]) -> None:
+    def __init__(self, holders: Iterable[TrackedModule], large: set[str]) -> None:
         super().__init__(holders, large)
         groups = [[tensor for _, tensor, _ in group] for group in self._copied.values()]
         self._tensors = [tensor for group in groups for tensor in group]

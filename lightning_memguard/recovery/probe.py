@@ -8,20 +8,20 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_memguard._compat.loops import without_autocast
 from lightning_memguard._compat.modules import uses_batch_statistics
-from lightning_memguard._compat.seams import without_autocast
-from lightning_memguard.recovery.changes import Changes
-from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.failures import describe
-from lightning_memguard.recovery.loss_weights import structural_flaw
-from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules, learn
-from lightning_memguard.recovery.passes import StepFunction, dry_run
-from lightning_memguard.recovery.pieces import Piece
-from lightning_memguard.recovery.randomness import RandomState, SameDraws
-from lightning_memguard.recovery.rules import Kind, Sample, as_tensor, is_numeric
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch
+from lightning_memguard.recovery.batches.tree import Path, leaves
+from lightning_memguard.recovery.errors import describe
+from lightning_memguard.recovery.gradients.collectives import CollectiveError
+from lightning_memguard.recovery.reductions.forward_pass import StepFunction, dry_run
+from lightning_memguard.recovery.reductions.loss_weights import structural_flaw
+from lightning_memguard.recovery.reductions.outcomes import LOSS, Outcome, Rules, learn
+from lightning_memguard.recovery.reductions.rules import Kind, Sample, as_tensor, is_numeric
+from lightning_memguard.recovery.rollback.changes import Changes
+from lightning_memguard.recovery.rollback.randomness import RandomState, SameDraws
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Profile, Stage
-from lightning_memguard.recovery.tree import Path, leaves
 
 # Odd, so that the halves break up rows that belong together in pairs or fours.
 _ROWS, _FEW_ROWS = 5, 3
@@ -38,7 +38,7 @@ def norm_layers(module: nn.Module) -> dict[nn.Module, str]:
     return {layer: name for name, layer in module.named_modules() if uses_batch_statistics(layer)}
 
 
-def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
+def probe(run: Run, stage: Stage, batch: MicroBatch, step: StepFunction) -> Profile:
     """Profile a step. It leaves no trace, in the random generators either."""
     # A probe that did not fit may have met a neighbour, and what has run since shows that.
     have_run = int(run.state.plan(stage.name).fits / batch.cost * (batch.rows or 0) + 1e-6)
@@ -54,7 +54,9 @@ def probe(run: Run, stage: Stage, batch: Piece, step: StepFunction) -> Profile:
     return _probe_rows(run, stage, batch, step, run.state.probe_rows.get(stage.name, _ROWS))
 
 
-def _probe_rows(run: Run, stage: Stage, batch: Piece, step: StepFunction, rows: int) -> Profile:
+def _probe_rows(
+    run: Run, stage: Stage, batch: MicroBatch, step: StepFunction, rows: int
+) -> Profile:
     """Probe this many rows, or as many as fit."""
     while rows > 1 and len((sample := batch.sample(rows)).split(2)) > 1:
         if (profile := probe_piece(run, stage, sample, step)) is not None:
@@ -66,7 +68,7 @@ def _probe_rows(run: Run, stage: Stage, batch: Piece, step: StepFunction, rows: 
     return Profile(Rules(), _norm_coupling(list(norms.values())), norms=frozenset(norms))
 
 
-def _other_samples(batch: Piece, rows: int) -> Iterator[Piece]:
+def _other_samples(batch: MicroBatch, rows: int) -> Iterator[MicroBatch]:
     """For when the first rows say nothing about the loss, such as those without targets."""
     count = min(_SAMPLES, (batch.rows or _SAMPLES * rows) // rows)
     for part in batch.split(count)[1:] if count > 1 else ():
@@ -74,14 +76,14 @@ def _other_samples(batch: Piece, rows: int) -> Iterator[Piece]:
             yield sample
 
 
-def probe_piece(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Profile | None:
+def probe_piece(run: Run, stage: Stage, piece: MicroBatch, step: StepFunction) -> Profile | None:
     """Profile a step on all the rows of a piece. ``None`` if they do not fit."""
     with _probing(run, stage, step) as prober:
         return prober.profile([piece, *piece.split(2)])
 
 
 def probe_losses(
-    run: Run, stage: Stage, step: StepFunction, pieces: list[Piece]
+    run: Run, stage: Stage, step: StepFunction, pieces: list[MicroBatch]
 ) -> tuple[list[Sample], float] | None:
     """The losses of a piece and its parts, and their tolerance. ``None`` if they cannot be had."""
     with _probing(run, stage, step) as prober:
@@ -117,7 +119,7 @@ class _Probe:
         self._run, self._stage, self._step, self._draws = run, stage, step, draws
         self._norms: list[str] = []
 
-    def profile(self, pieces: list[Piece]) -> Profile | None:
+    def profile(self, pieces: list[MicroBatch]) -> Profile | None:
         """Compare the first piece with the others, its halves. ``None`` if they do not fit."""
         try:
             way, found = self._run_somehow(pieces)
@@ -128,7 +130,7 @@ class _Probe:
             )
         return None if found is None else self._compare(*found, way, pieces[0])
 
-    def losses(self, pieces: list[Piece]) -> tuple[list[Sample], float] | None:
+    def losses(self, pieces: list[MicroBatch]) -> tuple[list[Sample], float] | None:
         """The pieces' losses and the tolerance, unless they do not fit or come by chance."""
         try:
             way, found = self._run_somehow(pieces)
@@ -140,7 +142,7 @@ class _Probe:
         return (losses, self._tolerance(way)) if len(losses) == len(pieces) else None
 
     def _run_somehow(
-        self, pieces: list[Piece]
+        self, pieces: list[MicroBatch]
     ) -> tuple[_Way, tuple[list[Outcome], Changes] | None]:
         problem = ""
         for way in self._ways():
@@ -164,7 +166,9 @@ class _Probe:
         ways += [(grad, same, is_mixed), (grad, False, is_mixed)]
         return [_Way(*way) for way in dict.fromkeys(ways)]
 
-    def _outcomes(self, pieces: list[Piece], way: _Way) -> tuple[list[Outcome], Changes] | None:
+    def _outcomes(
+        self, pieces: list[MicroBatch], way: _Way
+    ) -> tuple[list[Outcome], Changes] | None:
         outcomes, changes = [], {}
         for piece in pieces:
             self._draws.restore()
@@ -203,7 +207,7 @@ class _Probe:
             layer.training = was_training
 
     def _compare(
-        self, outcomes: list[Outcome], changes: Changes, way: _Way, rows: Piece
+        self, outcomes: list[Outcome], changes: Changes, way: _Way, rows: MicroBatch
     ) -> Profile:
         whole, *halves = outcomes
         tolerance = self._tolerance(way)
@@ -232,7 +236,9 @@ class _Probe:
         norms = frozenset(norm_layers(self._run.module))
         return Profile(rules, coupling, is_tested, way.grad, tolerance == _HALF_PRECISION, norms)
 
-    def _by_chance(self, paths: set[Path], whole: Outcome, rows: Piece, way: _Way) -> set[Path]:
+    def _by_chance(
+        self, paths: set[Path], whole: Outcome, rows: MicroBatch, way: _Way
+    ) -> set[Path]:
         """The values that differ when the same rows run again with further random draws."""
         found = paths and dry_run(self._run, self._stage, rows, self._step, self._mode(way))
         if not found:

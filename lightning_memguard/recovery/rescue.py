@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_memguard.recovery.attempt import Attempt
-from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.changes import Changes, redo
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
+from lightning_memguard.recovery.errors import UnrecoverableError
 from lightning_memguard.recovery.eval_ladder import EvalLadder
-from lightning_memguard.recovery.failures import UnrecoverableError
-from lightning_memguard.recovery.gradients import Counts
+from lightning_memguard.recovery.gradients.ledgers import Counts
 from lightning_memguard.recovery.ladder import Ladder
-from lightning_memguard.recovery.narration import tell_evaluation
+from lightning_memguard.recovery.messages import tell_evaluation
+from lightning_memguard.recovery.rollback.changes import Changes, redo
 from lightning_memguard.recovery.run import Run
 
 
@@ -27,7 +27,7 @@ class Rescue:
         self._flags: AbstractSet[str] = frozenset()
         self._undone: Changes = {}
 
-    def _take_back(self) -> KeptBatch:
+    def _take_back(self) -> RecordedBatch:
         """Undo the attempt, and return its batch."""
         self._tap.undo()
         snapshot, draws = self._attempt.snapshot, self._attempt.draws

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memguard.events import EventKind
-from lightning_memguard.recovery.ddp import Ranks
-from lightning_memguard.recovery.fragmentation import Allocator
-from lightning_memguard.recovery.pieces import SplitBatch
+from lightning_memguard.recovery.batches.micro_batch import SplitBatch
+from lightning_memguard.recovery.fallbacks.expandable_segments import Allocator
 from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.state import RecoveryState
+from lightning_memguard.trainer.ddp import Ranks
 
 LossWeight = Literal["mean", "sum"] | Callable[[Any], Any]
 

@@ -2,22 +2,22 @@
 
 from torch.utils.data import default_collate
 
-from lightning_memguard._compat.seams import active_loaders, loader_batch_size
-from lightning_memguard.recovery.batch import KeptBatch
-from lightning_memguard.recovery.pieces import Piece, RowRange, UserPiece
+from lightning_memguard._compat.loops import active_loaders, loader_batch_size
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch, RowRange, UserMicroBatch
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
+from lightning_memguard.recovery.batches.rows import find_rows
 from lightning_memguard.recovery.probe import NOT_A_MEAN, norm_layers
-from lightning_memguard.recovery.rows import find_rows
 from lightning_memguard.recovery.run import Run
 
 
-def as_piece(run: Run, kept: KeptBatch, loader_rows: int | None) -> Piece:
+def as_piece(run: Run, kept: RecordedBatch, loader_rows: int | None) -> MicroBatch:
     """The whole batch as a piece that can be split.
 
     Raises:
         UnsplittableError: If its rows cannot be found.
     """
     if run.options.split_batch is not None:
-        return UserPiece(kept.cost, kept.original, run.options.split_batch)
+        return UserMicroBatch(kept.cost, kept.original, run.options.split_batch)
     collates = [getattr(loader, "collate_fn", None) for loader in active_loaders(run.trainer)]
     is_collated = bool(collates) and all(collate is default_collate for collate in collates)
     rows = find_rows(kept.original, loader_rows, is_collated=is_collated)
@@ -25,7 +25,7 @@ def as_piece(run: Run, kept: KeptBatch, loader_rows: int | None) -> Piece:
     return RowRange(kept.cost, kept.original, rows, 0, rows.count, smallest)
 
 
-def doubtful_layout(run: Run, batch: Piece, coupling: str) -> str | None:
+def doubtful_layout(run: Run, batch: MicroBatch, coupling: str) -> str | None:
     """For rows that turned out to depend on each other: why they may not be rows at all."""
     if isinstance(batch, RowRange) and batch.layout.unsliced and coupling == NOT_A_MEAN:
         return f"{batch.layout.unsliced} has another length than the rows, and may point into them"
@@ -35,14 +35,14 @@ def doubtful_layout(run: Run, batch: Piece, coupling: str) -> str | None:
     return "its first dimension may be time" if time_first else None
 
 
-def describe_size(piece: Piece, batch: Piece) -> str:
+def describe_size(piece: MicroBatch, batch: MicroBatch) -> str:
     """Such as ``4 rows``."""
     if piece.rows is None:
         return f"1/{batch.cost / piece.cost:.0f} of the batch"
     return "1 row" if piece.rows == 1 else f"{piece.rows} rows"
 
 
-def split_limit(no_split: str | None, piece: Piece) -> str:
+def split_limit(no_split: str | None, piece: MicroBatch) -> str:
     """Why a piece that failed is not halved."""
     if no_split is not None:
         return (

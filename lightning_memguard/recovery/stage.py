@@ -7,14 +7,14 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_memguard._compat.logs import running_sums
-from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
 from lightning_memguard.recovery.borders import Borders
-from lightning_memguard.recovery.changes import Changes
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.holders import Holder, holders_of
-from lightning_memguard.recovery.outcomes import Rules
-from lightning_memguard.recovery.randomness import TorchRandomState
-from lightning_memguard.recovery.switches import Switches
+from lightning_memguard.recovery.reductions.outcomes import Rules
+from lightning_memguard.recovery.rollback.changes import Changes
+from lightning_memguard.recovery.rollback.modes import ModuleModes
+from lightning_memguard.recovery.rollback.randomness import TorchRandomState
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
+from lightning_memguard.recovery.rollback.tracked_modules import TrackedModule, tracked_modules
 
 _FIRST_STEPS = 2
 
@@ -80,11 +80,11 @@ class Stage:
         self.unrecorded: str | None = None
         self.micro_batch: int | None = None
         self._module = trainer.lightning_module
-        self.switches = Switches((), ())
+        self.switches = ModuleModes((), ())
         self._steps = 0
         self.is_surveying = self.copies_batch = True
-        self.watched: list[Holder] = []
-        self.layers: list[Holder] = []
+        self.watched: list[TrackedModule] = []
+        self.layers: list[TrackedModule] = []
         self._edits_batch = self.is_random = False
         self.shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
 
@@ -102,20 +102,22 @@ class Stage:
         """Have the next step record everything, since the model may have changed."""
         self.is_surveying = True
 
-    def survey(self) -> list[Holder]:
+    def survey(self) -> list[TrackedModule]:
         """List the modules and parameters anew, and return every holder."""
-        holders = holders_of(self._module)
+        holders = tracked_modules(self._module)
         modules = [holder.module for holder in holders]
-        self.switches = Switches(modules, list(self._module.parameters()))
+        self.switches = ModuleModes(modules, list(self._module.parameters()))
         names = {holder.name for holder in self.watched + self.layers}
         self._watch_only([h for h in holders if h.always_changes or h.name in names])
         return holders
 
     def snapshot_all(self) -> Snapshot:
         """Record every module, as before each pass of a batch that is being recovered."""
-        return Snapshot(holders_of(self._module), self.large, self.is_surveying)
+        return Snapshot(tracked_modules(self._module), self.large, self.is_surveying)
 
-    def learn(self, kept: KeptBatch, snapshot: Snapshot, draws: TorchRandomState | None) -> None:
+    def learn(
+        self, kept: RecordedBatch, snapshot: Snapshot, draws: TorchRandomState | None
+    ) -> None:
         """Note what a step that succeeded has changed."""
         if not self._edits_batch and kept.was_edited(self._steps < _FIRST_STEPS):
             self.note_edit()
@@ -150,7 +152,7 @@ class Stage:
         self._watch_only(list(watched.values()))
         return missed
 
-    def _watch_only(self, holders: list[Holder]) -> None:
+    def _watch_only(self, holders: list[TrackedModule]) -> None:
         self.watched = [holder for holder in holders if holder.role != "buffer"]
         self.layers = [holder for holder in holders if holder.role == "buffer"]
 

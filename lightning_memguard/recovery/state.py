@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_memguard.recovery.amp import Amp
-from lightning_memguard.recovery.plan import Plan
+from lightning_memguard.recovery.fallbacks.mixed_precision import Amp
+from lightning_memguard.recovery.size_search import SizeSearch
 
 VERSION = 1
 RECOMPUTED = "train_recomputed"
@@ -27,7 +27,7 @@ class RecoveryState:
         recoveries: How many batches have run out of memory and been finished.
     """
 
-    plans: dict[str, Plan] = field(default_factory=dict)
+    plans: dict[str, SizeSearch] = field(default_factory=dict)
     recompute: bool = False
     amp: Amp | None = None
     scaler: dict[str, Any] = field(default_factory=dict)
@@ -35,20 +35,20 @@ class RecoveryState:
     capacity_bytes: int | None = None
     recoveries: int = 0
 
-    def plan(self, name: str) -> Plan:
+    def plan(self, name: str) -> SizeSearch:
         """The plan of a stage."""
         if name not in self.plans:
-            self.plans[name] = Plan()
+            self.plans[name] = SizeSearch()
         return self.plans[name]
 
-    def forget_training_plans(self) -> dict[str, Plan]:
+    def forget_training_plans(self) -> dict[str, SizeSearch]:
         """Start training's plans anew, since a piece now needs less memory.
 
         Returns:
             The plans as they were.
         """
         before = dict(self.plans)
-        self.plans.update({"train": Plan(), RECOMPUTED: Plan()})
+        self.plans.update({"train": SizeSearch(), RECOMPUTED: SizeSearch()})
         return before
 
     def forget_plans(self) -> None:
@@ -63,7 +63,7 @@ class RecoveryState:
             and self.capacity_bytes
             and capacity_bytes > _LARGER * self.capacity_bytes
         ):
-            self.plans = {name: Plan(fits=plan.fits) for name, plan in self.plans.items()}
+            self.plans = {name: SizeSearch(fits=plan.fits) for name, plan in self.plans.items()}
             self.probe_rows.clear()
         self.capacity_bytes = capacity_bytes
 
@@ -88,7 +88,7 @@ class RecoveryState:
                 f"the checkpoint's OOMRecovery state has version {version}, and this release reads "
                 f"version {VERSION}: upgrade lightning-memguard"
             )
-        plans = {name: Plan(**plan) for name, plan in values.pop("plans", {}).items()}
+        plans = {name: SizeSearch(**plan) for name, plan in values.pop("plans", {}).items()}
         for plan in plans.values():
             plan.resume()
         return cls(plans=plans, **values)

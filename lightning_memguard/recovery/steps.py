@@ -8,10 +8,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.checkpoints import settle_resumed_loop
-from lightning_memguard._compat.seams import TrainingParts
-from lightning_memguard.recovery.amp import autocast
+from lightning_memguard._compat.loops import TrainingParts
 from lightning_memguard.recovery.attempt import Attempt
 from lightning_memguard.recovery.backward import Backward, Parameters
+from lightning_memguard.recovery.fallbacks.mixed_precision import autocast
 from lightning_memguard.recovery.rescue import EvalRescue
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
-from lightning_memguard.recovery.joining import Join
-from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules
-from lightning_memguard.recovery.passes import StepFunction
-from lightning_memguard.recovery.pieces import Piece
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch
 from lightning_memguard.recovery.probe import norm_layers, probe, probe_losses, probe_piece
-from lightning_memguard.recovery.rules import Rule
+from lightning_memguard.recovery.reductions.forward_pass import StepFunction
+from lightning_memguard.recovery.reductions.merging import Merge
+from lightning_memguard.recovery.reductions.outcomes import LOSS, Outcome, Rules
+from lightning_memguard.recovery.reductions.rules import Rule
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.splitting import doubtful_layout
 from lightning_memguard.recovery.stage import Profile, Stage
@@ -34,7 +34,7 @@ class Study:
         """What is known of the step."""
         return self._stage.profile or Profile(Rules())
 
-    def update(self, batch: Piece, *, again: bool = False) -> None:
+    def update(self, batch: MicroBatch, *, again: bool = False) -> None:
         """Probe the step at its first split, and ever more rarely after that."""
         stage = self._stage
         again = again or self.profile.norms != norm_layers(self._run.module).keys()
@@ -52,7 +52,9 @@ class Study:
         if self.no_split is None and self.profile.coupling:
             self.no_split = doubtful_layout(self._run, batch, self.profile.coupling)
 
-    def learn_more(self, join: Join, pieces: Sequence[Piece], outcomes: Sequence[Outcome]) -> bool:
+    def learn_more(
+        self, join: Merge, pieces: Sequence[MicroBatch], outcomes: Sequence[Outcome]
+    ) -> bool:
         """A count that was zero on the probe's rows has no rule, so probe where it is not."""
         telling = set(map(id, join.guessed.values()))
         pairs = zip(pieces, outcomes, strict=True)
@@ -65,7 +67,11 @@ class Study:
         return found is not None
 
     def check_borders(
-        self, rule: Rule, batch: Piece, pieces: Sequence[Piece], outcomes: Sequence[Outcome]
+        self,
+        rule: Rule,
+        batch: MicroBatch,
+        pieces: Sequence[MicroBatch],
+        outcomes: Sequence[Outcome],
     ) -> bool | None:
         """Whether the loss's rule holds between unlike pieces. ``None`` if that is unknown."""
         losses = [(p, loss) for p, o in zip(pieces, outcomes, strict=True) if (loss := o.loss)]

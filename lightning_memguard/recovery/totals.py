@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
-from lightning_memguard.recovery.amp import autocast
-from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.loss_weights import LossWeights
-from lightning_memguard.recovery.outcomes import LOSS
-from lightning_memguard.recovery.passes import StepFunction, dry_run, given_weight
-from lightning_memguard.recovery.pieces import Piece
-from lightning_memguard.recovery.randomness import RandomState
-from lightning_memguard.recovery.rules import Rule, Sample, guess
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch
+from lightning_memguard.recovery.fallbacks.mixed_precision import autocast
+from lightning_memguard.recovery.gradients.collectives import CollectiveError
+from lightning_memguard.recovery.reductions.forward_pass import StepFunction, dry_run, given_weight
+from lightning_memguard.recovery.reductions.loss_weights import LossWeights
+from lightning_memguard.recovery.reductions.outcomes import LOSS
+from lightning_memguard.recovery.reductions.rules import Rule, Sample, guess
+from lightning_memguard.recovery.rollback.randomness import RandomState
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
 
@@ -22,7 +22,7 @@ class _CannotCountError(Exception):
 
 
 def weights_for(
-    run: Run, stage: Stage, pieces: Sequence[Piece], step: StepFunction, *, is_fresh: bool
+    run: Run, stage: Stage, pieces: Sequence[MicroBatch], step: StepFunction, *, is_fresh: bool
 ) -> LossWeights:
     """The weights of a batch's pieces.
 
@@ -66,7 +66,7 @@ def weights_for(
     return weights
 
 
-def _losses(run: Run, stage: Stage, piece: Piece, step: StepFunction) -> Iterator[Sample]:
+def _losses(run: Run, stage: Stage, piece: MicroBatch, step: StepFunction) -> Iterator[Sample]:
     assert stage.profile is not None
     try:
         found = dry_run(run, stage, piece, step, _mode(run, stage.profile.needs_grad))

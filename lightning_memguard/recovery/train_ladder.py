@@ -11,24 +11,32 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointError
 from typing_extensions import override
 
-from lightning_memguard._compat.seams import TrainingParts
-from lightning_memguard.recovery.amp import AmpUnavailableError, autocast, choose_amp
+from lightning_memguard._compat.loops import TrainingParts
 from lightning_memguard.recovery.backward import Backward
-from lightning_memguard.recovery.batch import KeptBatch
+from lightning_memguard.recovery.batches.recorded import RecordedBatch
 from lightning_memguard.recovery.borders import BRANCHES
-from lightning_memguard.recovery.changes import Changes
-from lightning_memguard.recovery.collectives import CollectiveError
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.empty_pieces import EmptyPieces
-from lightning_memguard.recovery.failures import Failure, UnrecoverableError, describe
-from lightning_memguard.recovery.gradients import Counts, rescale
+from lightning_memguard.recovery.errors import Failure, UnrecoverableError, describe
+from lightning_memguard.recovery.fallbacks.activation_checkpointing import (
+    RecomputeError,
+    find_blocks,
+    recomputing,
+)
+from lightning_memguard.recovery.fallbacks.mixed_precision import (
+    AmpUnavailableError,
+    autocast,
+    choose_amp,
+)
+from lightning_memguard.recovery.gradients.collectives import CollectiveError
+from lightning_memguard.recovery.gradients.ledgers import Counts, rescale
+from lightning_memguard.recovery.gradients.without_targets import WithoutTargets
 from lightning_memguard.recovery.ladder import Job, Joined, Ladder
-from lightning_memguard.recovery.loss_weights import LossWeights, lacks_only_labels
-from lightning_memguard.recovery.outcomes import LOSS, Outcome, Rules
-from lightning_memguard.recovery.passes import Pass, StepFunction
-from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.recompute import RecomputeError, find_blocks, recomputing
+from lightning_memguard.recovery.reductions.forward_pass import Pass, StepFunction
+from lightning_memguard.recovery.reductions.loss_weights import LossWeights, lacks_only_labels
+from lightning_memguard.recovery.reductions.outcomes import LOSS, Outcome, Rules
+from lightning_memguard.recovery.rollback.changes import Changes
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.run import Run
+from lightning_memguard.recovery.size_search import SizeSearch
 from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.state import RECOMPUTED
 from lightning_memguard.recovery.totals import weights_for
@@ -66,7 +74,7 @@ class TrainLadder(Ladder):
         self,
         run: Run,
         stage: Stage,
-        kept: KeptBatch,
+        kept: RecordedBatch,
         step: StepFunction,
         parts: TrainingParts,
         backward: Backward,
@@ -76,14 +84,14 @@ class TrainLadder(Ladder):
         self._after_forward: Snapshot | None = None
         self.blocks: list[nn.Module] = []
         self.weights: LossWeights | None = None
-        self.plans_before_amp: dict[str, Plan] | None = None
+        self.plans_before_amp: dict[str, SizeSearch] | None = None
         self.is_unchecked = False
-        self.empty = EmptyPieces()
+        self.empty = WithoutTargets()
         self.once: list[Changes] = []
         self.logged: set[tuple[str, int]] = set()
 
     @override
-    def _plan(self) -> Plan:
+    def _plan(self) -> SizeSearch:
         return self.run.state.plan(RECOMPUTED if self.blocks else "train")
 
     @override

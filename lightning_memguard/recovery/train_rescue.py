@@ -9,19 +9,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
-from lightning_memguard._compat.seams import TrainingParts
+from lightning_memguard._compat.loops import TrainingParts
 from lightning_memguard.recovery.attempt import Attempt
 from lightning_memguard.recovery.backward import Backward
-from lightning_memguard.recovery.changes import redo
-from lightning_memguard.recovery.failures import UnrecoverableError, describe
-from lightning_memguard.recovery.gradients import Counts
+from lightning_memguard.recovery.batches.tree import detached
+from lightning_memguard.recovery.errors import UnrecoverableError, describe
+from lightning_memguard.recovery.gradients.ledgers import Counts
 from lightning_memguard.recovery.ladder import Joined
-from lightning_memguard.recovery.narration import tell_training
-from lightning_memguard.recovery.randomness import RandomState
+from lightning_memguard.recovery.messages import tell_training
 from lightning_memguard.recovery.rescue import Rescue
+from lightning_memguard.recovery.rollback.changes import redo
+from lightning_memguard.recovery.rollback.randomness import RandomState
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.train_ladder import TrainLadder
-from lightning_memguard.recovery.tree import detached
 
 # Checking the parameters' values takes a pass over them, so only the first splits do it.
 _CHECKED_SPLITS = 3

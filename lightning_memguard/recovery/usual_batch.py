@@ -10,7 +10,7 @@ from lightning_memguard._compat.tensors import type_shape_version, version
 
 
 class UsualBatch:
-    """Stands in for a ``KeptBatch`` as long as batches look like the one that it was made of.
+    """Stands in for a ``RecordedBatch`` as long as batches look like the one that it was made of.
 
     Attributes:
         original: A copy of the current batch's container, with its tensors.

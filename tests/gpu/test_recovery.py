@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery import amp, session
+from lightning_memguard.recovery.fallbacks import mixed_precision as amp
+from lightning_memguard.trainer import patches as session
 from lightning_memguard.units import MIB
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages

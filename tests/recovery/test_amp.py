@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery import amp, session
+from lightning_memguard.recovery.fallbacks import mixed_precision as amp
+from lightning_memguard.trainer import patches as session
 from tests.support.steps import Limit, Net, distance, fit, kinds, loader, messages, token_mean
 
 

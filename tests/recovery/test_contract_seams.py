@@ -8,8 +8,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning_memguard import OOMRecovery
 from lightning_memguard._compat import allocator_settings, tensors
 from lightning_memguard._compat.logs import SUMS_STATE
-from lightning_memguard._compat.seams import loader_batch_size, places_of
-from lightning_memguard.recovery.gradients import HookLedger, VersionLedger
+from lightning_memguard._compat.loops import loader_batch_size, places_of
+from lightning_memguard.recovery.gradients.ledgers import HookLedger, VersionLedger
 from tests.support.isolation import run_isolated
 from tests.support.steps import Net, as_loader, fit, loader
 

@@ -7,7 +7,8 @@ import torch
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.probes.allocator import DeviceMemory
-from lightning_memguard.recovery import fragmentation, run
+from lightning_memguard.recovery import run
+from lightning_memguard.recovery.fallbacks import expandable_segments as fragmentation
 from tests.support.steps import OOM_TEXT, Limit, Net, assert_exact, fit, loader, messages
 
 

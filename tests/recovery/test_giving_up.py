@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_memguard import OOMRecovery
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard.probes.allocator import DeviceMemory
-from lightning_memguard.recovery import session
+from lightning_memguard.trainer import patches as session
 from tests.support.steps import (
     Limit,
     Net,

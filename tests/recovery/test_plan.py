@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.plan import Plan
+from lightning_memguard.recovery.size_search import SizeSearch
 from tests.support.steps import Limit, Net, as_loader, fit
 
 pytestmark = pytest.mark.slow
@@ -62,7 +62,7 @@ def test_a_lasting_limit_is_rarely_tried_again():
 @pytest.mark.parametrize("rows", [8, 32, 100, 256])
 def test_no_lasting_limit_costs_more_than_fifteen_failures(rows):
     for most in range(max(1, rows // 16), rows):
-        plan, failures = Plan(), 0
+        plan, failures = SizeSearch(), 0
         for _ in range(1000):
             size = math.ceil(rows / math.ceil(rows / max(1, int(plan.allowance(rows)))))
             while size > most:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.recompute import find_blocks
+from lightning_memguard.recovery.fallbacks.activation_checkpointing import find_blocks
 from tests.support.steps import (
     Net,
     as_loader,

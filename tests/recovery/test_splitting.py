@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.batch import cost_of, fresh_copy
-from lightning_memguard.recovery.joining import Join
-from lightning_memguard.recovery.outcomes import Outcome, learn
-from lightning_memguard.recovery.pieces import RowRange
-from lightning_memguard.recovery.rows import UnsplittableError, find_rows
-from lightning_memguard.recovery.tree import children
+from lightning_memguard.recovery.batches.micro_batch import RowRange
+from lightning_memguard.recovery.batches.recorded import cost_of, fresh_copy
+from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
+from lightning_memguard.recovery.batches.tree import children
+from lightning_memguard.recovery.reductions.merging import Merge
+from lightning_memguard.recovery.reductions.outcomes import Outcome, learn
 from tests.support.steps import Limit, Net, assert_exact, fit, loader, padded_data
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -107,7 +107,7 @@ def test_the_pieces_join_to_the_batch(layout, rows, count):
     batch = whole(layout(range(rows)), rows)
     sample = batch.sample(4)
     rules = learn(outcome(sample), [outcome(half) for half in sample.split(2)], 1e-6, [])
-    join = Join([outcome(piece) for piece in batch.split(count)], rules)
+    join = Merge([outcome(piece) for piece in batch.split(count)], rules)
     assert not join.ragged
     assert_same(join.values["output"], batch.data())
 

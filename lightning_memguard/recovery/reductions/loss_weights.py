@@ -2,8 +2,8 @@
 
 import math
 
-from lightning_memguard.recovery.denominators import Terms
-from lightning_memguard.recovery.rules import Rule, Sample
+from lightning_memguard.recovery.reductions.denominators import Terms
+from lightning_memguard.recovery.reductions.rules import Rule, Sample
 
 _TOLERANCE = 1e-4
 _MIXED = "the loss adds terms that are averaged over different things"

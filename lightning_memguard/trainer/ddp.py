@@ -17,16 +17,16 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_memguard._compat import ddp
 from lightning_memguard._compat.modules import parameters_of
 from lightning_memguard._compat.tensors import alias_of
-from lightning_memguard.recovery.checkpoint import is_sharded
-from lightning_memguard.recovery.failures import UnrecoverableError
-from lightning_memguard.recovery.gradients import (
+from lightning_memguard.recovery.batches.tree import leaves
+from lightning_memguard.recovery.errors import UnrecoverableError
+from lightning_memguard.recovery.gradients.ledgers import (
     Counts,
     accumulated_by,
     accumulator,
     forbid_gradients,
     nodes_behind,
 )
-from lightning_memguard.recovery.tree import leaves
+from lightning_memguard.trainer.checkpoint import is_sharded
 
 
 def why_unsupported(trainer: Trainer) -> str | None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_memguard.recovery.batch import Array, arrays_within, cost_of
-from lightning_memguard.recovery.tree import Path, children, leaves, rebuild, spell
+from lightning_memguard.recovery.batches.recorded import Array, arrays_within, cost_of
+from lightning_memguard.recovery.batches.tree import Path, children, leaves, rebuild, spell
 
 # Fields that point into other fields, as in batches of graphs and of packed sequences.
 _INDEX_FIELDS = ("edge_index", "cu_seq", "offsets", "senders", "batch_idx", "batch_ind")

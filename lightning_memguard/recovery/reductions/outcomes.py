@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_memguard.recovery.denominators import Terms
-from lightning_memguard.recovery.rules import (
+from lightning_memguard.recovery.batches.tree import Path, children
+from lightning_memguard.recovery.reductions.denominators import Terms
+from lightning_memguard.recovery.reductions.rules import (
     Kind,
     Rule,
     Sample,
@@ -13,7 +14,6 @@ from lightning_memguard.recovery.rules import (
     explain_value,
     is_numeric,
 )
-from lightning_memguard.recovery.tree import Path, children
 
 LOSS: Path = ("loss",)
 

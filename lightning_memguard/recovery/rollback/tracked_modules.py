@@ -12,7 +12,7 @@ Role = Literal["attribute", "buffer", "metric", "mean"]
 
 
 @dataclass(eq=False, slots=True)
-class Holder:
+class TrackedModule:
     """A module whose state is recorded.
 
     Attributes:
@@ -39,12 +39,12 @@ class Holder:
         return not self.name or self.role in ("metric", "mean") or keeps_statistics(self.module)
 
 
-def holders_of(root: nn.Module) -> list[Holder]:
+def tracked_modules(root: nn.Module) -> list[TrackedModule]:
     """Every module under ``root``, and the metrics that ``root`` keeps in plain containers."""
     named = dict.fromkeys([*root.named_modules(), *_loose_metrics(root)])
     unique = {id(module): (name, module) for name, module in reversed(named)}
     return [
-        Holder(f"{name}." if name else "", module, _role(module), vars(module))
+        TrackedModule(f"{name}." if name else "", module, _role(module), vars(module))
         for name, module in reversed(unique.values())
     ]
 

@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
 
+from lightning_memguard._compat.loops import Patch
 from lightning_memguard._compat.modules import (
     buffers_of,
     has_input_hook,
     is_metric,
     keeps_statistics,
 )
-from lightning_memguard._compat.seams import Patch
 from lightning_memguard._compat.tensors import version_of
-from lightning_memguard.recovery.batch import Array, arrays_within
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.holders import holders_of
-from lightning_memguard.recovery.randomness import RandomState
-from lightning_memguard.recovery.tree import map_leaves
+from lightning_memguard.recovery.batches.recorded import Array, arrays_within
+from lightning_memguard.recovery.batches.tree import map_leaves
+from lightning_memguard.recovery.rollback.randomness import RandomState
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
+from lightning_memguard.recovery.rollback.tracked_modules import tracked_modules
 
 _DEPTH = 7
 _SMALL_BUFFER = 65_536
@@ -174,7 +174,7 @@ def _as_before(
     block: nn.Module, state: State, draws: RandomState, device: torch.device
 ) -> Iterator[None]:
     """Run a block from the state of its first run, and leave no trace of the second."""
-    now, later_draws = Snapshot(holders_of(block), set()), RandomState(device)
+    now, later_draws = Snapshot(tracked_modules(block), set()), RandomState(device)
     later = [(table, name, table.get(name)) for table, name, _ in state]
     for table, name, value in state:
         table[name] = value.clone() if isinstance(value, Tensor) else value

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.logs import LogCall, LogTap, by_occurrence
-from lightning_memguard.recovery.batch import fresh_copy
-from lightning_memguard.recovery.changes import ABSENT, Changes
-from lightning_memguard.recovery.collectives import no_collectives
-from lightning_memguard.recovery.denominators import DenominatorTrace
-from lightning_memguard.recovery.effects import Snapshot
-from lightning_memguard.recovery.failures import can_retry, collect, drop_frames
-from lightning_memguard.recovery.outcomes import Outcome
-from lightning_memguard.recovery.pieces import Piece
-from lightning_memguard.recovery.rules import Kind, as_tensor, is_numeric
+from lightning_memguard._compat.logs import LogCall, LogInterceptor, by_occurrence
+from lightning_memguard.recovery.batches.micro_batch import MicroBatch
+from lightning_memguard.recovery.batches.recorded import fresh_copy
+from lightning_memguard.recovery.batches.tree import Path, detached, leaves
+from lightning_memguard.recovery.errors import can_retry, collect, drop_frames
+from lightning_memguard.recovery.gradients.collectives import no_collectives
+from lightning_memguard.recovery.reductions.denominators import DenominatorTrace
+from lightning_memguard.recovery.reductions.outcomes import Outcome
+from lightning_memguard.recovery.reductions.rules import Kind, as_tensor, is_numeric
+from lightning_memguard.recovery.rollback.changes import ABSENT, Changes
+from lightning_memguard.recovery.rollback.modes import ModuleModes
+from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
-from lightning_memguard.recovery.switches import Switches
-from lightning_memguard.recovery.tree import Path, detached, leaves
 
 StepFunction = Callable[[Any], Any]
 
@@ -34,10 +34,10 @@ class Pass:
         logs: Its calls of ``self.log``, which have not reached Lightning.
     """
 
-    def __init__(self, run: Run, stage: Stage, piece: Piece) -> None:
+    def __init__(self, run: Run, stage: Stage, piece: MicroBatch) -> None:
         self._run, self._stage, self._piece = run, stage, piece
         self._before: Snapshot | None = None
-        self._tap = LogTap(stage.logs, hold=True)
+        self._tap = LogInterceptor(stage.logs, hold=True)
         self.changes: Changes = {}
         self.logs: dict[tuple[str, int], LogCall] = {}
 
@@ -50,7 +50,7 @@ class Pass:
         run = self._run
         self._before = self._stage.snapshot_all()
         batch = fresh_copy(self._piece.data())
-        switches = Switches.of(run.module)
+        switches = ModuleModes.of(run.module)
         given = given_weight(run, self._piece)
         # The trace turns off attention's fast path, and a prediction has no mean to weigh.
         trace = DenominatorTrace()
@@ -111,7 +111,7 @@ class Pass:
         return flags
 
 
-def given_weight(run: Run, piece: Piece) -> float | None:
+def given_weight(run: Run, piece: MicroBatch) -> float | None:
     """A piece's weight by the user's ``loss_weight``, if that is a function."""
     if not callable(run.options.loss_weight):
         return None
@@ -167,7 +167,7 @@ def _starts(changes: Changes) -> dict[Path, Any]:
 
 
 def dry_run(
-    run: Run, stage: Stage, piece: Piece, step: StepFunction, mode: AbstractContextManager[Any]
+    run: Run, stage: Stage, piece: MicroBatch, step: StepFunction, mode: AbstractContextManager[Any]
 ) -> tuple[Outcome, Changes] | None:
     """Run the step on a piece under ``mode``, and undo all of it. ``None`` if it does not fit."""
     dry = Pass(run, stage, piece)

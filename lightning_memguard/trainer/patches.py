@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.checkpoints import pass_over_batches
-from lightning_memguard._compat.seams import (
+from lightning_memguard._compat.loops import (
     Patch,
     forget_optimizer_step,
     loader_batch_size,
@@ -17,15 +17,20 @@ from lightning_memguard._compat.seams import (
     takes_iterator,
 )
 from lightning_memguard.probes.allocator import device_memory
-from lightning_memguard.recovery.amp import AmpUnavailableError, Fp16, check_amp, has_native_bf16
-from lightning_memguard.recovery.ddp import why_unsupported
-from lightning_memguard.recovery.failures import can_retry, describe
-from lightning_memguard.recovery.giving_up import Scene
-from lightning_memguard.recovery.narration import tell_amp
+from lightning_memguard.recovery.errors import can_retry, describe
+from lightning_memguard.recovery.fallbacks.mixed_precision import (
+    AmpUnavailableError,
+    Fp16,
+    check_amp,
+    has_native_bf16,
+)
+from lightning_memguard.recovery.messages import tell_amp
 from lightning_memguard.recovery.run import Run
 from lightning_memguard.recovery.stage import Stage
 from lightning_memguard.recovery.steps import EvalSteps, TrainingSteps
 from lightning_memguard.recovery.train_ladder import SwitchToFp16, TrainLadder
+from lightning_memguard.trainer.ddp import why_unsupported
+from lightning_memguard.trainer.fatal import Scene
 
 _HOOKS = {
     "train": "training_step",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_memguard.recovery.holders import Holder, Role
+from lightning_memguard.recovery.rollback.tracked_modules import Role, TrackedModule
 
 ABSENT: Any = object()
 
@@ -27,7 +27,7 @@ class Change:
         new: The value after; for ``grow`` and ``extend``, the new entries.
     """
 
-    holder: Holder
+    holder: TrackedModule
     role: Role
     how: Literal["set", "grow", "edit", "extend", "rewrite"]
     target: Any

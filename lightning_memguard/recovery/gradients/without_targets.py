@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memguard._compat.tensors import has_sparse_gradient
-from lightning_memguard.recovery.gradients import Counts, accumulated_by, nodes_behind
+from lightning_memguard.recovery.gradients.ledgers import Counts, accumulated_by, nodes_behind
 
 
-class EmptyPieces:
+class WithoutTargets:
     """Notes what each piece of one batch reaches. Parameters are named by their position.
 
     Attributes:

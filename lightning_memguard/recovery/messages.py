@@ -1,11 +1,11 @@
 """Tells the user what was done to a batch, and what that did to the result."""
 
 from lightning_memguard._compat.tensors import has_gradient_hook
+from lightning_memguard.recovery.batches.tree import Path, spell
 from lightning_memguard.recovery.ladder import Joined, Ladder
-from lightning_memguard.recovery.outcomes import LOSS
+from lightning_memguard.recovery.reductions.outcomes import LOSS
 from lightning_memguard.recovery.splitting import split_limit
 from lightning_memguard.recovery.train_ladder import TrainLadder
-from lightning_memguard.recovery.tree import Path, spell
 from lightning_memguard.reporting.verdict import plural
 
 STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}

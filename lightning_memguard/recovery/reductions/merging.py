@@ -9,12 +9,19 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_memguard.recovery.outcomes import Found, Outcome, Rules, is_list, under
-from lightning_memguard.recovery.rules import Rule, Sample, as_tensor, can_merge, guess, is_numeric
-from lightning_memguard.recovery.tree import Path, children, rebuild
+from lightning_memguard.recovery.batches.tree import Path, children, rebuild
+from lightning_memguard.recovery.reductions.outcomes import Found, Outcome, Rules, is_list, under
+from lightning_memguard.recovery.reductions.rules import (
+    Rule,
+    Sample,
+    as_tensor,
+    can_merge,
+    guess,
+    is_numeric,
+)
 
 
-class Join:
+class Merge:
     """The merged outcome of a batch's pieces.
 
     Args:

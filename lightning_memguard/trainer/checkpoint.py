@@ -9,7 +9,7 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.checkpoints import dump_checkpoint, is_stream, rewind_to_last_step
-from lightning_memguard.recovery.collectives import no_collectives
+from lightning_memguard.recovery.gradients.collectives import no_collectives
 
 _SHARDED_STRATEGIES = {
     "FSDPStrategy",

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_memguard._compat.tensors import is_transformed
-from lightning_memguard.recovery.call_sites import call_site
+from lightning_memguard.recovery.reductions.call_sites import call_site
 
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__div__"}
 _PRODUCTS = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memguard.recovery.denominators import Terms
+from lightning_memguard.recovery.reductions.denominators import Terms
 
 Kind = Literal["same", "sum", "rows", "counted", "given", "max", "min", "concat"]
 

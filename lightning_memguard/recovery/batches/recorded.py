@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.tensors import version_of
-from lightning_memguard.recovery.tree import children, leaves, map_leaves, rebuild
+from lightning_memguard.recovery.batches.tree import children, leaves, map_leaves, rebuild
 
 Array = Tensor | np.ndarray
 
@@ -72,7 +72,7 @@ def _plain_width(items: Sequence[Any]) -> int:
     return int(first is None or isinstance(first, int | float))
 
 
-class KeptBatch:
+class RecordedBatch:
     """A batch as it was before the step.
 
     Args:

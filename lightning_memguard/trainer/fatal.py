@@ -10,13 +10,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_memguard._compat.checkpoints import is_stream, keeps_position
-from lightning_memguard._compat.seams import Patch, active_loaders
+from lightning_memguard._compat.loops import Patch, active_loaders
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
-from lightning_memguard.recovery.batch import arrays_within
-from lightning_memguard.recovery.checkpoint import can_save_alone, save_checkpoint
-from lightning_memguard.recovery.failures import collect, describe, drop_frames
-from lightning_memguard.recovery.narration import STAGE_WORDS
+from lightning_memguard.recovery.batches.recorded import arrays_within
+from lightning_memguard.recovery.errors import collect, describe, drop_frames
+from lightning_memguard.recovery.messages import STAGE_WORDS
 from lightning_memguard.recovery.run import Account
+from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
 
 _MAX_ARRAYS = 1_000_000
 _PLACE_WORDS = {

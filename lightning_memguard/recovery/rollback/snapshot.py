@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
 from lightning_memguard._compat.tensors import flatten, version_of
-from lightning_memguard.recovery.changes import ABSENT, Change, Changes
-from lightning_memguard.recovery.holders import Holder, Role
-from lightning_memguard.recovery.tree import detached
+from lightning_memguard.recovery.batches.tree import detached
+from lightning_memguard.recovery.rollback.changes import ABSENT, Change, Changes
+from lightning_memguard.recovery.rollback.tracked_modules import Role, TrackedModule
 
 # Larger tensors are copied only once they are known to change, and longer containers never.
 _SMALL_TENSOR = 65_536
@@ -26,7 +26,7 @@ _WALKED = (list, dict, deque, np.ndarray, Tensor)
 _PLAIN = frozenset({bool, int, float, str, type(None), tuple})
 
 # A value's module, its role and its name.
-Place = tuple[Holder, Role, str]
+Place = tuple[TrackedModule, Role, str]
 
 
 class Snapshot:
@@ -42,7 +42,7 @@ class Snapshot:
     _exempt: frozenset[str] = frozenset()
 
     def __init__(
-        self, holders: Iterable[Holder], large: set[str], all_metrics: bool = False
+        self, holders: Iterable[TrackedModule], large: set[str], all_metrics: bool = False
     ) -> None:
         self._large, self._all_metrics = large, all_metrics
         self._tables: list[tuple[Place, dict[Any, Any], dict[Any, Any]]] = []
@@ -68,7 +68,7 @@ class Snapshot:
         if self._copied:
             self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
 
-    def _record_attribute(self, holder: Holder, key: str, value: Any) -> None:
+    def _record_attribute(self, holder: TrackedModule, key: str, value: Any) -> None:
         if isinstance(value, _WALKED) or _is_meter(value):
             self._record((holder, holder.role, f"{holder.name}{key}"), value, _DEPTH)
         else:

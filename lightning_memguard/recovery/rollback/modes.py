@@ -20,7 +20,7 @@ def _table_of(module: nn.Module) -> dict[str, Any] | _Attributes:
     return vars(module) if is_plain else _Attributes(module)
 
 
-class Switches:
+class ModuleModes:
     """Each module's ``training`` and each parameter's ``requires_grad``, as they are now."""
 
     def __init__(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
@@ -36,7 +36,7 @@ class Switches:
         self._trainable = [parameter.requires_grad for parameter in self._parameters.copy()]
 
     @classmethod
-    def of(cls, root: nn.Module) -> "Switches":
+    def of(cls, root: nn.Module) -> "ModuleModes":
         """Those of everything under ``root``."""
         return cls(list(root.modules()), list(root.parameters()))
 

@@ -10,7 +10,7 @@ _RESOLUTION = 1.03
 
 
 @dataclass
-class Plan:
+class SizeSearch:
     """What is known about the largest piece that fits.
 
     Attributes:

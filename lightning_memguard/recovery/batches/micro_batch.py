@@ -8,14 +8,14 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_memguard.recovery.batch import cost_of
-from lightning_memguard.recovery.rows import Rows
+from lightning_memguard.recovery.batches.recorded import cost_of
+from lightning_memguard.recovery.batches.rows import Rows
 
 SplitBatch = Callable[[Any, int], Sequence[Any]]
 
 
 @dataclass(frozen=True)
-class Piece(ABC):
+class MicroBatch(ABC):
     """A part of a batch, or all of it.
 
     Attributes:
@@ -39,10 +39,10 @@ class Piece(ABC):
         """The piece as a batch. It shares its tensors with the whole."""
 
     @abstractmethod
-    def split(self, count: int) -> Sequence["Piece"]:
+    def split(self, count: int) -> Sequence["MicroBatch"]:
         """About ``count`` pieces, in order; only itself if it cannot get smaller."""
 
-    def within(self, allowance: float) -> list["Piece"]:
+    def within(self, allowance: float) -> list["MicroBatch"]:
         """The fewest pieces that cost at most ``allowance`` each, or else the smallest."""
         if self.cost <= allowance:
             return [self]
@@ -54,16 +54,16 @@ class Piece(ABC):
     def _count_for(self, allowance: float) -> int:
         return int(-(-self.cost // max(allowance, 1)))
 
-    def sample(self, rows: int) -> "Piece":
+    def sample(self, rows: int) -> "MicroBatch":
         """A part of about ``rows`` rows that can still be halved."""
-        sample: Piece = self
+        sample: MicroBatch = self
         while len(halves := sample.split(2)) > 1 and len(halves[0].split(rows)) >= rows:
             sample = halves[0]
         return sample
 
 
 @dataclass(frozen=True)
-class Whole(Piece):
+class Whole(MicroBatch):
     """A batch that is not split."""
 
     batch: Any
@@ -73,12 +73,12 @@ class Whole(Piece):
         return self.batch
 
     @override
-    def split(self, count: int) -> list[Piece]:
+    def split(self, count: int) -> list[MicroBatch]:
         return [self]
 
 
 @dataclass(frozen=True)
-class RowRange(Piece):
+class RowRange(MicroBatch):
     """Consecutive rows of a batch. No piece of it has fewer than ``min_rows``."""
 
     batch: Any
@@ -110,7 +110,7 @@ class RowRange(Piece):
         return -(-self.rows // rows_each)
 
     @override
-    def sample(self, rows: int) -> Piece:
+    def sample(self, rows: int) -> MicroBatch:
         return self._part(self.start, min(self.stop, self.start + max(rows, 2 * self.min_rows)))
 
     def up_to(self, other: "RowRange") -> "RowRange":
@@ -122,7 +122,7 @@ class RowRange(Piece):
 
 
 @dataclass(frozen=True)
-class UserPiece(Piece):
+class UserMicroBatch(MicroBatch):
     """A batch that the user's function splits."""
 
     batch: Any
@@ -133,7 +133,7 @@ class UserPiece(Piece):
         return self.batch
 
     @override
-    def split(self, count: int) -> list[Piece]:
+    def split(self, count: int) -> list[MicroBatch]:
         parts = self.split_batch(self.batch, count)
         if not isinstance(parts, list | tuple):
             raise TypeError(
@@ -144,6 +144,6 @@ class UserPiece(Piece):
         if len(parts) < 2 or max(costs) >= cost_of(self.batch) > 1:
             return [self]
         return [
-            UserPiece(self.cost * cost / sum(costs), part, self.split_batch)
+            UserMicroBatch(self.cost * cost / sum(costs), part, self.split_batch)
             for part, cost in zip(parts, costs, strict=True)
         ]

@@ -1,0 +1,1 @@
+"""Runs a batch once under a plan: whole, or as micro-batches."""

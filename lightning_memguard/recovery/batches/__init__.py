@@ -1,0 +1,1 @@
+"""Records a batch, finds its rows, and cuts it into micro-batches."""

@@ -1,0 +1,1 @@
+"""Builds one batch's gradient from any number of attempts."""

@@ -1,0 +1,1 @@
+"""What a step averages over, and how its micro-batches' values merge."""
