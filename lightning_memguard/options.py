@@ -7,10 +7,10 @@ def check_choice(name: str, value: object, *choices: object) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def check_count(name: str, value: object) -> None:
-    """Require an integer of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1; got {value!r}")
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    """Require an integer of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
 
 
 def check_positive(name: str, value: object) -> None:

@@ -9,7 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memguard._compat.namespaces import lightning_module
 
-_NAMES = ("_pre_forward", "_sync_buffers", "_check_sync_bufs_pre_fwd", "_check_reducer_finalized")
+_NAMES = (
+    *("_pre_forward", "_post_forward", "_sync_buffers"),
+    *("_check_sync_bufs_pre_fwd", "_check_reducer_finalized"),
+)
 
 
 def unsupported_feature(wrapper: DistributedDataParallel) -> str | None:

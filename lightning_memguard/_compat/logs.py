@@ -1,9 +1,9 @@
 """Intercepts ``self.log`` where its values reach Lightning's running sums."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -19,20 +19,21 @@ SUMS_STATE = (
     "_update_count",
 )
 
+# A key, and how often the step has logged it before.
+Occurrence = tuple[str, int]
+
 
 @dataclass(slots=True)
 class LogCall:
     """One call of ``self.log``.
 
     Attributes:
-        key: The hook's name and the logged name.
-        sums: Lightning's running sums for that key.
+        sums: Lightning's running sums for its key.
         value: The logged tensor; for a torchmetrics object, its value on this batch.
         batch_size: Its weight in the epoch's mean.
         metric: The torchmetrics object, if one was logged.
     """
 
-    key: str
     sums: Any
     value: Any
     batch_size: int
@@ -46,17 +47,14 @@ class LogCall:
             return "sum"
         return "max" if meta.is_max_reduction else "min" if meta.is_min_reduction else None
 
-    @property
-    def is_collective(self) -> bool:
-        """Whether committing it communicates with the other ranks."""
-        meta = self.sums.meta
-        return bool(self.metric is None and meta.on_step and meta.sync.should)
+    def replaced(self, value: Any, batch_size: int) -> "LogCall":
+        """The same call with another value."""
+        return replace(self, value=value, batch_size=batch_size)
 
 
-def _as_call(key: str, sums: Any, value: Any, batch_size: int, on_batch: Any) -> LogCall:
-    if isinstance(value, torch.Tensor):
-        return LogCall(key, sums, value, batch_size, None)
-    return LogCall(key, sums, on_batch if sums.meta.on_step else None, batch_size, value)
+def _is_collective(sums: Any) -> bool:
+    """Whether logging a value communicates with the other ranks."""
+    return bool(sums.is_tensor and sums.meta.on_step and sums.meta.sync.should)
 
 
 def _state_of(sums: Any) -> tuple[Any, ...]:
@@ -68,36 +66,32 @@ def _put_back(sums: Any, state: tuple[Any, ...]) -> None:
     attributes.update(pair for pair in zip(SUMS_STATE, state, strict=True) if pair[0] in attributes)
 
 
-def running_sums(trainer: Trainer) -> Any:
-    """Where the running loop collects what is logged. Prediction has no such place."""
-    return trainer._results
-
-
 class LogInterceptor:
-    """While active, records the calls of ``self.log`` so that they can be undone or merged.
+    """Records a step's calls of ``self.log``, batch after batch, to undo or to merge them.
 
-    Args:
-        results: What ``running_sums`` gave for the step's loop.
-        hold: Whether to hold the calls back from Lightning.
+    A call that has run its collective never runs it again in the same batch: its first result
+    stands.
 
     Attributes:
-        is_torn: Whether a call has failed around its collective.
+        is_logging: Whether a call is inside Lightning now. It stays set if a collective fails.
+        synced: The running sums of the latest batch's calls that had a collective, in order.
     """
 
-    is_torn = False
-    _registered: Sequence[str] = ()
-    _standing: Sequence[tuple[str, Any, tuple[Any, ...]]] = ()
+    def __init__(self, trainer: Trainer) -> None:
+        # Prediction has no place for logs.
+        self._results: Any = trainer._results
+        self.is_logging = False
+        self.synced: list[Any] | None = None
+        self._held: dict[Occurrence, Any] | None = None
+        self._counts: Counter[str] = Counter()
+        self._undo: list[tuple[Any, tuple[Any, ...]]] = []
+        self._standing: dict[Occurrence, tuple[Any, tuple[Any, ...]]] = {}
+        self._new_keys: list[str] = []
+        self._known = 0
 
-    def __init__(self, results: Any, *, hold: bool) -> None:
-        self._results, self._hold = results, hold
-        self._known = 0 if results is None else len(results)
-        # Plain tuples, since a healthy step never looks at them again.
-        self._seen: list[tuple[str, Any, Any, int, Any, tuple[Any, ...]]] = []
-
-    @cached_property
-    def calls(self) -> list[LogCall]:
-        """The calls that were made while it was active."""
-        return [_as_call(*entry[:-1]) for entry in self._seen]
+    def passing(self) -> "LogInterceptor":
+        """A context in which the calls go through to Lightning."""
+        return self
 
     def __enter__(self) -> None:
         if self._results is not None:
@@ -108,66 +102,77 @@ class LogInterceptor:
         if self._results is not None:
             del self._results.update_metrics
             if len(self._results) > self._known:
-                self._registered = list(self._results)[self._known :]
+                self._new_keys += list(self._results)[self._known :]
+
+    @contextmanager
+    def holding(self) -> Iterator[dict[Occurrence, Any]]:
+        """A context that collects the calls, and keeps them from Lightning."""
+        self._held = {}
+        try:
+            with self:
+                yield self._held
+        finally:
+            self._held = None
 
     def _intercept(self, key: str, value: Any, batch_size: int) -> None:
-        results = self._results
-        sums = results[key]
-        on_batch = None if isinstance(value, torch.Tensor) else value._forward_cache
-        self._seen.append((key, sums, value, batch_size, on_batch, _state_of(sums)))
-        if self._hold:
+        if self._held is None:
+            self._log(key, value, batch_size)
             return
-        try:
-            type(results).update_metrics(results, key, value, batch_size)
-        except BaseException:
-            self.is_torn = _as_call(key, sums, value, batch_size, on_batch).is_collective
-            raise
+        sums, metric = self._results[key], None
+        if not isinstance(value, torch.Tensor):
+            metric, value = value, value._forward_cache if sums.meta.on_step else None
+        occurrence = key, sum(earlier == key for earlier, _ in self._held)
+        self._held[occurrence] = LogCall(sums, value, batch_size, metric)
 
-    def forget(self) -> None:
-        """Let the calls stand, and be ready for another step."""
-        self._seen.clear()
-        self._registered, self.is_torn = (), False
-
-    def undo(self) -> None:
-        """Leave Lightning as if nothing had been logged."""
-        done = [call for call in self.calls if call.is_collective]
-        if not self._hold:
-            self._standing = [(call.key, call.sums, _state_of(call.sums)) for call in done]
-            for _, sums, *_, state in reversed(self._seen):
-                _put_back(sums, state)
-        self._seen.clear()
-        for key in self._registered:
-            self._results.pop(key, None)
-
-    def standing(self) -> set[tuple[str, int]]:
-        """The calls that have run their collective, on the whole batch, and must not run again."""
-        return {key for key, call in by_occurrence(self.calls).items() if call.is_collective}
-
-    def commit(self, calls: list[LogCall]) -> None:
-        """After ``undo``, log the batch's values as an ordinary step would have."""
-        results, standing = self._results, self.standing()
-        for key, sums, state in self._standing:
-            results.setdefault(key, sums)
-            _put_back(sums, state)
-        for occurrence, call in by_occurrence(calls).items():
-            if occurrence in standing:
-                continue
-            results.setdefault(call.key, call.sums)
+    def send(self, calls: Mapping[Occurrence, Any]) -> None:
+        """Log held calls, as an ordinary step would have."""
+        for (key, _), call in calls.items():
             if call.metric is not None and call.value is not None:
                 call.metric._forward_cache = call.value
-            value = call.value if call.metric is None else call.metric
-            results.update_metrics(call.key, value, call.batch_size)
-        # Ranks match their keys by order at an epoch's end: the step's own, then the hooks'.
-        new = list(results or ())[self._known :]
-        for key in dict.fromkeys([*(call.key for call in calls if call.key in new), *new]):
-            results[key] = results.pop(key)
+            self._log(key, call.value if call.metric is None else call.metric, call.batch_size)
+
+    def _log(self, key: str, value: Any, batch_size: int) -> None:
+        results = self._results
+        sums, occurrence = results[key], (key, self._counts[key])
+        self._counts[key] += 1
+        self._undo.append((sums, _state_of(sums)))
+        if occurrence in self._standing:
+            _put_back(*self._standing[occurrence])
+            return
+        self.is_logging = _is_collective(sums)
+        type(results).update_metrics(results, key, value, batch_size)
+        if self.is_logging:
+            self._standing[occurrence], self.is_logging = (sums, _state_of(sums)), False
+
+    def count_collectives(self) -> int:
+        """How many calls have run their collective in this batch."""
+        return len(self._standing)
+
+    def roll_back(self) -> None:
+        """Leave Lightning's sums as if nothing had been logged."""
+        while self._undo:
+            _put_back(*self._undo.pop())
+        self._counts.clear()
+
+    def close(self) -> None:
+        """End the batch, and forget the keys that only failed attempts have logged."""
+        for key in self._new_keys:
+            if key not in self._counts:
+                self._results.pop(key, None)
+        self._new_keys.clear()
+        self._undo.clear()
+        self._counts.clear()
+        self._standing.clear()
+
+    def note_complete(self) -> None:
+        """After a forward pass that has run to its end: remember its collectives."""
+        self.synced = [sums for sums, _ in self._standing.values()]
 
 
-def by_occurrence(calls: list[LogCall]) -> dict[tuple[str, int], LogCall]:
-    """The calls by their key, numbered where a step logs a key more than once."""
-    seen: Counter[str] = Counter()
-    numbered = {}
-    for call in calls:
-        numbered[call.key, seen[call.key]] = call
-        seen[call.key] += 1
-    return numbered
+def describe_synced(sums: Any) -> tuple[str, str, float] | None:
+    """The type, the reduction and the latest value of a log with ``sync_dist``, as plain values."""
+    sync, value = sums.meta.sync, sums._forward_cache
+    if sync.group is not None or not isinstance(sync.op, str):
+        return None
+    value = sums.value if value is None else value
+    return str(value.dtype).removeprefix("torch."), sync.op, float(value)

@@ -1,10 +1,8 @@
 """Where recovery joins Lightning's loops, and the parts of a step as Lightning runs them."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
@@ -16,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.namespaces import lightning_module
+from lightning_memguard._compat.patch import Patch
 
 SUPPORTED_VERSIONS = "2.4 to 2.6"
 
@@ -24,12 +23,12 @@ _LOOP_METHODS = {
     "run": ["optimizer", "batch_idx", "kwargs"],
     "_make_closure": ["kwargs", "optimizer", "batch_idx"],
     "_make_zero_grad_fn": ["batch_idx", "optimizer"],
-    "_make_backward_fn": ["optimizer"],
 }
 _MODULE_NAMES = {
     "trainer.call": ["_call_strategy_hook"],
     "overrides.distributed": ["prepare_for_backward"],
     "loops.optimization.automatic": ["ClosureResult.from_training_step_output", "Closure"],
+    "loops.optimization.manual": ["_ManualOptimization.advance"],
     "trainer.connectors.logger_connector.result": ["_ResultCollection.update_metrics"],
     "trainer.connectors.checkpoint_connector": ["_CheckpointConnector.dump_checkpoint"],
     "plugins.precision.precision": ["Precision._after_closure", "Precision.pre_backward"],
@@ -63,8 +62,9 @@ def _missing_names(trainer: Trainer) -> list[str]:
                 attrgetter(name)(lightning_module(trainer, module))
             except (AttributeError, ImportError):
                 missing.append(name)
-    if not hasattr(trainer.strategy, "_model"):
-        missing.append("Strategy._model")
+    for owner, name in ((trainer.strategy, "_model"), (optimization_loop(trainer), "_skip_backward")):
+        if not hasattr(owner, name):
+            missing.append(f"{type(owner).__name__}.{name}")
     return missing
 
 
@@ -73,110 +73,64 @@ def optimization_loop(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.automatic_optimization
 
 
-class Patch(partial[Any]):
-    """Stands in for a method of one object. ``function`` gets the original, then the arguments."""
-
-    _owner: Any
-    _name: str
-    _shadowed: Any
-
-    def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "Patch":
-        original = getattr(owner, name)
-        self = super().__new__(cls, function, original)
-        # Not by `vars(owner)`, which makes Python 3.11 slower at all of an object's attributes.
-        is_own = getattr(original, "__func__", None) is not getattr(type(owner), name, self)
-        self._owner, self._name, self._shadowed = owner, name, original if is_own else None
-        setattr(owner, name, self)
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned loader worker may get the Trainer through its datamodule, and runs no step.
-        return partial, (getattr(type(self._owner), self._name), self._owner)
-
-    def remove(self) -> None:
-        """Put the method back."""
-        if self._shadowed is None:
-            with suppress(AttributeError):
-                delattr(self._owner, self._name)
-        else:
-            setattr(self._owner, self._name, self._shadowed)
-
-
 def patch_closures(trainer: Trainer, function: Callable[..., Any]) -> Patch:
     """Have ``function(original, kwargs, optimizer, batch_idx)`` make each batch's closure."""
     return Patch(optimization_loop(trainer), "_make_closure", function)
 
 
-def forget_optimizer_step(trainer: Trainer) -> None:
-    """Take back the count of an optimizer step that was begun and will be begun again."""
-    progress = optimization_loop(trainer).optim_progress.optimizer.step
-    progress.total.ready, progress.current.ready = (
-        progress.total.completed,
-        progress.current.completed,
-    )
+def patch_manual_steps(trainer: Trainer, function: Callable[..., Any]) -> Patch:
+    """Have ``function(original, kwargs)`` run each step under manual optimization."""
+    return Patch(trainer.fit_loop.epoch_loop.manual_optimization, "advance", function)
 
 
-@cache
-def _closure_type(base: type[Any]) -> Callable[[Callable[[], Any]], Any]:
-    class Closure(base):  # type: ignore[misc]
-        """Lightning's, without its layers for the parts that ``step`` takes care of."""
+def batch_index(trainer: Trainer) -> int:
+    """The ``batch_idx`` of the running loop's current batch."""
+    loop: Any = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
+    return max(0, int(loop.batch_progress.current.ready) - 1)
 
-        _backward_fn = _zero_grad_fn = _result = None
 
-        def __init__(self, step: Callable[[], Any]) -> None:
-            self._step_fn = step
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return super().__call__(*args, **kwargs)
-            try:
-                self._result = result = self._step_fn()
-            finally:
-                if not torch.is_grad_enabled():
-                    torch.set_grad_enabled(True)
-            if result.closure_loss is None:
-                base(lambda: result)()  # For Lightning's warning.
-            return result.loss
-
-    return Closure
+def is_defined(owner: object, hook: str) -> bool:
+    """Whether a module or a callback has code of its own for a hook."""
+    method = getattr(owner, hook, None)
+    home = getattr(method, "__module__", None) or ""
+    return callable(method) and not home.endswith(("core.hooks", "core.module", "callbacks.callback"))
 
 
 class TrainingParts:
     """The parts of Lightning's closure, to be called one by one.
 
     Attributes:
-        closure: Makes what the optimizer calls, of a function that gives the step's result with
-            the gradients in place.
-        zero_grad: Of a batch's number and the optimizer, gives what clears the gradients and fires
-            its hooks, if that batch starts a window.
-        backward: Of the optimizer, gives what runs a whole backward pass with its hooks, unless a
-            callback has switched it off.
+        closure: Lightning's class for what the optimizer calls.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self.world_size = trainer, trainer.world_size
-        self._loop = loop = optimization_loop(trainer)
+        self._trainer, self._loop = trainer, optimization_loop(trainer)
         self._call_strategy = lightning_module(trainer, "trainer.call")._call_strategy_hook
-        self.closure = _closure_type(
-            lightning_module(trainer, "loops.optimization.automatic").Closure
-        )
-        self.zero_grad: Callable[[int, Optimizer], Callable[[], None] | None]
-        self.backward: Callable[[Optimizer], Callable[[Tensor], None] | None]
-        self.zero_grad, self.backward = loop._make_zero_grad_fn, loop._make_backward_fn
+        self.closure = lightning_module(trainer, "loops.optimization.automatic").Closure
+        self._backward_label = f"[Strategy]{type(trainer.strategy).__name__}.backward"
+
+    def zero_grad(self, batch_idx: int, optimizer: Optimizer) -> Callable[[], None] | None:
+        """What clears the gradients and fires its hooks, if this batch starts a window."""
+        function: Callable[[], None] | None = self._loop._make_zero_grad_fn(batch_idx, optimizer)
+        return function
+
+    def skips_backward(self) -> bool:
+        """Whether a callback such as weight averaging wants forward passes only."""
+        return bool(self._loop._skip_backward)
 
     def forward(self, args: tuple[Any, ...]) -> Any:
         """Run ``training_step``."""
         output = self._call_strategy(self._trainer, "training_step", *args)
         self._trainer.strategy.post_training_step()
-        return output
-
-    def result(self, output: Any) -> Any:
-        """Check a step's output. The result has ``closure_loss``, divided for accumulation."""
         if output is None and self._trainer.world_size > 1:
             raise RuntimeError(
                 "Skipping the `training_step` by returning None in distributed training is not "
                 "supported."
             )
+        return output
+
+    def result(self, output: Any) -> Any:
+        """Check a step's output. The result has ``closure_loss``, divided for accumulation."""
         accumulation = self._trainer.accumulate_grad_batches
         return self._loop.output_result_cls.from_training_step_output(output, accumulation)
 
@@ -197,7 +151,9 @@ class TrainingParts:
 
     def bare_backward(self, loss: Tensor, optimizer: Optimizer) -> None:
         """The backward pass alone."""
-        self._trainer.precision_plugin.backward(loss, self._trainer.lightning_module, optimizer)
+        trainer = self._trainer
+        with trainer.profiler.profile(self._backward_label):  # type: ignore[attr-defined]
+            trainer.precision_plugin.backward(loss, trainer.lightning_module, optimizer)
 
     def after_backward(self, loss: Tensor) -> None:
         """Fire ``on_after_backward``."""
@@ -247,33 +203,3 @@ def loader_batch_size(trainer: Trainer) -> int | None:
     sizes = {getattr(sampler, "batch_size", None) for sampler in samplers}
     size = sizes.pop() if len(sizes) == 1 else None
     return size if isinstance(size, int) else None
-
-
-# Lightning's and torch's functions that show, in a traceback, where a run was.
-_PACKAGES = ("lightning.", "pytorch_lightning.", "torch.nn.par", "torch.amp", "torch.utils.data")
-_PLACES = {
-    "_pre_forward": "before_ddp_forward",
-    "_post_forward": "after_ddp_forward",
-    "pre_backward": "before_backward",
-    "_after_closure": "before_update",
-    "unscale_": "before_update",
-    "optimizer_step": "optimizer",
-    "convert_input": "transfer",
-    "_on_before_batch_transfer": "transfer",
-    "batch_to_device": "transfer",
-    "_next_data": "loader",
-}
-
-
-def places_of(error: BaseException) -> set[str]:
-    """The parts of Lightning's loop that an error has passed through."""
-    names = [
-        frame.f_code.co_name
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith(_PACKAGES)
-    ]
-    places = {_PLACES[name] for name in names if name in _PLACES}
-    # Only once it calls the hooks can the finished gradients have been used.
-    if "post_backward" in names[:-1]:
-        places.add("after_backward")
-    return places

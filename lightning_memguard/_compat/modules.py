@@ -2,13 +2,16 @@
 
 from typing import Any
 
-import lightning.pytorch as pl
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 # What Lightning, torch and torchmetrics keep on a module for themselves.
 BUILT_IN_ATTRIBUTES = frozenset(
-    {*vars(pl.LightningModule()), "forward", "_hparams", "_hparams_initial"}
+    {*vars(nn.Module()), "forward", "_hparams", "_hparams_initial", "_log_hyperparams"}
+    | {"_trainer", "_fabric", "_fabric_optimizers", "_current_fx_name", "_compiler_ctx"}
+    | {"_dtype", "_device", "_device_mesh", "_automatic_optimization", "_strict_loading"}
+    | {"_param_requires_grad_state", "_metric_attributes", "_example_input_array"}
+    | {"prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
     | {"_defaults", "_persistent", "_reductions"}
 )
 # Where `buffers_of` looks. Some TorchScript modules have it outside their `__dict__`.
@@ -41,11 +44,4 @@ def is_metric(module: nn.Module) -> bool:
     return any(
         cls.__name__ in ("Metric", "MetricCollection") and cls.__module__.startswith("torchmetrics")
         for cls in type(module).__mro__
-    )
-
-
-def has_input_hook(model: Any) -> bool:
-    """Whether a Hugging Face model makes its embeddings' output require a gradient."""
-    return bool(
-        getattr(model, "_require_grads_hooks", None) or vars(model).get("_require_grads_hook")
     )

@@ -1,15 +1,10 @@
 """Version counters, and the hooks and storage of tensors."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-# They raise AttributeError for what is no tensor, and RuntimeError where a tensor lacks one.
-version = attrgetter("_version")
-type_shape_version = attrgetter("__class__", "shape", "_version")
 
 
 def version_of(array: Any) -> int | None:
@@ -50,6 +45,21 @@ def alias_of(parameter: Tensor) -> nn.Parameter:
     return alias
 
 
+def identity_of(tensor: Tensor) -> int:
+    """Stands for a tensor as long as it lives, whichever Python object wraps it."""
+    return tensor._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which it is a view."""
+    return tensor._base
+
+
+def is_custom_function(node: object) -> bool:
+    """Whether a node of a graph is that of a ``torch.autograd.Function``."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a tensor is inside ``vmap`` or its like, where its value cannot be read."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -58,6 +68,11 @@ def is_transformed(tensor: Tensor) -> bool:
 def has_gradient_hook(parameter: Tensor) -> bool:
     """Whether user code sees or edits a parameter's gradient in each backward pass."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_update_hook(parameter: Tensor) -> bool:
+    """Whether user code runs as soon as a parameter has its gradient."""
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def has_sparse_gradient(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """The callback that carries a run through out-of-memory errors."""
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,27 +14,38 @@ from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.options import check_choice, check_count
-from lightning_memguard.recovery.run import Options, Run
+from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
+from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import batches_done
 from lightning_memguard.trainer.fatal import Scene, give_account, silence_checkpoints
-from lightning_memguard.trainer.patches import Session
+from lightning_memguard.trainer.patches import TrainerPatches
+from lightning_memguard.units import MIB
 
 
 class OOMRecovery(GuardCallback):
     """Retries a step that runs out of memory, so that the run ends on the same weights.
 
-    The batch is run in smaller pieces whose gradients add up to the whole batch's. If that is not
-    enough, or would change the result, activations are recomputed. Mixed precision comes last.
-    If nothing fits, the last completed step is saved and the error is raised with an account.
+    The batch runs as micro-batches, if a check against the whole batch passes. Otherwise it runs
+    whole, with activation checkpointing or with its activations offloaded. What changes the result
+    comes last, with an event. If nothing fits, the last completed step is saved, and the error is
+    raised with an account.
 
     Args:
         amp: Whether mixed precision may be switched on when nothing exact is left.
-        recompute: Whether activations may be recomputed.
-        min_micro_batch: The fewest rows that a piece may have.
-        split_batch: For batches whose rows cannot be found, such as graphs: a function from
-            ``(batch, count)`` to a list of at most ``count`` batches, in order.
+        recompute: Whether activation checkpointing may be used.
+        offload: Whether saved activations may be moved to host memory or a file. ``"always"``
+            watches every training step's operators, so that no step has to run twice.
+        offload_dir: Where activations go when host memory is what has run out. The default is the
+            system's temporary folder.
+        strict: Take no step that differs from a run with enough memory by more than rounding: no
+            new random draws, no unverified or inexact split, no mixed precision and no skip. Stop
+            with a checkpoint instead.
+        max_skipped_batches: How many training batches that nothing can fit may be left out.
+        min_micro_batch: The fewest rows that a micro-batch may have.
+        split_batch: For batches whose rows cannot be found, such as time-first ones: a function
+            from ``(batch, count)`` to a list of at most ``count`` batches, in order.
         loss_weight: What the loss averages over, if that cannot be found out: ``"mean"`` over
             rows, ``"sum"``, or a function from a batch to its count, such as its tokens.
 
@@ -42,7 +54,7 @@ class OOMRecovery(GuardCallback):
 
     Example:
         >>> from lightning.pytorch import Trainer
-        >>> trainer = Trainer(callbacks=[OOMRecovery(amp=False)])  # doctest: +SKIP
+        >>> trainer = Trainer(callbacks=[OOMRecovery(strict=True)])  # doctest: +SKIP
     """
 
     def __init__(
@@ -50,6 +62,10 @@ class OOMRecovery(GuardCallback):
         *,
         amp: bool = True,
         recompute: bool = True,
+        offload: bool | Literal["always"] = True,
+        offload_dir: str | os.PathLike[str] | None = None,
+        strict: bool = False,
+        max_skipped_batches: int = 0,
         min_micro_batch: int = 1,
         split_batch: Callable[[Any, int], Sequence[Any]] | None = None,
         loss_weight: Literal["mean", "sum"] | Callable[[Any], Any] | None = None,
@@ -57,7 +73,12 @@ class OOMRecovery(GuardCallback):
         super().__init__()
         check_choice("amp", amp, True, False)
         check_choice("recompute", recompute, True, False)
+        check_choice("offload", offload, True, False, "always")
+        check_choice("strict", strict, True, False)
+        check_count("max_skipped_batches", max_skipped_batches, least=0)
         check_count("min_micro_batch", min_micro_batch)
+        if offload_dir is not None and not isinstance(offload_dir, str | os.PathLike):
+            raise ValueError(f"offload_dir must be None or a folder's path; got {offload_dir!r}")
         if split_batch is not None and not callable(split_batch):
             raise ValueError(
                 f"split_batch must be None or a function of (batch, count); got {split_batch!r}"
@@ -67,9 +88,19 @@ class OOMRecovery(GuardCallback):
                 "loss_weight must be None, 'mean', 'sum' or a function of a batch; "
                 f"got {loss_weight!r}"
             )
-        self._options = Options(amp, recompute, min_micro_batch, split_batch, loss_weight)
+        self._options = Options(
+            amp=amp,
+            recompute=recompute,
+            offload=offload,
+            offload_dir=offload_dir,
+            strict=strict,
+            max_skipped_batches=max_skipped_batches,
+            min_micro_batch=min_micro_batch,
+            split_batch=split_batch,
+            loss_weight=loss_weight,
+        )
         self._state = RecoveryState()
-        self._session: Session | None = None
+        self._patches: TrainerPatches | None = None
         # What was found out holds for one model only.
         self._module: Callable[[], LightningModule | None] | None = None
         self._half_updated: list[int | None] | None = None
@@ -77,18 +108,16 @@ class OOMRecovery(GuardCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         module = None if self._module is None else _no_module
-        return {**super().__getstate__(), "_session": None, "_module": module}
+        return {**super().__getstate__(), "_patches": None, "_module": module}
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        if self._session is not None:
-            self._session.sync_state()
         return self._state.to_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The Tuner puts its own checkpoint back in mid-run.
-        if self._session is None:
+        if self._patches is None:
             self._state = RecoveryState.from_dict(state_dict)
 
     @override
@@ -116,8 +145,8 @@ class OOMRecovery(GuardCallback):
             )
         self._half_updated = None
         self._begin(trainer, "train")
-        if self._batches_done is not None and self._session is not None:
-            self._session.resume_at(self._batches_done)
+        if self._batches_done is not None and self._patches is not None:
+            self._patches.resume_at(self._batches_done)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,42 +181,44 @@ class OOMRecovery(GuardCallback):
     @override
     def _gauges(self) -> Mapping[str, float]:
         state = self._state
-        gauges = {
+        gauges: dict[str, float] = {
             "recoveries_count": state.recoveries,
+            "skipped_batches_count": state.skipped_batches,
             "amp_flag": int(state.amp is not None),
             "recompute_flag": int(state.recompute),
         }
-        if self._session is not None and (rows := self._session.micro_batch()) is not None:
-            gauges["micro_batch_rows"] = rows
+        if (patches := self._patches) is not None:
+            effects = patches.latest.effects if patches.latest else ()
+            gauges["offloaded_mib"] = sum(effect.offloaded_bytes for effect in effects) / MIB
+            if (rows := patches.micro_batch_rows()) is not None:
+                gauges["micro_batch_rows"] = rows
         return gauges
 
-    def _begin(self, trainer: Trainer, stage: str) -> None:
-        if self._session is None:
+    def _begin(self, trainer: Trainer, stage: Stage) -> None:
+        if self._patches is None:
             emit = partial(self._emit, trainer)
-            self._session = Session(Run(trainer, self._options, self._state, emit))
-        self._session.begin(stage)
+            self._patches = TrainerPatches(trainer, self._options, self._state, emit)
+        self._patches.begin(stage)
 
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         events = (event for guard in guards_of(trainer) for event in guard.events)
         leak = next((event.message for event in events if event.kind == "leak"), None)
-        scene = Scene(None, set(), "", False, None, leak)
-        if self._session is not None:
-            scene = self._session.scene(error, leak)
+        scene = Scene(leak=leak)
+        if self._patches is not None:
+            scene = self._patches.scene(error, leak)
         # They would save half-updated weights, or wait at a barrier for ranks that do not come.
         if scene.in_update or trainer.world_size > 1:
             silence_checkpoints(trainer)
         if scene.in_update:
             self._half_updated = _versions(module)
-        if scene.account is not None:
-            self._state.forget_plans()
         account = give_account(trainer, error, scene)
         attach(error, account)
         self._emit(trainer, "oom_fatal", account)
 
     def _close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.close()
+        patches, self._patches = self._patches, None
+        if patches is not None:
+            patches.close()
 
 
 def _no_module() -> None:

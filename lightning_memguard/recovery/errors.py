@@ -1,30 +1,15 @@
-"""Catches an out-of-memory error that can be retried, and lets go of what it holds."""
+"""Tells which errors can be retried, and keeps of them only what holds no tensor."""
 
 import gc
+import sys
 import traceback
-from dataclasses import dataclass
+from traceback import StackSummary
+from types import TracebackType
 
 import torch
 
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.reporting.errors import headline
-
-
-class UnrecoverableError(Exception):
-    """The step cannot be finished correctly. The message says why."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An attempt that ran out of memory.
-
-    Attributes:
-        error: The exception, with its traceback's lines but none of its variables.
-        phase: ``forward`` or ``backward``.
-    """
-
-    error: Exception
-    phase: str
 
 
 def can_retry(error: BaseException) -> bool:
@@ -33,24 +18,42 @@ def can_retry(error: BaseException) -> bool:
     return oom is not None and oom.retry_safe
 
 
-def drop_frames(error: BaseException, *, lines_too: bool = False) -> None:
-    """Free the tensors that an error's traceback holds, and those of the errors that it wraps."""
+def detach_traceback(error: BaseException) -> StackSummary:
+    """Take the traceback off an error and off those that it wraps, and return its lines.
+
+    Clearing the frames' locals is not enough: a frame also holds its function, whose closure can
+    hold a layer's input, and with that the whole graph.
+    """
+    stack = StackSummary.extract(traceback.walk_tb(error.__traceback__), lookup_lines=False)
     seen: set[int] = set()
     pending: list[object] = [error]
     while pending:
         if isinstance(current := pending.pop(), BaseException) and id(current) not in seen:
             seen.add(id(current))
             traceback.clear_frames(current.__traceback__)
-            if lines_too:
-                current.__traceback__ = None
-            pending += [current.__cause__, current.__context__]
+            current.__traceback__ = None
+            pending += [current.__cause__, current.__context__, *vars(current).values()]
+    return stack
 
 
-def collect(device: torch.device) -> None:
-    """Free what only cycles hold. It takes long, so it follows a failure and nothing else."""
+def rebuild_traceback(stack: StackSummary) -> TracebackType | None:
+    """A traceback that prints as ``stack`` did, made of empty frames."""
+    rebuilt = None
+    for line in reversed(stack):
+        code = compile("current_frame()", line.filename, "eval").replace(co_name=line.name)
+        frame = eval(code, {"current_frame": sys._getframe})
+        rebuilt = TracebackType(rebuilt, frame, -1, line.lineno or 0)
+    return rebuilt
+
+
+def release_memory(device: torch.device) -> None:
+    """Free what only reference cycles hold. It is slow, so it follows a failure only."""
     gc.collect()
     if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
+        backend = torch.get_device_module(device)
+        # A backward pass that failed has not joined its side streams, such as DDP's.
+        backend.synchronize()
+        backend.empty_cache()
 
 
 def describe(error: BaseException) -> str:

@@ -1,12 +1,11 @@
-"""Tells the user what was done to a batch, and what that did to the result."""
+"""Turns a ``RecoveryResult`` into events. Nothing here changes anything."""
 
-from lightning_memguard._compat.tensors import has_gradient_hook
-from lightning_memguard.recovery.batches.tree import Path, spell
-from lightning_memguard.recovery.ladder import Joined, Ladder
-from lightning_memguard.recovery.reductions.outcomes import LOSS
-from lightning_memguard.recovery.splitting import split_limit
-from lightning_memguard.recovery.train_ladder import TrainLadder
-from lightning_memguard.reporting.verdict import plural
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_memguard.events import EventKind
+from lightning_memguard.recovery.result import Caveat, Level, RecoveryResult, Split, worst
+from lightning_memguard.recovery.step import Stage
 
 STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 _WEIGHTING = {
@@ -15,205 +14,117 @@ _WEIGHTING = {
     "given": "weighted by loss_weight",
     "sum": "with their losses summed",
 }
+_KINDS: dict[Level, EventKind] = {
+    Level.ESTIMATE: "notice",
+    Level.RANDOM: "random_split",
+    Level.UNVERIFIED: "unverified_split",
+    Level.INEXACT: "inexact_split",
+}
 
 
-def tell_training(ladder: TrainLadder, joined: Joined, *, is_random: bool) -> None:
-    """Give the events for a training batch that has been finished."""
-    run, state = ladder.run, ladder.run.state
-    is_split = len(ladder.pieces) > 1
-    if ladder.blocks and not state.recompute:
-        state.recompute = True
-        run.emit(
-            "recompute_enabled",
-            f"activations are now recomputed in {_blocks(ladder)}, "
-            "for the batches that would not fit otherwise. "
-            "Those take longer, and recomputing does not change their update.",
+class Message(NamedTuple):
+    """An event to give. Of those with one ``topic``, only the first in a run is given."""
+
+    kind: EventKind
+    text: str
+    topic: object = None
+
+
+def messages_for(result: RecoveryResult, stage: Stage, batch: str, index: int) -> Iterator[Message]:
+    """The events of a batch that has been finished or skipped.
+
+    Args:
+        result: What became of it.
+        stage: Its loop.
+        batch: Its shape against the usual one.
+        index: Its ``batch_idx``.
+    """
+    shapes = f" ({batch})" if batch else ""
+    for effect in result.effects:
+        if effect.announcement is not None:
+            yield Message(*effect.announcement)
+    for why in result.unavailable:
+        if why.is_notable:
+            yield Message("notice", f"{why.reason}.", why.reason)
+    if result.plan is not None and result.plan.skips:
+        reasons = "; ".join(caveat.reason for caveat in reversed(result.caveats))
+        text = (
+            f"skipped batch {index}{shapes}, since {reasons}. The run will not end on the weights "
+            f"of a run with enough memory. {describe_attempts(result)}"
         )
-    is_new_amp = ladder.plans_before_amp is not None
-    if is_new_amp:
-        tell_amp(ladder)
-    flaws = [*filter(None, [ladder.profile.coupling if is_split else None]), *ladder.flaws]
-    doubt = _doubt(ladder) if is_split else None
-    if flaws:
-        run.emit_once("inexact train", "inexact_split", _inexact_training(ladder, flaws[0]))
-    elif doubt:
-        run.emit_once("unverified", "unverified_split", doubt)
-    elif is_random:
-        run.emit_once(
-            "random",
-            "random_split",
-            "the step makes random draws, such as dropout's, and a batch that is run again in "
-            "pieces makes new ones. The run goes on as it would have with another seed.",
-        )
-    if is_split and not flaws and (names := _unmerged(ladder, joined)):
-        run.emit_once(
-            "unmerged",
-            "notice",
-            f"in a batch that is split, {names} cannot be computed from the pieces and is only "
-            "an estimate. Training is not affected. A torchmetrics object that is given each "
-            "row's values would be exact.",
-        )
-
-    result = "The update is unchanged."
-    if flaws:
-        result = f"The update differs from the whole batch's: {flaws[0]}."
-    elif is_new_amp:
-        result = "The update differs by the rounding of mixed precision."
-    elif doubt:
-        result = "That weighting could not be verified."
-    elif is_random:
-        result = "The update is unchanged, except that random draws such as dropout's are new."
-    how = [_pieces(ladder)]
-    if ladder.weights is not None:
-        how.append(_WEIGHTING["rows" if ladder.weights.is_by_rows else ladder.weights.rule.kind])
-    if ladder.blocks:
-        how.append("recomputing activations")
-    if is_new_amp:
-        how.append(f"in {state.amp}")
-    _tell_recovered(ladder, None, how, result)
-
-
-def tell_amp(ladder: TrainLadder) -> None:
-    """Say that AMP has passed its trial."""
-    ladder.run.emit(
-        "amp_enabled",
-        f"switched mixed precision ({ladder.run.state.amp}) on for the rest of training, since "
-        f"nothing exact was left: {'; '.join(ladder.account.limits)}. The parameters stay in "
-        "float32, but the run will not end on the weights of a float32 run. "
-        "OOMRecovery(amp=False) forbids this.",
-    )
-
-
-def tell_evaluation(ladder: Ladder, joined: Joined) -> None:
-    """Give the events for a batch of validation, test or prediction that has been finished."""
-    where, result = STAGE_WORDS[ladder.stage.name], "The results are unchanged."
-    if len(ladder.pieces) > 1:
-        names = _unmerged(ladder, joined)
-        flaw = ladder.profile.coupling or next(iter(ladder.flaws), None)
-        flaw = flaw or (names and f"{names} cannot be computed from the pieces")
-        if joined.ragged:
-            flaw = f"{flaw}, so it is now a list of rows or of the pieces' values"
-        if flaw:
-            result = f"The results differ from the whole batch's: {flaw}."
-            ladder.run.emit_once(
-                f"inexact {where}",
-                "inexact_split",
-                f"in {where}, splitting a batch changes the result: {flaw}. Lower that loader's "
-                "batch size so that batches fit whole, or compute the value with torchmetrics.",
-            )
-        elif not ladder.profile.is_tested:
-            result = "It is unverified that its rows are independent."
-            ladder.run.emit_once(
-                f"unverified {where}",
-                "unverified_split",
-                f"in {where}, no rows could be compared together and apart, so how the pieces' "
-                "values merge is a guess. A torchmetrics object would be exact.",
-            )
-    _tell_recovered(ladder, where, [_pieces(ladder)], result)
-
-
-def _tell_recovered(ladder: Ladder, where: str | None, how: list[str], result: str) -> None:
-    if not ladder.failures:
+        yield Message("batch_skipped", text.rstrip())
         return
-    ladder.run.state.recoveries += 1
-    shapes = f" ({ladder.account.shapes})" if ladder.account.shapes else ""
-    if ladder.expanded:
-        how.append("with the allocator's expandable segments switched on against fragmentation")
-    ladder.run.emit(
-        "oom_recovered",
-        f"out of memory in {where or ladder.failures[0].phase}{shapes}. "
-        f"Ran it {', '.join(how)}. {result}",
-    )
-    if ladder.study.no_split is not None and not ladder.expanded:
-        ladder.run.emit_once(
-            "no split", "notice", f"{split_limit(ladder.study.no_split, ladder.pieces[0])}."
-        )
+    about_weights = worst(c for c in result.caveats if c.level in _KINDS and c.level > Level.ESTIMATE)
+    estimate = next((c for c in result.caveats if c.level is Level.ESTIMATE), None)
+    if about_weights is not None:
+        text = _explain(about_weights, result, stage)
+        yield Message(_KINDS[about_weights.level], text, (stage, about_weights.level))
+    if estimate is not None and (about_weights is None or about_weights.level < Level.INEXACT):
+        unaffected = " It is only an estimate, and training is not affected." * (stage == "train")
+        text = f"in a batch that is split, {estimate.reason}.{unaffected} {estimate.remedy}"
+        yield Message("notice", text.rstrip(), (stage, Level.ESTIMATE))
+    if result.has_recovered:
+        failures = result.memory_failures
+        where = STAGE_WORDS.get(stage) or (failures[0].phase if failures else "an operator")
+        text = f"out of memory in {where}{shapes}. {_how(result)}. {_verdict(result, stage)}"
+        yield Message("oom_recovered", text)
 
 
-def _pieces(ladder: Ladder) -> str:
-    if len(ladder.pieces) == 1:
-        return "again whole"
-    sizes = {piece.rows for piece in ladder.pieces if piece.rows is not None}
-    text = f"as {len(ladder.pieces)} pieces"
-    if not sizes:
-        return text
-    return f"{text} of {'up to ' if len(sizes) > 1 else ''}{plural(max(sizes), 'row')}"
+def describe_attempts(result: RecoveryResult) -> str:
+    """What was tried, and why nothing else was, a sentence a line."""
+    lines = [f"Tried: {', '.join(result.tried)}."] if result.tried else []
+    lines += [f"{why.reason[0].upper()}{why.reason[1:]}." for why in result.unavailable]
+    return "\n".join(lines)
 
 
-def _blocks(ladder: TrainLadder) -> str:
-    name = type(ladder.blocks[0]).__name__
-    return name if len(ladder.blocks) == 1 else f"{len(ladder.blocks)} blocks such as {name}"
+def _verdict(result: RecoveryResult, stage: Stage) -> str:
+    subject, verb = ("The update", "is") if stage == "train" else ("The results", "are")
+    caveat = worst(result.caveats)
+    if caveat is None or (caveat.level is Level.ESTIMATE and stage == "train"):
+        return f"{subject} {verb} unchanged."
+    if caveat.level is Level.RANDOM:
+        return f"{subject} {verb} from the same distribution, with other random draws."
+    if caveat.level is Level.UNVERIFIED:
+        return f"{subject} {verb} unverified: {caveat.reason}."
+    differs = "differs" if stage == "train" else "differ"
+    return f"{subject} {differs} from the whole batch's: {caveat.reason}."
 
 
-def _inexact_training(ladder: TrainLadder, flaw: str) -> str:
-    why_split = ""
-    if ladder.profile.coupling:
-        reason = ladder.run.no_recompute
-        outcome = f"is not possible: {reason}" if reason else "was not enough"
-        why_split = f" Recomputing activations {outcome}."
-    remedy = "Lower the batch size until batches fit whole"
-    if flaw.startswith("BatchNorm"):
-        remedy += ", use GroupNorm, or freeze the layers with .eval()"
-    elif "loss" in flaw:
-        remedy += ", or, if the loss is a mean over something, pass its count as loss_weight"
-    return (
-        f"splitting this batch changes the update: {flaw}. Training goes on, but will not end on "
-        f"the weights of a run with enough memory.{why_split} {remedy}."
-    )
-
-
-def _doubt(ladder: TrainLadder) -> str | None:
-    """Why the weighting is an assumption."""
-    weights, profile = ladder.weights, ladder.profile
-    if name := ladder.empty.doubtful:
+def _explain(caveat: Caveat, result: RecoveryResult, stage: Stage) -> str:
+    where = f"in {STAGE_WORDS[stage]}, " if stage in STAGE_WORDS else ""
+    what = "the update" if stage == "train" else "the result"
+    action = "splitting this batch" if result.split else "running this batch again"
+    if caveat.level is Level.RANDOM:
         return (
-            "the step returns zero early on some pieces, so it cannot be seen whether the whole "
-            f"batch gives {name} a gradient, and with it weight decay."
+            f"{where}{caveat.reason}. The run goes on as it would have with another seed. "
+            "OOMRecovery(strict=True) keeps the draws."
         )
-    if weights is None or ladder.run.options.loss_weight is not None:
-        return None
-    losses = [outcome.loss for outcome in ladder.outcomes if outcome.loss is not None]
-    remedy = "If that is wrong, pass OOMRecovery(loss_weight=...)."
-    if losses and not profile.is_tested:
-        return (
-            f"the pieces are {_WEIGHTING[weights.rule.kind]}, but no rows could be compared "
-            f"together and apart to verify that, or that rows are independent. {remedy}"
-        )
-    if ladder.is_unchecked:
-        return (
-            "the loss takes another way on some pieces, as with an early return or a floor on a "
-            f"count, and they could not be run together to verify their weights. {remedy}"
-        )
-    if any(map(has_gradient_hook, ladder.run.module.parameters())):
-        return (
-            "a parameter has a hook on its gradient, which sees each piece's gradient by itself. "
-            "If it is not linear, as clipping is not, the update differs; use gradient_clip_val."
-        )
-    if profile.is_rough:
-        return (
-            f"the pieces are {_WEIGHTING[weights.rule.kind]}. In half precision that could be "
-            f"verified only to 2%, so a small term that couples rows would go unseen. {remedy}"
-        )
-    if weights.rule.kind == "rows" and losses and not any(loss.terms for loss in losses):
-        return (
-            "the pieces are weighted by rows. That held on a few rows, but the loss's own "
-            f"denominator cannot be seen, and may be a count of tokens. {remedy}"
-        )
-    return None
+    if caveat.level is Level.UNVERIFIED:
+        sentences = [f"{where}{action} may change {what}: {caveat.reason}."]
+    else:
+        sentences = [f"{where}{action} changes {what}: {caveat.reason}."]
+        if stage == "train":
+            sentences.append("Training goes on, but not to the weights of a run with enough memory.")
+    if result.split and stage == "train":
+        limits = [why.reason for why in result.unavailable if caveat.reason not in why.reason]
+        sentences.append(f"The whole batch does not fit{''.join(f'; {each}' for each in limits)}.")
+    sentences += ["Lower the batch size until batches fit whole.", caveat.remedy]
+    return " ".join(filter(None, sentences))
 
 
-def _unmerged(ladder: Ladder, joined: Joined) -> str:
-    """The results that the pieces do not add up to."""
-    paths = {*ladder.profile.rules.unexplained, *joined.ragged} - {LOSS}
-    return ", ".join(sorted(set(filter(None, (_name(path, joined) for path in paths)))))
+def _how(result: RecoveryResult) -> str:
+    ways = [effect.words for effect in result.effects if effect.words]
+    if result.split is not None:
+        return f"Ran it {', '.join([*_split_words(result.split), *ways])}"
+    if not result.memory_failures:
+        return f"Went on {', '.join(ways)}"
+    # A fallback that only has the same plan run again has no effect of its own.
+    return f"Ran it again whole, {', '.join(ways) or f'with {result.tried[-1]}'}"
 
 
-def _name(path: Path, joined: Joined) -> str | None:
-    if path[0] == "output":
-        return spell("the step's output", path[1:])
-    if path[0] == "logs":
-        return f"the logged {path[1][0].partition('.')[2]!r}" if path[2] == "value" else None
-    change = joined.changes.get(path[1])
-    if change and change.role == "mean" and path[1].endswith("mean_value"):
-        return f"the mean in {change.holder.name.rstrip('.')}"
-    return f"what is appended to {path[1]}" if change and change.how == "extend" else None
+def _split_words(split: Split) -> list[str]:
+    sizes = {rows for rows in split.rows if rows is not None}
+    text = f"as {len(split.rows)} micro-batches"
+    if sizes:
+        text += f" of {'up to ' * (len(sizes) > 1)}{max(sizes)} row{'s' * (max(sizes) > 1)}"
+    return [text, _WEIGHTING[split.weighting]] if split.weighting else [text]

@@ -1,4 +1,4 @@
-"""Remembers which costs failed and which fitted, and decides how large a piece to try next."""
+"""Remembers which costs failed and which fitted, and decides how large a micro-batch to try."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _RESOLUTION = 1.03
 
 @dataclass
 class SizeSearch:
-    """What is known about the largest piece that fits.
+    """What is known about the largest micro-batch that fits. Costs are counts of elements.
 
     Attributes:
         fits: The largest cost that has run since the last failure at or below it.
@@ -28,7 +28,7 @@ class SizeSearch:
     searching: bool = True
 
     def allowance(self, cost: float, *, whole_or_nothing: bool = False) -> float:
-        """The largest piece to try of a batch. Ask once a batch.
+        """The largest micro-batch to try of a batch. Ask once a batch.
 
         Args:
             cost: The batch's cost.
@@ -42,12 +42,12 @@ class SizeSearch:
         self.wait -= 1
         if self.wait >= 0:
             return safe
-        # The pressure may have come from a neighbour, and passed.
+        # Another process may have caused the failure and have gone since, so try again.
         self.searching = True
         return cost if whole_or_nothing else max(2 * self.fits, self.fails)
 
     def fitted(self, cost: float, *, whole: bool) -> None:
-        """Note that a piece, or a whole batch, has run."""
+        """Note that a micro-batch, or a whole batch, has run."""
         if cost > self.fits:
             self.fits = cost
         if cost >= self.fails:
@@ -56,7 +56,7 @@ class SizeSearch:
                 self.wait = self.backoff = _FIRST_WAIT
 
     def failed(self, cost: float) -> None:
-        """Note that a piece, or a whole batch, has run out of memory."""
+        """Note that a micro-batch, or a whole batch, has run out of memory."""
         if cost <= self.fits:
             self.fits = 0.0
         self.fails = min(self.fails, cost)

@@ -1,14 +1,21 @@
-"""What recovery has found out, as it is kept in a checkpoint."""
+"""What recovery keeps in a checkpoint."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from lightning_memguard.recovery.fallbacks.mixed_precision import Amp
+from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.size_search import SizeSearch
 
-VERSION = 1
-RECOMPUTED = "train_recomputed"
+Amp = Literal["bf16", "fp16"]
+
+VERSION = 2
+# The stored keys. Renaming a field must not rename its key.
+_KEYS = (
+    *("recompute", "offload", "offload_budget_bytes", "amp", "loss_scale"),
+    *("capacity_bytes", "recoveries", "skipped_batches", "synced_logs"),
+)
+_SEARCH_KEYS = ("fits", "fails", "wait", "backoff", "searching")
 # Two readings of one device's size can differ a little.
 _LARGER = 1.05
 
@@ -18,43 +25,41 @@ class RecoveryState:
     """All that outlives a run.
 
     Attributes:
-        plans: A plan for each stage, and one for training with recomputation.
-        recompute: Whether recomputation has been switched on.
+        searches: What fits, for each stage and combination of fallbacks.
+        recompute: Whether activation checkpointing has been used.
+        offload: Whether activations have been offloaded.
+        offload_budget_bytes: How many bytes of saved activations can stay in memory.
         amp: The mixed precision that has been switched on.
-        scaler: The state of fp16's loss scaler.
-        probe_rows: How many rows a probe may take, for the stages in which more did not fit.
-        capacity_bytes: The size of the device on which the plans were made.
+        loss_scale: The factor on the loss in fp16.
+        capacity_bytes: The size of the device on which the searches were made.
         recoveries: How many batches have run out of memory and been finished.
+        skipped_batches: How many have been left out.
+        synced_logs: The type, reduction and last value of each log that a training step sends
+            to the other ranks, so that a rank that skips its batch can send them too.
     """
 
-    plans: dict[str, SizeSearch] = field(default_factory=dict)
+    searches: dict[str, SizeSearch] = field(default_factory=dict)
     recompute: bool = False
+    offload: bool = False
+    offload_budget_bytes: int | None = None
     amp: Amp | None = None
-    scaler: dict[str, Any] = field(default_factory=dict)
-    probe_rows: dict[str, int] = field(default_factory=dict)
+    loss_scale: float = 2.0**16
     capacity_bytes: int | None = None
     recoveries: int = 0
+    skipped_batches: int = 0
+    synced_logs: list[tuple[str, str, float]] | None = None
 
-    def plan(self, name: str) -> SizeSearch:
-        """The plan of a stage."""
-        if name not in self.plans:
-            self.plans[name] = SizeSearch()
-        return self.plans[name]
+    def search(self, stage: str, plan: Plan) -> SizeSearch:
+        """What is known to fit in a stage under a plan's fallbacks."""
+        key = "+".join([stage, *sorted(plan.enabled)]) if plan.enabled else stage
+        if key not in self.searches:
+            self.searches[key] = SizeSearch()
+        return self.searches[key]
 
-    def forget_training_plans(self) -> dict[str, SizeSearch]:
-        """Start training's plans anew, since a piece now needs less memory.
-
-        Returns:
-            The plans as they were.
-        """
-        before = dict(self.plans)
-        self.plans.update({"train": SizeSearch(), RECOMPUTED: SizeSearch()})
-        return before
-
-    def forget_plans(self) -> None:
+    def forget_sizes(self) -> None:
         """After giving up: whoever resumes has made room, and "nothing fits" would mislead."""
-        self.plans.clear()
-        self.probe_rows.clear()
+        self.searches.clear()
+        self.offload_budget_bytes = None
 
     def move_to(self, capacity_bytes: int | None) -> None:
         """Forget what failed if the device has more room than the one that it failed on."""
@@ -63,32 +68,50 @@ class RecoveryState:
             and self.capacity_bytes
             and capacity_bytes > _LARGER * self.capacity_bytes
         ):
-            self.plans = {name: SizeSearch(fits=plan.fits) for name, plan in self.plans.items()}
-            self.probe_rows.clear()
+            self.searches = {key: SizeSearch(old.fits) for key, old in self.searches.items()}
+            self.offload_budget_bytes = None
         self.capacity_bytes = capacity_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values. Empty if nothing has failed, so that checkpoints stay as they were."""
-        if not (self.recoveries or self.amp) and all(
-            plan.fails == math.inf for plan in self.plans.values()
-        ):
+        has_acted = self.recoveries or self.amp or self.offload or self.skipped_batches
+        has_failed = any(search.fails < math.inf for search in self.searches.values())
+        if not (has_acted or has_failed or self.synced_logs is not None):
             return {}
-        return {"version": VERSION, **asdict(self)}
+        plans = {
+            name: {key: getattr(search, key) for key in _SEARCH_KEYS}
+            for name, search in self.searches.items()
+        }
+        return {"version": VERSION, "plans": plans, **{key: getattr(self, key) for key in _KEYS}}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RecoveryState":
-        """Read what ``to_dict`` gave.
+        """Read what ``to_dict`` gave, in this release or an earlier one.
 
         Raises:
             ValueError: If a later release wrote it.
         """
-        values = dict(stored)
-        if values and (version := values.pop("version", None)) != VERSION:
+        if not stored:
+            return cls()
+        if stored.get("version") == 1:
+            stored = _from_version_1(stored)
+        if (version := stored.get("version")) != VERSION:
             raise ValueError(
                 f"the checkpoint's OOMRecovery state has version {version}, and this release reads "
-                f"version {VERSION}: upgrade lightning-memguard"
+                f"versions up to {VERSION}: upgrade lightning-memguard"
             )
-        plans = {name: SizeSearch(**plan) for name, plan in values.pop("plans", {}).items()}
-        for plan in plans.values():
-            plan.resume()
-        return cls(plans=plans, **values)
+        searches = {name: SizeSearch(**values) for name, values in stored["plans"].items()}
+        for search in searches.values():
+            search.resume()
+        return cls(searches, **{key: stored[key] for key in _KEYS if key in stored})
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had two fixed names for training's plans, and a whole ``GradScaler``."""
+    amp = "+mixed precision" if stored.get("amp") else ""
+    names = {"train": f"train{amp}", "train_recomputed": f"train+activation checkpointing{amp}"}
+    migrated = {**stored, "version": 2}
+    migrated["plans"] = {names.get(name, name): plan for name, plan in stored["plans"].items()}
+    if "scale" in stored.get("scaler", {}):
+        migrated["loss_scale"] = float(stored["scaler"]["scale"])
+    return migrated

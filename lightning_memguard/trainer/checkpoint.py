@@ -9,7 +9,7 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.checkpoints import dump_checkpoint, is_stream, rewind_to_last_step
-from lightning_memguard.recovery.gradients.collectives import no_collectives
+from lightning_memguard.recovery.gradients.collectives import OnCollective, refuse_collective
 
 _SHARDED_STRATEGIES = {
     "FSDPStrategy",
@@ -47,7 +47,7 @@ def save_checkpoint(trainer: Trainer, name: str, *, fetched: bool = False) -> st
     Returns:
         The checkpoint's path.
     """
-    with no_collectives(trainer.world_size):
+    with OnCollective(refuse_collective) if trainer.world_size > 1 else contextlib.nullcontext():
         checkpoint = dump_checkpoint(trainer)
     done = rewind_to_last_step(
         checkpoint, trainer.accumulate_grad_batches, fetched=fetched, is_stream=is_stream(trainer)

@@ -1,6 +1,8 @@
 """When a run must end for lack of memory: saves what can be saved, and gives the account."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,12 +12,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_memguard._compat.checkpoints import is_stream, keeps_position
-from lightning_memguard._compat.loops import Patch, active_loaders
+from lightning_memguard._compat.loops import active_loaders
+from lightning_memguard._compat.patch import Patch
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.recovery.batches.recorded import arrays_within
-from lightning_memguard.recovery.errors import collect, describe, drop_frames
-from lightning_memguard.recovery.messages import STAGE_WORDS
-from lightning_memguard.recovery.run import Account
+from lightning_memguard.recovery.errors import describe, release_memory
+from lightning_memguard.recovery.messages import STAGE_WORDS, describe_attempts
+from lightning_memguard.recovery.result import RecoveryResult
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
 
 _MAX_ARRAYS = 1_000_000
@@ -32,35 +35,45 @@ class Scene:
     """Where a run ran out of memory.
 
     Attributes:
-        account: What recovery did about it, if it struck in a step.
+        result: What recovery did about it, if it struck in a step.
+        replay: Runs that step's last attempt again, shows its error to a function, and rolls back.
+        stage: The loop that was running.
+        batch_index: The ``batch_idx`` of that step.
         places: The parts of Lightning's loop that the error passed through.
         shapes: The last batch's shape against the usual one.
         in_update: Whether the optimizer may have changed some of the weights.
         not_retried: Why this run's steps are not retried, if they are not.
         leak: What a leak detector has found.
+        grad_in_eval: Whether gradients were enabled in an evaluation step that failed.
     """
 
-    account: Account | None
-    places: set[str]
-    shapes: str
-    in_update: bool
-    not_retried: str | None
-    leak: str | None
+    result: RecoveryResult | None = None
+    replay: Callable[[Callable[[Exception], None]], None] | None = None
+    stage: str = ""
+    batch_index: int | None = None
+    places: AbstractSet[str] = frozenset()
+    shapes: str = ""
+    in_update: bool = False
+    not_retried: str | None = None
+    leak: str | None = None
+    grad_in_eval: bool = False
 
 
 def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     """Save the last completed step if that is safe, and say what happened and what to do."""
-    account = scene.account
-    shapes = account.shapes if account else scene.shapes
+    batch = [] if scene.batch_index is None else [f"batch {scene.batch_index}"]
+    shapes = ": ".join(filter(None, [*batch, scene.shapes]))
     diagnosis = explain_run(error, _facts(trainer, scene))
     # A worker can be killed for other reasons.
     is_sure = diagnosis and not diagnosis.ambiguous and "DataLoader worker" not in str(error)
     what = "out of memory" if is_sure else "an error that may mean a lack of memory,"
-    lines = [f"{what} in {_phase(trainer, scene)}{f' ({shapes})' if shapes else ''}."]
-    if account is not None:
-        if account.tried:
-            lines.append(f"Tried: {', '.join(account.tried)}.")
-        lines += [f"{limit[0].upper()}{limit[1:]}." for limit in account.limits]
+    lines = [f"{what} in {_phase(scene)}{f' ({shapes})' if shapes else ''}."]
+    if scene.result is not None:
+        lines += describe_attempts(scene.result).splitlines()
+        if any(failure.obstacle for failure in scene.result.failures) and not scene.in_update:
+            is_watched = any("offloading" in f.plan.enabled for f in scene.result.failures)
+            if not is_watched and scene.stage == "train":
+                lines.append("OOMRecovery(offload='always') recovers without a second run.")
     elif scene.not_retried:
         lines.append(f"It was not retried: {scene.not_retried}.")
     elif not scene.in_update:
@@ -79,13 +92,12 @@ def silence_checkpoints(trainer: Trainer) -> None:
         patches.append(Patch(callback, "on_exception", lambda *_, p=patches: p.pop().remove()))
 
 
-def _phase(trainer: Trainer, scene: Scene) -> str:
-    stage = scene.account.stage if scene.account else getattr(trainer.state.stage, "value", "")
-    stage_word = STAGE_WORDS.get("validate" if stage == "sanity_check" else stage)
+def _phase(scene: Scene) -> str:
+    stage, stage_word = scene.stage, STAGE_WORDS.get(scene.stage)
     if scene.in_update:
         return "the optimizer's update"
-    if scene.account is not None:
-        return stage_word or scene.account.phase
+    if scene.result is not None and scene.result.memory_failures:
+        return stage_word or scene.result.memory_failures[-1].phase
     place = next((word for key, word in _PLACE_WORDS.items() if key in scene.places), None)
     if place and stage_word:
         return f"{place} during {stage_word}"
@@ -102,10 +114,11 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     if not trainer.optimizers or not trainer.fit_loop.epoch_progress.total.ready:
         return "Training had not started, so no checkpoint was saved."
     if not can_save_alone(trainer):
-        return f"One rank cannot save a sharded run alone, so no checkpoint was saved.{instead}"
+        last = instead or " No earlier checkpoint is known."
+        return f"One rank cannot save a sharded run alone, so no checkpoint was saved.{last}"
     try:
-        drop_frames(error)
-        collect(trainer.strategy.root_device)
+        traceback.clear_frames(error.__traceback__)
+        release_memory(trainer.strategy.root_device)
         fetched = trainer.training and bool(scene.places & {"transfer", "loader"})
         path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
     except Exception as problem:
@@ -125,7 +138,7 @@ def _facts(trainer: Trainer, scene: Scene) -> RunFacts:
     loaders = active_loaders(trainer)
     on_host, on_device = _dataset_bytes(getattr(loader, "dataset", None) for loader in loaders)
     return RunFacts(
-        grad_in_eval=scene.account is not None and scene.account.grad_in_eval,
+        grad_in_eval=scene.grad_in_eval,
         dataset_host_bytes=on_host or None,
         dataset_device_bytes=on_device or None,
         in_optimizer_step=scene.in_update,

@@ -1,20 +1,24 @@
-"""Cuts a batch into pieces, by its rows or with the user's ``split_batch``."""
+"""Cuts a batch into micro-batches, by its rows or with the user's ``split_batch``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import override
 
 from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.batches.rows import Rows
+from lightning_memguard.recovery.options import SplitBatch
 
-SplitBatch = Callable[[Any, int], Sequence[Any]]
 
 
-@dataclass(frozen=True)
+# Costs are shares of the batch's, so equal ones can differ in their last digit.
+_ROUNDING = 1 + 1e-9
+
+
+@dataclass(frozen=True, eq=False)
 class MicroBatch(ABC):
     """A part of a batch, or all of it.
 
@@ -36,33 +40,50 @@ class MicroBatch(ABC):
 
     @abstractmethod
     def data(self) -> Any:
-        """The piece as a batch. It shares its tensors with the whole."""
+        """It as a batch. It shares its tensors with the whole."""
 
     @abstractmethod
     def split(self, count: int) -> Sequence["MicroBatch"]:
-        """About ``count`` pieces, in order; only itself if it cannot get smaller."""
+        """About ``count`` micro-batches, in order; only itself if it cannot get smaller."""
 
     def within(self, allowance: float) -> list["MicroBatch"]:
-        """The fewest pieces that cost at most ``allowance`` each, or else the smallest."""
-        if self.cost <= allowance:
+        """The fewest micro-batches that cost at most ``allowance`` each, or else the smallest."""
+        if self.cost <= allowance * _ROUNDING:
             return [self]
-        pieces = self.split(self._count_for(allowance))
-        if len(pieces) == 1:
-            return list(pieces)
-        return [part for piece in pieces for part in piece.within(allowance)]
+        parts = self.split(self._count_for(allowance))
+        if len(parts) == 1:
+            return list(parts)
+        return [part for each in parts for part in each.within(allowance)]
 
     def _count_for(self, allowance: float) -> int:
         return int(-(-self.cost // max(allowance, 1)))
 
     def sample(self, rows: int) -> "MicroBatch":
-        """A part of about ``rows`` rows that can still be halved."""
+        """Its first part of about ``rows`` rows."""
         sample: MicroBatch = self
         while len(halves := sample.split(2)) > 1 and len(halves[0].split(rows)) >= rows:
             sample = halves[0]
         return sample
 
+    def groups_across(self, neighbour: "MicroBatch") -> Iterator["Group"]:
+        """Ever smaller groups of rows from around the border with the next micro-batch.
 
-@dataclass(frozen=True)
+        Where two micro-batches cannot be put together again, the rows come from this one alone.
+        """
+        group: MicroBatch = self
+        while len(halves := group.split(2)) > 1:
+            yield Group(group, tuple(halves))
+            group = halves[-1]
+
+
+class Group(NamedTuple):
+    """Some rows together, and the same rows apart."""
+
+    together: MicroBatch
+    apart: tuple[MicroBatch, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Whole(MicroBatch):
     """A batch that is not split."""
 
@@ -77,9 +98,9 @@ class Whole(MicroBatch):
         return [self]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowRange(MicroBatch):
-    """Consecutive rows of a batch. No piece of it has fewer than ``min_rows``."""
+    """Consecutive rows of a batch. No micro-batch of it has fewer than ``min_rows``."""
 
     batch: Any
     layout: Rows
@@ -99,7 +120,7 @@ class RowRange(MicroBatch):
     @override
     def split(self, count: int) -> list["RowRange"]:
         count = max(1, min(count, self.rows // self.min_rows))
-        # The larger pieces come first, so that a failure comes early.
+        # The larger micro-batches come first, so that a failure comes early.
         each, extra = divmod(self.rows, count)
         edges = [self.start + index * each + min(index, extra) for index in range(count + 1)]
         return [self._part(start, stop) for start, stop in pairwise(edges)]
@@ -111,17 +132,25 @@ class RowRange(MicroBatch):
 
     @override
     def sample(self, rows: int) -> MicroBatch:
-        return self._part(self.start, min(self.stop, self.start + max(rows, 2 * self.min_rows)))
+        return self._part(self.start, min(self.stop, self.start + rows))
 
-    def up_to(self, other: "RowRange") -> "RowRange":
-        """From its first row to the other's last."""
-        return self._part(self.start, other.stop)
+    @override
+    def groups_across(self, neighbour: MicroBatch) -> Iterator[Group]:
+        before, after, border = self.rows, neighbour.rows or 0, self.stop
+        while True:
+            start, stop = border - before, border + after
+            apart = self._part(start, border), self._part(border, stop)
+            yield Group(self._part(start, stop), apart)
+            if before == after == 1:
+                return
+            # Unequal sides tell a mean from other rules, and break up rows that come in pairs.
+            before, after = (before + 1) // 2, max(1, after // 2)
 
     def _part(self, start: int, stop: int) -> "RowRange":
         return replace(self, cost=self.cost * (stop - start) / self.rows, start=start, stop=stop)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UserMicroBatch(MicroBatch):
     """A batch that the user's function splits."""
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_memguard.recovery.batches.recorded import Array, arrays_within, cost_of
+from lightning_memguard.recovery.batches.graphs import is_graph_batch, take_graphs
+from lightning_memguard.recovery.batches.recorded import Array, cost_of, holds_tensors
 from lightning_memguard.recovery.batches.tree import Path, children, leaves, rebuild, spell
 
 # Fields that point into other fields, as in batches of graphs and of packed sequences.
@@ -38,6 +39,10 @@ class Rows:
         if path in self.paths:
             if isinstance(node, Array):
                 return node[start:stop]
+            if is_graph_batch(node):
+                return take_graphs(node, start, stop)
+            if _is_table(node):
+                return node.iloc[start:stop]
             return rebuild(node, dict(enumerate(node[start:stop])))
         items = children(node)
         if items is None:
@@ -58,9 +63,11 @@ def find_rows(batch: Any, expected: int | None, *, is_collated: bool = False) ->
     Raises:
         UnsplittableError: If the batch dimension is unclear.
     """
+    if graphs := [leaf for _, leaf in leaves(batch) if is_graph_batch(leaf)]:
+        expected = graphs[0].num_graphs
     count = _count_rows(batch, expected)
     fields = _fields(batch, (), count)
-    sliced = {path: field for path, field in fields.items() if len(field) == count}
+    sliced = {path: field for path, field in fields.items() if _length(field) == count}
     if not sliced:
         raise UnsplittableError("its fields do not agree on the number of rows")
     bulk = max(map(cost_of, sliced.values()))
@@ -69,7 +76,7 @@ def find_rows(batch: Any, expected: int | None, *, is_collated: bool = False) ->
     has_array = any(isinstance(field, Array) for field in sliced.values())
     paths = set(sliced)
     for path, field in sliced.items():
-        if isinstance(field, Array) or _lead(field) != count:
+        if not isinstance(field, list | tuple) or _lead(field) != count:
             continue
         if is_collated:
             paths = paths - {path} | {found for found, _ in leaves(field, path)}
@@ -92,7 +99,10 @@ def _fields(node: Any, path: Path, rows: int | None) -> dict[Path, Any]:
         return {path: node} if node.ndim else {}
     items = children(node)
     if items is None:
-        if any(True for _ in arrays_within(node)):
+        if is_graph_batch(node) or _is_table(node):
+            return {path: node}
+        # An object without tensors is metadata, such as the names of columns.
+        if holds_tensors(node):
             raise UnsplittableError(f"{name} is a {type(node).__name__}, whose layout is unknown")
         return {}
     if _is_list_of_rows(node, path, rows):
@@ -102,6 +112,15 @@ def _fields(node: Any, path: Path, rows: int | None) -> dict[Path, Any]:
         for key, item in items.items()
         for found, field in _fields(item, (*path, key), rows).items()
     }
+
+
+def _is_table(node: Any) -> bool:
+    """Whether it is a pandas DataFrame or Series."""
+    return hasattr(type(node), "iloc")
+
+
+def _length(field: Any) -> int:
+    return int(field.num_graphs) if is_graph_batch(field) else len(field)
 
 
 def _is_list_of_rows(node: Any, path: Path, rows: int | None) -> bool:
@@ -142,16 +161,16 @@ def _lead(node: Any) -> int | None:
 
 
 def _count_rows(batch: Any, expected: int | None) -> int:
-    if expected is not None and expected in map(len, _fields(batch, (), expected).values()):
+    if expected is not None and expected in map(_length, _fields(batch, (), expected).values()):
         return expected
     fields = _fields(batch, (), None)
     if not fields:
         raise UnsplittableError("it holds no tensor or list of rows")
     # In a list of images of one size the channels look like rows, but a ragged list settles it.
-    for length in (len(field) for field in fields.values() if not isinstance(field, Array)):
-        if set(map(len, _fields(batch, (), length).values())) == {length}:
+    for length in (len(field) for field in fields.values() if isinstance(field, list | tuple)):
+        if set(map(_length, _fields(batch, (), length).values())) == {length}:
             return length
-    votes = Counter(map(len, fields.values()))
+    votes = Counter(map(_length, fields.values()))
 
     def support(length: int) -> tuple[int, int]:
         arrays = [f for f in fields.values() if isinstance(f, Array) and len(f) == length]
@@ -160,7 +179,7 @@ def _count_rows(batch: Any, expected: int | None) -> int:
     best = max(votes, key=support)
     rivals = {length for length in votes if length != best and votes[length] == votes[best]}
     for path, field in fields.items():
-        if len(field) == best and _second(field) in rivals:
+        if _length(field) == best and _second(field) in rivals:
             raise UnsplittableError(f"{spell('batch', path)} may be time-first")
     return best
 
@@ -174,6 +193,8 @@ def _check(
 ) -> None:
     """Refuse the layouts in which a slice of the first dimension is no set of examples."""
     name, second = spell("batch", path), _second(field)
+    if is_graph_batch(field) and not sliced:
+        raise UnsplittableError(f"{name} has another number of graphs than the rest has rows")
     if sliced:
         if expected is not None and rows != expected and second == expected:
             raise UnsplittableError(f"{name} is time-first")

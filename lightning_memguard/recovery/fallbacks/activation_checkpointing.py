@@ -1,9 +1,10 @@
-"""Trades time for memory: repeated blocks forget their activations and compute them again."""
+"""Repeated blocks drop their activations, and recompute them in backward."""
 
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,18 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
+from typing_extensions import override
 
-from lightning_memguard._compat.loops import Patch
+from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.modules import (
     buffers_of,
-    has_input_hook,
     is_metric,
     keeps_statistics,
 )
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.recovery.batches.recorded import Array, arrays_within
-from lightning_memguard.recovery.batches.tree import map_leaves
-from lightning_memguard.recovery.rollback.randomness import RandomState
+from lightning_memguard.recovery.batches.tree import children, map_leaves
+from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
+from lightning_memguard.recovery.plan import Plan
+from lightning_memguard.recovery.result import Effect, Unavailable
+from lightning_memguard.recovery.rollback.randomness import RandomState, has_cudnn_dropout
 from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.rollback.tracked_modules import tracked_modules
 
@@ -32,12 +36,62 @@ _SMALL_BUFFER = 65_536
 _MOSTLY = 0.8
 
 
-class RecomputeError(Exception):
+@dataclass
+class ActivationCheckpointing(Fallback):
+    """Wraps the model's repeated blocks from outside.
+
+    A Hugging Face model's own checkpointing is not used: it switches ``use_cache`` off, and with
+    that the attention mask of a packed row changes.
+    """
+
+    name = "activation checkpointing"
+
+    _blocks: list[nn.Module] = field(default_factory=list, init=False)
+
+    @override
+    def propose(self, situation: Situation) -> Proposal:
+        plan = situation.plan.enabling(self.name)
+        if not self.step.runs_backward or situation.has_tried(plan):
+            return None
+        self._blocks = find_blocks(self.step.module) if self.options.recompute else []
+        if not self.options.recompute:
+            reason = "recompute=False"
+        elif not self._blocks:
+            reason = "the model has no repeated blocks in a Sequential or ModuleList"
+        elif has_cudnn_dropout(self.step.module):
+            reason = "cuDNN's recurrent layers would draw other dropout masks"
+        else:
+            return plan
+        return Unavailable(f"activation checkpointing cannot be used: {reason}")
+
+    @override
+    @contextmanager
+    def around_attempt(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for block in self._blocks:
+                forward = partial(_forward, block, self.step.device)
+                stack.callback(Patch(block, "forward", forward).remove)
+            yield
+
+    @override
+    def effect(self, plan: Plan) -> Effect:
+        if self.state.recompute:
+            return Effect(f"with {self.name}")
+        self.state.recompute = True
+        kind, count = type(self._blocks[0]).__name__, len(self._blocks)
+        announcement = (
+            f"activation checkpointing is now on in {count} blocks such as {kind}, for the batches "
+            "that would not fit otherwise. Those take longer, and it does not change their update."
+        )
+        return Effect(f"with {self.name}", announcement=("recompute_enabled", announcement))
+
+
+class EditedInputError(Exception):
     """A block cannot be run a second time."""
 
 
 def find_blocks(root: nn.Module) -> list[nn.Module]:
-    """The modules to recompute: repeated composite blocks, and Hugging Face models."""
+    """The modules to checkpoint: composite blocks of which a list holds more than one."""
     listed = {
         child
         for parent in root.modules()
@@ -47,62 +101,19 @@ def find_blocks(root: nn.Module) -> list[nn.Module]:
     }
     kinds = Counter(map(type, listed))
 
-    def under(module: nn.Module) -> list[nn.Module]:
-        if is_metric(module) or isinstance(module, ScriptModule) or _checkpoints_already(module):
+    def blocks_in(module: nn.Module) -> list[nn.Module]:
+        is_done = getattr(module, "gradient_checkpointing", None) is True  # Hugging Face's flag.
+        if is_metric(module) or isinstance(module, ScriptModule) or is_done:
             return []
-        if _checkpoints_itself(module):
-            return [module]
-        inner = [block for child in module.children() for block in under(child)]
+        inner = [block for child in module.children() for block in blocks_in(child)]
         is_block = module in listed and kinds[type(module)] > 1
         return [module] if is_block and sum(map(_size, inner)) < _MOSTLY * _size(module) else inner
 
-    return list(dict.fromkeys(under(root)))
+    return list(dict.fromkeys(blocks_in(root)))
 
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _checkpoints_itself(module: nn.Module) -> bool:
-    return _hugging_face(module, "supports_{}") is True
-
-
-def _checkpoints_already(module: nn.Module) -> bool:
-    return _hugging_face(module, "is_{}") is True
-
-
-def _hugging_face(model: nn.Module, pattern: str) -> Any:
-    """An attribute of Hugging Face's checkpointing, which has two names, or ``None``."""
-    for feature in ("activation_checkpointing", "gradient_checkpointing"):
-        if hasattr(type(model), name := pattern.format(feature)):
-            return getattr(model, name)
-    return None
-
-
-@contextmanager
-def recomputing(blocks: list[nn.Module], device: torch.device) -> Iterator[None]:
-    """Recompute the blocks in the passes that run inside."""
-    with ExitStack() as stack:
-        for block in blocks:
-            if _checkpoints_itself(block):
-                stack.enter_context(_own_checkpointing(block))
-            else:
-                stack.callback(Patch(block, "forward", partial(_forward, block, device)).remove)
-        yield
-
-
-@contextmanager
-def _own_checkpointing(model: Any) -> Iterator[None]:
-    """A Hugging Face model must know, or it would fill its cache of keys twice."""
-    had_hook = has_input_hook(model)
-    _hugging_face(model, "{}_enable")({"use_reentrant": False})
-    # Only reentrant checkpointing needs the embeddings' output to require a gradient.
-    if has_input_hook(model) and not had_hook:
-        model.disable_input_require_grads()
-    try:
-        yield
-    finally:
-        _hugging_face(model, "{}_disable")()
 
 
 def _forward(
@@ -128,16 +139,27 @@ def _forward(
     )
     is_intact = list(map(id, arrays_within(before, _DEPTH))) == list(map(id, inputs))
     if not is_intact or versions != list(map(version_of, inputs)):
-        raise RecomputeError(f"{type(block).__name__} edits its input in place")
+        raise EditedInputError(f"{type(block).__name__} edits its input in place")
     return output
 
 
 def _copy_containers(node: Any) -> Any:
-    def copy_holder(leaf: Any) -> Any:
-        holds_arrays = not isinstance(leaf, Array) and any(True for _ in arrays_within(leaf))
-        return copy.copy(leaf) if holds_arrays else leaf
+    """New containers around the same tensors. A block may fill one, as it does a cache of keys."""
+    return map_leaves(_copy_object, node)
 
-    return map_leaves(copy_holder, node)
+
+def _copy_object(leaf: Any) -> Any:
+    if isinstance(leaf, Array | nn.Module | type) or callable(leaf) or not hasattr(leaf, "__dict__"):
+        return leaf
+    return copy.deepcopy(leaf, {id(shared): shared for shared in _shared_within(leaf, _DEPTH)})
+
+
+def _shared_within(node: Any, depth: int) -> Iterator[object]:
+    if isinstance(node, Array | nn.Module) or not depth:
+        yield node
+    elif not isinstance(node, type):
+        for child in (children(node) or getattr(node, "__dict__", {})).values():
+            yield from _shared_within(child, depth - 1)
 
 
 class _Reusable(ExitStack):
@@ -174,7 +196,7 @@ def _as_before(
     block: nn.Module, state: State, draws: RandomState, device: torch.device
 ) -> Iterator[None]:
     """Run a block from the state of its first run, and leave no trace of the second."""
-    now, later_draws = Snapshot(tracked_modules(block), set()), RandomState(device)
+    now, later_draws = Snapshot(tracked_modules(block)), RandomState(device)
     later = [(table, name, table.get(name)) for table, name, _ in state]
     for table, name, value in state:
         table[name] = value.clone() if isinstance(value, Tensor) else value

@@ -3,68 +3,43 @@
 import sys
 
 import torch
+from typing_extensions import override
 
 from lightning_memguard._compat.allocator_settings import allocator_settings, set_allocator_settings
 from lightning_memguard.diagnosis.explain import explain
-from lightning_memguard.probes.allocator import device_memory
-from lightning_memguard.units import format_bytes
+from lightning_memguard.recovery.errors import can_retry, describe
+from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
+from lightning_memguard.recovery.result import Unavailable
 
-_CHECK_EVERY = 20
-_RISES_TO_REPORT = 3
+_SETTING = "expandable_segments"
+# Larger than any block that the allocator keeps in its pool of small ones.
+_TRIAL_BYTES = 32 << 20
 
 
-class Allocator:
-    """One process's allocator, as recovery sees it."""
+class ExpandableSegments(Fallback):
+    """Tries the same plan again, if unused memory would have covered the request."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.can_thrash = device.type != "cpu"
-        self._expanded = False
-        self._steps = self._rises = 0
-        self._retries: int | None = None
+    name = "the allocator's expandable segments"
 
-    def expand_segments(self, error: BaseException) -> bool:
-        """Switch expandable segments on if unused memory would have covered the request.
-
-        Returns:
-            Whether anything changed, so that the same size is worth another try.
-        """
-        found = explain(error)
-        if self._expanded or found is None or found.device != "cuda" or sys.platform != "linux":
-            return False
+    @override
+    def propose(self, situation: Situation) -> Proposal:
+        found = explain(situation.failure.error) if situation.failure.error else None
+        if found is None or found.device != "cuda" or sys.platform != "linux":
+            return None
         if found.requested is None or found.reserved is None or found.allocated is None:
-            return False
+            return None
         settings = allocator_settings()
         # The user has decided, or the backend has no such setting.
-        if "expandable_segments" in settings or "cudaMallocAsync" in settings:
-            return False
+        if _SETTING in settings or "cudaMallocAsync" in settings or self.name in situation.used:
+            return None
         if found.reserved - found.allocated < found.requested:
-            return False
-        self._expanded = True
-        set_allocator_settings(",".join(filter(None, [settings, "expandable_segments:True"])))
-        return True
-
-    def forget_retries(self) -> None:
-        """A failure counts as a retry too, and has been reported already."""
-        self._retries = None
-
-    def thrash_warning(self) -> str | None:
-        """Call after each step. Once, a warning that the allocator keeps flushing its cache."""
-        self._steps += 1
-        if self._steps % _CHECK_EVERY or self._rises >= _RISES_TO_REPORT:
             return None
-        memory = device_memory(self._device)
-        if memory is None or memory.retries is None:
-            return None
-        if self._retries is not None:
-            self._rises = self._rises + 1 if memory.retries > self._retries else 0
-        self._retries = memory.retries
-        if self._rises < _RISES_TO_REPORT:
-            return None
-        unused = format_bytes(memory.reserved_bytes - memory.allocated_bytes)
-        return (
-            f"the allocator keeps flushing its cache to find room ({memory.retries} retries, "
-            f"{unused} reserved but unused). That slows each step, and often comes before an "
-            "out-of-memory error. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower "
-            "the batch size."
-        )
+        others = [part for part in settings.split(",") if part.strip()]
+        set_allocator_settings(",".join([*others, f"{_SETTING}:True"]))
+        try:
+            torch.empty(_TRIAL_BYTES, dtype=torch.uint8, device=self.step.device)
+        except RuntimeError as error:
+            if not can_retry(error):  # Some drivers lack them, as under WSL2 and on virtual GPUs.
+                set_allocator_settings(",".join([*others, f"{_SETTING}:False"]))
+                return Unavailable(f"expandable segments do not work here ({describe(error)})")
+        return situation.plan

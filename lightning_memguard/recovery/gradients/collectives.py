@@ -1,7 +1,6 @@
-"""Keeps a rank that works alone from starting a collective that no other rank would join."""
+"""Notices collectives, and keeps a rank that works alone from starting one."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from typing_extensions import override
@@ -13,19 +12,25 @@ class CollectiveError(RuntimeError):
     """Code that ran on one rank alone asked for a collective."""
 
 
-class _NoCollectives(OperationFilter):
+class OnCollective(OperationFilter):
+    """Calls a function with the name of each collective, before that runs."""
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        super().__init__()
+        self._notify = notify
+
     @override
     def handle(
         self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if name.startswith(("c10d::", "_c10d_functional")):
-            raise CollectiveError(
-                f"a collective ({name}), as all_gather, SyncBatchNorm and a hook that logs with "
-                "sync_dist do, and the other ranks would not join it"
-            )
+            self._notify(name)
         return operation(*args, **kwargs)
 
 
-def no_collectives(world_size: int) -> AbstractContextManager[Any]:
-    """A context in which a collective raises ``CollectiveError`` instead of hanging."""
-    return _NoCollectives() if world_size > 1 else nullcontext()
+def refuse_collective(name: str) -> None:
+    """Raise, where the collective would hang."""
+    raise CollectiveError(
+        f"the step runs a collective ({name}), as all_gather and SyncBatchNorm do, and the other "
+        "ranks would not join it again; OOMRecovery(offload='always') recovers without a second run"
+    )

@@ -3,11 +3,12 @@
 Neither needs a copy of the gradients. Parameters are named by their position in a list.
 """
 
+import weakref
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,20 +24,26 @@ def accumulator(parameter: Tensor) -> Node:
     return get_gradient_edge(parameter).node
 
 
-class VersionLedger:
-    """Counts additions by the gradients' version counters, which needs no hook.
-
-    Args:
-        parameters: The parameters.
-        empty: Count from no gradients at all, rather than from those that they have now.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor], *, empty: bool = False) -> None:
-        self._parameters = parameters
-        self._before = [None] * len(parameters) if empty else gradient_versions(parameters)
+class Ledger(Protocol):
+    """Follows one backward pass."""
 
     def received(self) -> Counts:
-        """How many additions each gradient has had since."""
+        """How many additions each gradient has had."""
+
+    def visited(self) -> Counts:
+        """How often the pass has reached each parameter, with or without a gradient."""
+
+    def take_back(self) -> Counts:
+        """Drop the additions that can be dropped, and count the others."""
+
+
+class VersionLedger:
+    """Counts additions by the gradients' version counters, which needs no hook."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters, self._before = parameters, gradient_versions(parameters)
+
+    def received(self) -> Counts:
         counts = Counts()
         for index, (parameter, before) in enumerate(
             zip(self._parameters, self._before, strict=True)
@@ -48,42 +55,63 @@ class VersionLedger:
                 counts[index] = added + (parameter.grad is not before[0])
         return +counts
 
+    visited = received
+
     def take_back(self) -> Counts:
-        """Drop the gradients that are new, and count the additions that cannot be dropped."""
         for parameter, before in zip(self._parameters, self._before, strict=True):
             parameter.grad = None if before is None else before[0]
         return self.received()
 
 
-class HookLedger:
-    """Counts additions with a hook on each parameter, which also works for shared storage.
+class GradientMarks:
+    """Which gradients there were before a step that may run a backward pass of its own.
 
-    Attributes:
-        received: How many additions each gradient has had.
-        visited: How often each parameter's hooks have run, with or without a gradient.
+    It holds them weakly, so that the step frees them when it clears them.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.received, self.visited = Counts(), Counts()
+        self._parameters = parameters
+        self._marks = [
+            mark and (weakref.ref(mark[0]), mark[1]) for mark in gradient_versions(parameters)
+        ]
+
+    def restore(self) -> bool:
+        """Drop the new gradients. Returns whether all the earlier ones are as they were.
+
+        A gradient that the step has cleared counts as restored: it will clear it again.
+        """
+        is_intact = True
+        for parameter, mark in zip(self._parameters, self._marks, strict=True):
+            parameter.grad = earlier = mark[0]() if mark else None
+            if mark and earlier is not None and version_of(earlier) != mark[1]:
+                is_intact = False
+        return is_intact
+
+
+class HookLedger:
+    """Counts additions with a hook on each parameter, which also works for shared storage."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._received, self._visited = Counts(), Counts()
         # A parameter holds its node weakly, and the hooks live on the node.
         self._nodes = {i: accumulator(p) for i, p in enumerate(parameters) if p.requires_grad}
         self._handles = [
-            node.register_hook(partial(_count, self.received, self.visited, index))
+            node.register_hook(partial(_count, self._received, self._visited, index))
             for index, node in self._nodes.items()
         ]
 
-    def drop_first(self, counts: Mapping[int, int]) -> None:
-        """Keep the next ``counts`` additions from reaching each gradient."""
-        left = dict(counts)
-        self._handles += [
-            self._nodes[index].register_prehook(partial(_drop, left, index))
-            for index in counts.keys() & self._nodes.keys()
-        ]
+    def received(self) -> Counts:
+        return self._received.copy()
+
+    def visited(self) -> Counts:
+        return self._visited.copy()
+
+    take_back = received
 
     def reset(self) -> None:
         """Count from zero."""
-        self.received.clear()
-        self.visited.clear()
+        self._received.clear()
+        self._visited.clear()
 
     def close(self) -> None:
         """Remove the hooks."""
@@ -97,25 +125,31 @@ def _count(received: Counts, visited: Counts, index: int, _: Any, incoming: Any)
         received[index] += 1
 
 
-def _drop(left: dict[int, int], index: int, incoming: Any) -> tuple[None] | None:
-    if left[index] and incoming[0] is not None:
-        left[index] -= 1
-        return (None,)
-    return None
-
-
 @contextmanager
-def forbid_gradients(parameters: Sequence[Tensor], error: Exception) -> Iterator[None]:
-    """Raise ``error`` if a backward pass reaches one of the parameters."""
+def intercepting(
+    parameters: Sequence[Tensor], indices: Iterable[int], keep: Callable[[int, Tensor], bool]
+) -> Iterator[None]:
+    """Ask ``keep(index, gradient)`` before each addition to these parameters' gradients."""
 
-    def refuse(_: Any) -> None:
-        raise error
+    def ask(index: int, incoming: Any) -> tuple[None] | None:
+        return None if incoming[0] is None or keep(index, incoming[0]) else (None,)
 
+    nodes = {i: accumulator(parameters[i]) for i in indices if parameters[i].requires_grad}
     with ExitStack() as stack:
-        for parameter in parameters:
-            if parameter.requires_grad:
-                stack.callback(accumulator(parameter).register_prehook(refuse).remove)
+        for index, node in nodes.items():
+            stack.callback(node.register_prehook(partial(ask, index)).remove)
         yield
+
+
+def dropping_first(parameters: Sequence[Tensor], counts: Counts) -> AbstractContextManager[None]:
+    """Keep the first ``counts`` additions from reaching each gradient."""
+    left = counts.copy()
+
+    def keep(index: int, _: Tensor) -> bool:
+        left[index] -= 1
+        return left[index] < 0
+
+    return intercepting(parameters, counts, keep)
 
 
 def nodes_behind(outputs: Sequence[Tensor]) -> set[Node]:

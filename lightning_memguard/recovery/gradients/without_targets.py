@@ -1,4 +1,4 @@
-"""Gives a zero gradient to the parameters that only pieces with nothing to count reach.
+"""Gives a zero gradient to the parameters that only micro-batches without targets reach.
 
 The whole batch would give them one, and the optimizer skips a parameter that has none: its weight
 decay and its momentum would stand still.
@@ -11,56 +11,67 @@ from torch import Tensor, nn
 
 from lightning_memguard._compat.tensors import has_sparse_gradient
 from lightning_memguard.recovery.gradients.ledgers import Counts, accumulated_by, nodes_behind
+from lightning_memguard.recovery.result import Caveat, Level
 
 
 class WithoutTargets:
-    """Notes what each piece of one batch reaches. Parameters are named by their position.
+    """Notes what each micro-batch of one batch reaches. Parameters are named by their position.
 
-    Attributes:
-        missed: After ``finish``, one that needs a sparse gradient, which cannot be made up.
-        doubtful: One for which an early zero hides what the whole batch would do.
+    A loss is *blank* if it is a plain zero, as a step with nothing to count returns early.
+
+    Args:
+        parameters: Those that get the gradient, which starts empty.
+        received: The additions that they have had from a failed attempt.
     """
 
-    def __init__(self) -> None:
-        self.missed: str | None = None
-        self.doubtful: str | None = None
-        self._usual: set[int] = set()
-        self._blank: set[int] = set()
+    def __init__(self, parameters: Sequence[Tensor], received: Counts) -> None:
+        self._parameters, self._received = parameters, set(received)
+        self._is_following = self._has_loose_zero = False
+        self._by_real_loss: set[int] = set()
+        self._by_blank_loss: set[int] = set()
+        self._without_backward: set[int] = set()
         self._sparse: set[int] = set()
-        self._passed_over: set[int] = set()
-        self._has_loose_zero = False
 
-    def note(
-        self, loss: Tensor, parameters: Sequence[Tensor], *, is_blank: bool, has_weight: bool
-    ) -> None:
-        """Follow a piece's graph, before its backward pass frees it."""
+    def note(self, loss: Tensor, *, is_blank: bool, has_weight: bool) -> None:
+        """Follow a micro-batch's graph, before its backward pass frees it."""
+        if not self._is_following:
+            if has_weight and not is_blank:
+                return  # Walking graphs is slow, and so far the gradients tell the same.
+            self._is_following, self._by_real_loss = True, self._with_gradient()
         nodes = nodes_behind([loss])
-        reached = accumulated_by(nodes, parameters)
-        (self._blank if is_blank else self._usual).update(reached)
+        reached = accumulated_by(nodes, self._parameters)
+        (self._by_blank_loss if is_blank else self._by_real_loss).update(reached)
         self._has_loose_zero |= is_blank and not reached
         if not has_weight:
-            self._passed_over |= reached
+            self._without_backward |= reached
             tables = {node.next_functions[0][0] for node in nodes if has_sparse_gradient(node)}
-            self._sparse |= accumulated_by(set(filter(None, tables)), parameters)
+            self._sparse |= accumulated_by(set(filter(None, tables)), self._parameters)
 
-    def finish(self, module: nn.Module, parameters: Sequence[Tensor], visited: Counts) -> Counts:
-        """Add the gradients that the backward passes have not ``visited``, and count them in."""
-        # The whole batch does not return early if any piece does not.
-        unserved = (self._passed_over & (self._usual or self._blank)) - visited.keys()
-        used = unserved - self._sparse
-        for index in used:
-            if parameters[index].grad is None:
-                parameters[index].grad = torch.zeros_like(parameters[index])
-        self.missed = _name(module, parameters, unserved & self._sparse)
-        unsure = self._blank - self._usual
+    def finish(self, module: nn.Module) -> list[Caveat]:
+        """Add the zero gradients, and say where the whole batch's cannot be known."""
+        # The whole batch does not return early if any micro-batch does not.
+        reached = self._without_backward & (self._by_real_loss or self._by_blank_loss)
+        missing = reached - self._with_gradient() if reached else set()
+        for index in missing - self._sparse:
+            self._parameters[index].grad = torch.zeros_like(self._parameters[index])
+        if sparse := missing & self._sparse:
+            reason = f"only rows without targets reach the sparse {self._name(module, sparse)}"
+            return [Caveat(Level.INEXACT, reason)]
+        unsure = self._by_blank_loss - self._by_real_loss
         if self._has_loose_zero:
-            unsure |= {i for i, p in enumerate(parameters) if p.requires_grad and p.grad is None}
-        self.doubtful = _name(module, parameters, unsure) if self._usual else None
-        return visited + Counts(sorted(used))
+            trainable = {i for i, p in enumerate(self._parameters) if p.requires_grad}
+            unsure |= trainable - self._with_gradient()
+        if not (unsure and self._by_real_loss):
+            return []
+        reason = (
+            "the step returns zero early on some micro-batches, which hides whether the whole "
+            f"batch gives {self._name(module, unsure)} a gradient, and with it weight decay"
+        )
+        return [Caveat(Level.UNVERIFIED, reason)]
 
+    def _with_gradient(self) -> set[int]:
+        return self._received | {i for i, p in enumerate(self._parameters) if p.grad is not None}
 
-def _name(module: nn.Module, parameters: Sequence[Tensor], indices: set[int]) -> str | None:
-    if not indices:
-        return None
-    first = parameters[min(indices)]
-    return next((name for name, p in module.named_parameters() if p is first), "a parameter")
+    def _name(self, module: nn.Module, indices: set[int]) -> str:
+        first = self._parameters[min(indices)]
+        return next((name for name, p in module.named_parameters() if p is first), "a parameter")

@@ -4,16 +4,14 @@ Values cannot show this: a mean over tokens equals a mean over rows until a row 
 """
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_memguard._compat.tensors import is_transformed
-from lightning_memguard.recovery.reductions.call_sites import call_site
 
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__div__"}
 _PRODUCTS = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
@@ -38,7 +36,8 @@ class Term:
         is_linear: Whether the value changes in proportion to it. If not, and it runs over the
             rows, each row's gradient depends on the others.
         is_floored: Whether a count of zero was raised to one to divide a sum that is not zero.
-        origin: Stands for the place in the user's code that made it.
+        value: The reduction's own result, before any later factor.
+        count: What that result was averaged over; 1 for a sum.
         labels: What it counted, if it is torch's own mean over class labels. With none, that mean
             is NaN, but its gradient is zero.
         is_scaled: Whether it was multiplied by a number.
@@ -49,7 +48,8 @@ class Term:
     is_mean: bool
     is_linear: bool = True
     is_floored: bool = False
-    origin: int = 0
+    value: Tensor | None = None
+    count: float = 1.0
     labels: float | None = None
     is_scaled: bool = False
     may_be_floor: bool = False
@@ -63,51 +63,31 @@ class Term:
 Terms = tuple[Term, ...]
 
 
-class DenominatorTrace(TorchFunctionMode):
-    """While active, follows reductions to a single number through the arithmetic after them.
-
-    Attributes:
-        has_run_backward: Whether the step has started a backward pass of its own.
-    """
+class Denominators:
+    """Follows each reduction to a single number through the arithmetic after it."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._tensors = WeakIdKeyDictionary()
+        self._tensors: dict[int, tuple[weakref.ref[Tensor], Terms]] = {}
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
         self._integers: dict[int, Terms] = {}
-        self._floored_zero = self.has_run_backward = False
-        self._read: set[int] = set()
+        self._floored_zero = False
 
     def terms(self, value: Any) -> Terms:
         """The reductions behind a tensor, or behind a float that came from ``.item()``."""
-        if isinstance(value, Tensor):
-            found: Terms = self._tensors.get(value, ())  # type: ignore[no-untyped-call]
-            return found
+        if (found := self._tensors.get(id(value))) is not None and found[0]() is value:
+            return found[1]
         return self._numbers.get(id(value), (0.0, ()))[1]
 
     def terms_of_result(self, value: Any) -> Terms:
         """As ``terms``, and for an integer too, which can be recognised only by its value."""
         return self._integers.get(value, ()) if type(value) is int else self.terms(value)
 
-    def has_read(self, tensor: Tensor) -> bool:
-        """Whether a tensor that is older than the trace was used, if only for its shape."""
-        return id(tensor) in self._read
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        self._read.update(map(id, _flat(args)))
-        name = getattr(func, "__name__", "")
-        self.has_run_backward |= name == "backward" and kwargs.get("inputs") is None
-        if isinstance(result, Tensor | float | int) and args:
-            self._note(name, args, kwargs, result)
-        return result
-
-    def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        inherited = tuple(dict.fromkeys(t for arg in _flat(args) for t in self.terms(arg)))
+    def note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """Take in one call of a torch function."""
+        if not self._tensors and not (isinstance(result, Tensor) and result.numel() == 1):
+            return  # Most of a step comes before its first reduction.
+        inherited = tuple(dict.fromkeys(t for arg in flat(args) for t in self.terms(arg)))
         if inherited and name in _FLOORS and _number(args[0]) == 0:
             self._floored_zero = True
         if isinstance(result, float) and inherited:
@@ -124,7 +104,7 @@ class DenominatorTrace(TorchFunctionMode):
         elif name in _PRODUCTS and len(args) > 1:
             terms = self._multiplied(args[0], args[1], inherited)
         elif inherited and name in _CURVES and result.numel() == 1:
-            # A clamp that does not bite on any piece does not bite on their mean.
+            # A clamp that leaves its input unchanged is the identity, so the term stays linear.
             is_idle = name in _KINKS and _number(result) == _number(args[0])
             terms = inherited if is_idle else _bent(inherited)
         elif name in _DIFFERENCES and result.numel() > 1 and (centre := self._scalar(args[-1])):
@@ -132,9 +112,9 @@ class DenominatorTrace(TorchFunctionMode):
         elif (
             _is_total(result, args, kwargs) and (term := _reduction(name, args, kwargs)) is not None
         ):
-            terms = (*inherited, replace(term, origin=call_site()))
+            terms = (*inherited, replace(term, value=result.detach().clone(), count=term.denominator))
         if terms or inherited:
-            self._tensors[result] = terms[-_MAX_TERMS:]
+            self._tensors[id(result)] = weakref.ref(result), terms[-_MAX_TERMS:]
 
     def _divided(self, numerator: Any, divisor: Any, inherited: Terms) -> Terms:
         terms, counted = self.terms(numerator), self.terms(divisor)
@@ -184,7 +164,7 @@ class DenominatorTrace(TorchFunctionMode):
 
 
 def _is_total(result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A reduction within each row gives one number on a piece of one row, but keeps a dim."""
+    """A reduction within each row gives one number on a micro-batch of one row, but keeps a dim."""
     return result.ndim == 0 or (result.numel() == 1 and len(args) == 1 and "dim" not in kwargs)
 
 
@@ -192,7 +172,8 @@ def _bent(terms: Terms) -> Terms:
     return tuple(replace(term, is_linear=False) for term in terms)
 
 
-def _flat(args: Sequence[Any]) -> Iterator[Any]:
+def flat(args: Sequence[Any]) -> Iterator[Any]:
+    """The arguments, with lists of tensors unpacked."""
     for arg in args:
         yield from arg if isinstance(arg, list | tuple) else (arg,)
 

@@ -1,128 +1,163 @@
-"""Runs the user's step on one piece, and collects all that it does."""
+"""Runs the user's step on one micro-batch, and collects all that it does."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.logs import LogCall, LogInterceptor, by_occurrence
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
 from lightning_memguard.recovery.batches.recorded import fresh_copy
+from lightning_memguard.recovery.batches.splitting import norm_layers
 from lightning_memguard.recovery.batches.tree import Path, detached, leaves
-from lightning_memguard.recovery.errors import can_retry, collect, drop_frames
-from lightning_memguard.recovery.gradients.collectives import no_collectives
-from lightning_memguard.recovery.reductions.denominators import DenominatorTrace
+from lightning_memguard.recovery.options import LossWeight
 from lightning_memguard.recovery.reductions.outcomes import Outcome
 from lightning_memguard.recovery.reductions.rules import Kind, as_tensor, is_numeric
+from lightning_memguard.recovery.reductions.trace import ForwardTrace
+from lightning_memguard.recovery.result import Caveat, Level
 from lightning_memguard.recovery.rollback.changes import ABSENT, Changes
-from lightning_memguard.recovery.rollback.modes import ModuleModes
-from lightning_memguard.recovery.rollback.snapshot import Snapshot
-from lightning_memguard.recovery.run import Run
-from lightning_memguard.recovery.stage import Stage
+from lightning_memguard.recovery.rollback.transaction import Transaction
+from lightning_memguard.recovery.step import LogCalls, Step
 
-StepFunction = Callable[[Any], Any]
+HOOK_CAVEAT = Caveat(
+    Level.UNVERIFIED,
+    "a hook on a gradient sees each micro-batch's gradient by itself, which changes the update "
+    "if the hook is not linear",
+    "To clip gradients, use gradient_clip_val.",
+)
+_OWN_BACKWARD = Caveat(Level.INEXACT, "the step calls backward itself, rather than autograd.grad")
 
 
-class Pass:
-    """One forward pass on a piece. Its effects last until ``close``.
+class ForwardPass(NamedTuple):
+    """What one pass has produced. Its changes to the module last until they are rolled back.
 
     Attributes:
-        changes: What it changed on the module, metrics aside.
-        logs: Its calls of ``self.log``, which have not reached Lightning.
+        output: What the step returned, with its graph.
+        outcome: All of its values, without.
+        changes: Where on the module those values go. Metrics are left out.
+        logs: Its held calls of ``self.log``.
+        needs_compile: Whether it has called an operator that is right only when compiled.
     """
 
-    def __init__(self, run: Run, stage: Stage, piece: MicroBatch) -> None:
-        self._run, self._stage, self._piece = run, stage, piece
-        self._before: Snapshot | None = None
-        self._tap = LogInterceptor(stage.logs, hold=True)
-        self.changes: Changes = {}
-        self.logs: dict[tuple[str, int], LogCall] = {}
+    output: Any
+    outcome: Outcome
+    changes: Changes
+    logs: LogCalls
+    needs_compile: bool
 
-    def forward(self, step: StepFunction) -> tuple[Any, Outcome]:
-        """Run the step.
 
-        Returns:
-            Its output, with the graph, and all that it produced, without.
-        """
-        run = self._run
-        self._before = self._stage.snapshot_all()
-        batch = fresh_copy(self._piece.data())
-        switches = ModuleModes.of(run.module)
-        given = given_weight(run, self._piece)
+@dataclass(frozen=True)
+class ForwardRunner:
+    """Runs forward passes on parts of one batch.
+
+    Attributes:
+        step: The step.
+        transaction: The batch's record, against which changes are found.
+        whole: The batch.
+        parameters: Those that the step reads.
+        loss_weight: The user's option.
+        keeps_stored: Whether tensors that the step rebinds on the module are among the values.
+    """
+
+    step: Step
+    transaction: Transaction
+    whole: MicroBatch
+    parameters: Sequence[Tensor]
+    loss_weight: LossWeight | None
+    keeps_stored: bool = True
+
+    def run(
+        self, part: MicroBatch, on_values: Callable[[dict[str, Any]], None] | None = None
+    ) -> ForwardPass:
+        """Run the step. ``on_values`` sees the very tensors that the outcome is made of."""
+        step, batch, given = self.step, fresh_copy(part.data()), self._given_weight(part)
+        trace = ForwardTrace()
         # The trace turns off attention's fast path, and a prediction has no mean to weigh.
-        trace = DenominatorTrace()
-        tracing = nullcontext() if self._stage.name == "predict" else trace
-        try:
-            with self._tap, no_collectives(run.trainer.world_size), tracing:
-                output = step(batch)
-        except BaseException:
-            switches.restore()
-            raise
-        changes = self._before.changes()
-        self._stage.large.update(name for name, change in changes.items() if change.how == "edit")
-        changes = {name: change for name, change in changes.items() if change.role != "metric"}
-        logs = by_occurrence(self._tap.calls)
+        tracing = nullcontext() if step.stage == "predict" else trace
+        with step.logs.holding() as logs, step.sync.no_collectives(), tracing:
+            output = step.forward(batch)
+        changes = {n: c for n, c in self.transaction.changes().items() if c.role != "metric"}
         values = {
             "output": output,
             "logs": {key: {"value": c.value, "rows": c.batch_size} for key, c in logs.items()},
             "state": {name: change.new for name, change in changes.items() if change.can_undo},
         }
-        if self._stage.name == "train":
+        if step.stage == "train":
             values["loss"] = output.get("loss") if isinstance(output, Mapping) else output
-        terms = {path: trace.terms_of_result(leaf) for path, leaf in leaves(values)}
         # An edited tensor was copied after the trace had ended.
-        terms |= {
-            ("state", n): trace.terms(c.target) for n, c in changes.items() if c.how == "edit"
-        }
+        edited = {name: c.target for name, c in changes.items() if c.how == "edit"}
+        traced = {**values, "state": {**values["state"], **edited}}
+        if on_values is not None:
+            on_values(traced)
+        terms = {path: trace.denominators.terms_of_result(leaf) for path, leaf in leaves(traced)}
         terms |= {("logs", key, "rows"): () for key in logs}
-        self.changes = {name: replace(change, new=None) for name, change in changes.items()}
-        self.logs = {key: replace(call, value=None) for key, call in logs.items()}
-        carried = _carried(changes, trace, self._piece.rows)
-        hints, starts = _hints(logs, changes), _starts(changes)
-        reads = hash(tuple(map(trace.has_read, run.module.parameters())))
-        return output, Outcome(
+        if not self.keeps_stored:
+            for name in stored_tensors(changes):
+                del values["state"][name]
+        outcome = Outcome(
             detached(values),
             terms,
-            hints,
-            starts,
-            self._piece.size,
+            _hints(logs, changes),
+            _starts(changes),
+            part.size,
             given,
-            carried,
-            reads,
-            trace.has_run_backward,
+            trace.fingerprint(self.parameters, *logs, *changes),
+            tuple(self._caveats(trace, changes, part)),
+        )
+        return ForwardPass(output, outcome, changes, logs, trace.needs_compile)
+
+    def _given_weight(self, part: MicroBatch) -> float | None:
+        if not callable(self.loss_weight):
+            return None
+        weight = float(self.loss_weight(fresh_copy(part.data())))
+        if not 0 <= weight < float("inf"):
+            raise ValueError(f"loss_weight must return a finite number of at least 0; got {weight}")
+        return weight
+
+    def _caveats(self, trace: ForwardTrace, changes: Changes, part: MicroBatch) -> list[Caveat]:
+        caveats = []
+        if trace.batch_norm is not None:
+            caveats.append(self._batch_norm_caveat(trace.batch_norm, part))
+        if name := _carried_state(changes, trace, part.rows):
+            reason = f"the step carries {name}, with an entry for each row, between batches"
+            caveats.append(Caveat(Level.INEXACT, reason))
+        if self.step.runs_backward:
+            caveats += [_OWN_BACKWARD] * trace.has_run_backward + [HOOK_CAVEAT] * trace.has_hook
+        return caveats
+
+    def _batch_norm_caveat(self, tensors: set[int], part: MicroBatch) -> Caveat:
+        names = (
+            f" ({name})"
+            for layer, name in norm_layers(self.step.module).items()
+            if tensors & set(map(id, [*layer.parameters(), *layer.buffers()]))
+        )
+        over = f"{part.rows} rows, not {self.whole.rows}" if part.rows else "each micro-batch"
+        return Caveat(
+            Level.INEXACT,
+            f"BatchNorm{next(names, '')} now normalises over {over}",
+            "GroupNorm, or layers frozen with .eval(), can be split exactly.",
         )
 
-    def close(self, *, keep_metrics: bool, failed: bool = False) -> frozenset[str]:
-        """Undo its effects. Metrics add up by themselves, so those of a real piece can stay.
 
-        Returns:
-            The flags that stay raised after a failure.
-        """
-        self._tap.undo()
-        self._tap.calls.clear()
-        before, self._before = self._before, None
-        if before is None:
-            return frozenset()
-        flags = before.keep_lone_flags() if failed else frozenset()
-        before.roll_back(keep_metrics=keep_metrics)
-        return flags
+def stored_tensors(changes: Changes) -> list[str]:
+    """The attributes that a pass has bound to a new tensor, such as its attention map."""
+    return [
+        name
+        for name, change in changes.items()
+        if change.how == "set" and change.role == "attribute"
+        if any(isinstance(leaf, Tensor) and leaf.ndim for _, leaf in leaves(change.new))
+    ]
 
 
-def given_weight(run: Run, piece: MicroBatch) -> float | None:
-    """A piece's weight by the user's ``loss_weight``, if that is a function."""
-    if not callable(run.options.loss_weight):
-        return None
-    weight = float(run.options.loss_weight(fresh_copy(piece.data())))
-    if not 0 <= weight < float("inf"):
-        raise ValueError(f"loss_weight must return a finite number of at least 0; got {weight}")
-    return weight
+def without_values(changes: Changes) -> Changes:
+    """Where the changes go, holding none of their memory."""
+    return {name: replace(change, new=None) for name, change in changes.items()}
 
 
-def _carried(changes: Changes, trace: DenominatorTrace, rows: int | None) -> str | None:
-    """Find a state like a recurrent net's: read, and replaced by one of this piece's size."""
+def _carried_state(changes: Changes, trace: ForwardTrace, rows: int | None) -> str | None:
+    """Find a state like a recurrent net's: read, and replaced by one of this micro-batch's size."""
     for name, change in changes.items():
         if change.how != "set":
             continue
@@ -135,11 +170,11 @@ def _carried(changes: Changes, trace: DenominatorTrace, rows: int | None) -> str
             ):
                 sizes = zip(old.shape, new.shape, strict=False)
                 if any(after != before and rows in (None, after) for before, after in sizes):
-                    return f"the step carries {name}, with an entry for each row, between batches"
+                    return name
     return None
 
 
-def _hints(logs: dict[tuple[str, int], LogCall], changes: Changes) -> dict[Path, Kind]:
+def _hints(logs: LogCalls, changes: Changes) -> dict[Path, Kind]:
     hints: dict[Path, Kind] = {
         ("logs", key, "value"): call.reduction for key, call in logs.items() if call.reduction
     }
@@ -164,23 +199,3 @@ def _starts(changes: Changes) -> dict[Path, Any]:
                 dtype = new.dtype if new.is_floating_point() else old.dtype
                 starts["state", name] = old.to(new.device, dtype, copy=True)
     return starts
-
-
-def dry_run(
-    run: Run, stage: Stage, piece: MicroBatch, step: StepFunction, mode: AbstractContextManager[Any]
-) -> tuple[Outcome, Changes] | None:
-    """Run the step on a piece under ``mode``, and undo all of it. ``None`` if it does not fit."""
-    dry = Pass(run, stage, piece)
-    try:
-        with mode:
-            outcome = dry.forward(step)[1]
-    except Exception as error:
-        if not can_retry(error):
-            raise
-        drop_frames(error)
-    else:
-        return outcome, dry.changes
-    finally:
-        dry.close(keep_metrics=False)
-    collect(run.device)
-    return None

@@ -1,112 +1,125 @@
-"""Gives each piece's loss the weight that it has in the whole batch's loss."""
+"""Gives each micro-batch's loss the weight that it has in the whole batch's loss."""
 
 import math
+from collections.abc import Sequence
 
-from lightning_memguard.recovery.reductions.denominators import Terms
-from lightning_memguard.recovery.reductions.rules import Rule, Sample
+from lightning_memguard.recovery.options import LossWeight
+from lightning_memguard.recovery.reductions.rules import Kind, Rule, Sample
+from lightning_memguard.recovery.result import Caveat, Level, Weighting
 
 _TOLERANCE = 1e-4
-_MIXED = "the loss adds terms that are averaged over different things"
+LOSS_WEIGHT_REMEDY = "If the loss is a mean over something, pass its count as loss_weight."
 
 
-def structural_flaw(rule: Rule, loss: Sample) -> str | None:
-    """Why one piece's loss shows, whatever its value, that the rows depend on each other."""
-    if any(term.is_floored for term in loss.terms):
-        return "the loss divides by a count that is zero on some pieces"
-    if rule.length == len(loss.terms) and not all(loss.terms[i].is_linear for i in rule.terms):
-        return "the loss is not linear in a statistic of the whole batch, as with a Dice loss"
-    return None
+def loss_kinds(given: LossWeight | None) -> list[Kind]:
+    """The rules that a loss may follow, the likeliest first."""
+    if given is None:
+        return ["counted", "sum", "rows"]
+    return ["given" if callable(given) else "rows" if given == "mean" else "sum"]
 
 
-def lacks_only_labels(loss: Sample | None) -> bool:
-    """Whether a loss is NaN for want of class labels, which leaves its gradient finite."""
-    empty = [term for term in (loss.terms if loss else ()) if not term.denominator]
-    return bool(empty) and all(term.labels == 0 for term in empty)
+def count_of(rule: Rule, loss: Sample) -> float | None:
+    """A micro-batch's rows, targets or ``loss_weight``. ``None`` if its terms do not fit the rule."""
+    counts = [1.0] if rule.kind == "sum" else rule.counts(loss)
+    return next(filter(None, counts), 0.0) if counts else None
 
 
-class LossWeights:
-    """The weights of one batch's pieces.
+def shares(rule: Rule, losses: Sequence[Sample]) -> list[float]:
+    """Each micro-batch's weight. If a count is unknown, rows stand in for all."""
+    if rule.kind == "sum":
+        return [float(not loss.is_blank) for loss in losses]
+    found = [count_of(rule, loss) for loss in losses]
+    counts = [loss.size for loss in losses] if None in found else [c or 0.0 for c in found]
+    return [count / (sum(counts) or 1) for count in counts]
 
-    The weight in a mean is a piece's count over the batch's. If the batch's count is not known
-    ahead, an estimate stands in, and the gradients are rescaled as it improves. That is right only
-    if they hold nothing from earlier batches.
+
+def weighting(rule: Rule, losses: Sequence[Sample]) -> Weighting:
+    """How the losses were weighted, for the user."""
+    if rule.kind == "sum" or rule.kind == "given":
+        return rule.kind
+    by_rows = shares(Rule("rows"), losses)
+    return "rows" if are_close(shares(rule, losses), by_rows) else "counted"
+
+
+def are_close(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Whether two sets of weights differ by rounding alone."""
+    return all(math.isclose(x, y, rel_tol=1e-12) for x, y in zip(a, b, strict=True))
+
+
+def why_no_weights_serve(rule: Rule, losses: Sequence[Sample]) -> Caveat | None:
+    """What the losses' terms show, whatever their values, against one weight a micro-batch."""
+    counts = [count_of(rule, loss) for loss in losses]
+    counted = [(count, loss) for count, loss in zip(counts, losses, strict=True) if count]
+    if None in counts:
+        reason = "the loss is computed in different ways on different micro-batches"
+    elif any(term.is_floored for _, loss in counted for term in loss.terms):
+        reason = "the loss divides by a count that is zero on some micro-batches"
+    elif any(not _is_linear(rule, loss) for _, loss in counted):
+        reason = "the loss is not linear in a statistic of the whole batch, as with a Dice loss"
+    elif any(_mixes_counts(rule, counted[0], other) for other in counted[1:]):
+        reason = "the loss adds terms that are averaged over different things"
+    else:
+        return None
+    return Caveat(Level.INEXACT, reason, LOSS_WEIGHT_REMEDY)
+
+
+def _is_linear(rule: Rule, loss: Sample) -> bool:
+    return rule.length != len(loss.terms) or all(loss.terms[i].is_linear for i in rule.terms)
+
+
+def _mixes_counts(rule: Rule, first: tuple[float, Sample], other: tuple[float, Sample]) -> bool:
+    """One weight serves only if each term's denominator follows the count, or is constant."""
+    (first_count, first_loss), (count, loss) = first, other
+    if len(first_loss.terms) != len(loss.terms) or (rule.kind == "counted" and not rule.length):
+        return False
+    for index, (earlier, term) in enumerate(zip(first_loss.terms, loss.terms, strict=True)):
+        now, then = term.denominator, earlier.denominator
+        follows = math.isclose(now / count, then / first_count, rel_tol=_TOLERANCE)
+        is_constant = math.isclose(now, then, rel_tol=_TOLERANCE)
+        if not (follows or (is_constant and index not in rule.terms)):
+            return True
+    return False
+
+
+class RunningWeights:
+    """The weights of one batch's micro-batches, as they run.
+
+    The weight in a mean is a micro-batch's count over the batch's, which is known only at the end.
+    So an estimate stands in, and the gradient is rescaled as that improves.
 
     Args:
-        rule: How the pieces' losses merge.
         size: The batch's rows.
-        total: The batch's count, if it is known.
 
     Attributes:
-        flaw: Why the weights were not exact, if they were not.
+        counts: Those of the micro-batches so far.
     """
 
-    def __init__(self, rule: Rule, size: float, total: float | None) -> None:
-        self.rule = rule
-        self.flaw: str | None = None
-        self._size = size
-        self._is_known = total is not None
-        self._total = total or 0.0
-        self._counted = self._rows = 0.0
-        self._first: tuple[float, Terms] | None = None
-        self._per_row: set[float] = set()
+    def __init__(self, size: float) -> None:
+        self._size, self._rows, self._estimate = size, 0.0, 0.0
+        self.counts: list[float] = []
 
-    @property
-    def is_by_rows(self) -> bool:
-        """Whether the counts have been in proportion to the rows."""
-        return self.rule.kind == "counted" and len(self._per_row) == 1
-
-    def count(self, loss: Sample) -> float:
-        """A piece's count: its rows, its targets or the user's weight."""
-        counts = [1.0] if self.rule.kind == "sum" else self.rule.counts(loss)
-        if not counts:
-            self.flaw = "the loss is computed in different ways on different pieces"
-            return loss.size * (self._total or self._size) / self._size
-        count = next(filter(None, counts), 0.0)
-        self._per_row.add(float(f"{count / loss.size:.6g}"))
-        if count:
-            self.flaw = (
-                self.flaw or structural_flaw(self.rule, loss) or self._mix(count, loss.terms)
-            )
-        return count
-
-    def _mix(self, count: float, terms: Terms) -> str | None:
-        """One weight serves only if each term's denominator follows the count, or is constant."""
-        first_count, first = self._first = self._first or (count, terms)
-        if len(first) != len(terms) or (self.rule.kind == "counted" and self.rule.length is None):
-            return None
-        for index, (term, earlier) in enumerate(zip(terms, first, strict=True)):
-            now, then = term.denominator, earlier.denominator
-            follows = math.isclose(now / count, then / first_count, rel_tol=_TOLERANCE)
-            is_constant = math.isclose(now, then, rel_tol=_TOLERANCE)
-            if not (follows or (is_constant and index not in self.rule.terms)):
-                return _MIXED
-        return None
-
-    def weigh(self, count: float, size: float) -> tuple[float, float]:
-        """A piece's weight, and the factor by which to rescale the gradients before it."""
-        if self.rule.kind == "sum":
+    def weigh(self, rule: Rule, loss: Sample) -> tuple[float, float]:
+        """A micro-batch's weight, and the factor by which to rescale the gradient before it."""
+        self._rows += loss.size
+        if rule.kind == "sum":
+            self.counts.append(float(not loss.is_blank))
             return 1.0, 1.0
-        is_last = math.isclose(self._rows + size, self._size)
+        count = count_of(rule, loss)
+        self.counts.append(count := loss.size if count is None else count)
+        counted = sum(self.counts)
         if not count:
             # If the whole batch has nothing to count, its own backward pass would still run.
-            return float(is_last and not self._counted), 1.0
-        factor = 1.0
-        if not self._is_known and self._counted + count > self._total * (1 + 1e-12):
-            estimate = (self._counted + count) * self._size / (self._rows + size)
-            factor, self._total = (self._total / estimate if self._total else 1.0), estimate
-        return count / (self._total or count), factor
+            return float(math.isclose(self._rows, self._size) and not counted), 1.0
+        before = self._estimate
+        if counted > before * (1 + 1e-12):
+            self._estimate = counted * self._size / self._rows
+        return count / self._estimate, before / self._estimate if before else 1.0
 
-    def add(self, count: float, size: float) -> None:
-        """Note that a piece is done."""
-        self._counted += count
-        self._rows += size
+    def last_factor(self) -> float:
+        """The factor that corrects the gradient for the batch's true count."""
+        factor = self._estimate / sum(self.counts) if self._estimate else 1.0
+        return 1.0 if math.isclose(factor, 1.0, rel_tol=1e-15) else factor
 
-    def finish(self) -> float:
-        """The last factor by which to rescale the gradients."""
-        if self.rule.kind == "sum" or not self._counted:
-            return 1.0
-        if not self._is_known:
-            return self._total / self._counted
-        if not math.isclose(self._counted, self._total, rel_tol=1e-6):
-            self.flaw = self.flaw or "the pieces' counts did not add up to the count of the batch"
-        return 1.0
+    def shares(self) -> list[float]:
+        """The weights that the micro-batches have had in the end."""
+        return [count / sum(self.counts) if self._estimate else count for count in self.counts]

@@ -1,4 +1,4 @@
-"""Joins what the pieces returned, logged and stored into what the whole batch would have."""
+"""Merges what the micro-batches returned, logged and stored into what the whole batch would have."""
 
 import sys
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from lightning_memguard.recovery.batches.tree import Path, children, rebuild
-from lightning_memguard.recovery.reductions.outcomes import Found, Outcome, Rules, is_list, under
+from lightning_memguard.recovery.reductions.outcomes import Found, Outcome, Rules, entries_under, is_list
 from lightning_memguard.recovery.reductions.rules import (
     Rule,
     Sample,
@@ -18,21 +19,22 @@ from lightning_memguard.recovery.reductions.rules import (
     can_merge,
     guess,
     is_numeric,
+    like,
 )
 
 
 class Merge:
-    """The merged outcome of a batch's pieces.
+    """The merged outcome of a batch's micro-batches.
 
     Args:
-        outcomes: The pieces' outcomes, in order.
-        rules: What probes have found.
+        outcomes: The micro-batches' outcomes, in order.
+        rules: What checks have found.
         is_prediction: Whether an output with no rule is more likely rows than a mean.
 
     Attributes:
         values: The merged tree.
-        ragged: Where the pieces' values would not join. Each of these holds a list instead.
-        guessed: The numbers that had no rule, with a piece on which a probe could learn one.
+        ragged: Where the micro-batches' values would not merge. Each of these holds a list instead.
+        guessed: The numbers, not all zero, for which no check has found a rule.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Merge:
         self._rules, self._is_prediction = rules, is_prediction
         self._count = len(outcomes)
         self.ragged: list[Path] = []
-        self.guessed: dict[Path, Outcome] = {}
+        self.guessed: set[Path] = set()
         self.values: dict[str, Any] = self._visit((), [(o, o.values) for o in outcomes])
 
     def _visit(self, path: Path, found: Found) -> Any:
@@ -57,7 +59,7 @@ class Merge:
         if any(item is None for item in items):
             return self._objects(path, values)
         keys = dict.fromkeys(key for item in items for key in item or ())
-        return rebuild(values[0], {k: self._visit((*path, k), under(k, found)) for k in keys})
+        return rebuild(values[0], {k: self._visit((*path, k), entries_under(k, found)) for k in keys})
 
     def _objects(self, path: Path, values: list[Any]) -> Any:
         first = values[0]
@@ -82,26 +84,24 @@ class Merge:
         samples = [(o if adds_on else replace(o, starts={})).sample(path, v) for o, v in found]
         is_partial = adds_on and len(found) < self._count
         if rule is None or (rule.kind == "same" and (is_partial or _integers_differ(samples))):
-            telling = (
-                o for (o, _), s in zip(found, samples, strict=True) if as_tensor(s.value).any()
-            )
-            if hint is None and (outcome := next(telling, None)) is not None:
-                self.guessed[path] = outcome
+            if hint is None and not all(sample.is_zero for sample in samples):
+                self.guessed.add(path)
             rule = self._guess(path, samples, adds_on) if hint is None else guess(samples, hint)
         if path[0] == "state" and rule.kind != "concat" and path in self._rules.unexplained:
             # An average of two queues, say, would be worse than either.
             rule = Rule("sum" if hint == "sum" else "same")
-        if rule.kind == "same":
+        is_mean = rule.kind in ("rows", "counted", "given")
+        if rule.kind == "same" or (is_mean and all(_is_equal(value, last) for _, value in found)):
             return last
         if not can_merge(rule, samples):
             self.ragged.append(path)
             return [row for _, value in found for row in (value if np.ndim(value) else [value])]
         merged = rule.merge(samples)
-        return _like(last, merged + as_tensor(first.starts[path]) if adds_on else merged)
+        return _as_type_of(last, merged + like(first.starts[path], merged) if adds_on else merged)
 
     def _guess(self, path: Path, samples: Sequence[Sample], adds_on: bool) -> Rule:
         rule, values = guess(samples), [as_tensor(sample.value) for sample in samples]
-        is_constant = len(values) == self._count and all(v.equal(values[0]) for v in values)
+        is_constant = len(values) == self._count and all(_is_equal(v, values[0]) for v in values)
         if adds_on:
             # What has no mean behind it is a count, unless it grows alike at each call.
             return (
@@ -123,16 +123,21 @@ class Merge:
             return True
         if any(len(value) != outcome.size for outcome, value in found):
             return False
-        # One entry appended for a piece of one row is that row, unless it is a batch of one.
+        # One entry appended for a micro-batch of one row is that row, unless it is a batch of one.
         is_appended = path[0] == "state" and len(path) == 2 and found[0][0].size == 1
         return not is_appended or not all(
             outcome.terms.get((*path, 0)) or _is_batch_of_one(value[0]) for outcome, value in found
         )
 
 
+def _is_equal(a: Any, b: Any) -> bool:
+    first, second = as_tensor(a), as_tensor(b)
+    return first.shape == second.shape and torch.equal(first, like(second, first))
+
+
 def _integers_differ(samples: Sequence[Sample]) -> bool:
     values = [as_tensor(sample.value) for sample in samples]
-    return not values[0].is_floating_point() and not all(v.equal(values[0]) for v in values)
+    return not values[0].is_floating_point() and not all(_is_equal(v, values[0]) for v in values)
 
 
 def _is_batch_of_one(entry: Any) -> bool:
@@ -142,9 +147,9 @@ def _is_batch_of_one(entry: Any) -> bool:
     return isinstance(entry, Tensor | np.ndarray) and (entry.ndim == 0 or len(entry) == 1)
 
 
-def _like(model: Any, merged: Tensor) -> Any:
+def _as_type_of(model: Any, merged: Tensor) -> Any:
     if isinstance(model, Tensor):
         return merged.to(model.dtype) if model.is_floating_point() else merged
     if isinstance(model, np.ndarray | np.generic):
-        return merged.numpy()[()]
+        return merged.cpu().numpy()[()]
     return merged.tolist()

@@ -1,8 +1,8 @@
-"""What one pass produces, and how to learn from a probe the way each value in it merges."""
+"""What one pass produces, and how to learn from a check the way each value in it merges."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_memguard.recovery.batches.tree import Path, children
 from lightning_memguard.recovery.reductions.denominators import Terms
@@ -13,9 +13,25 @@ from lightning_memguard.recovery.reductions.rules import (
     as_tensor,
     explain_value,
     is_numeric,
+    like,
 )
+from lightning_memguard.recovery.result import Caveat
 
 LOSS: Path = ("loss",)
+
+
+class Fingerprint(NamedTuple):
+    """Tells apart the ways that a pass can take through the step.
+
+    Attributes:
+        path: A hash of the torch functions in their order, their flags and the parameters read.
+        functions: The names of those that compute something.
+        leaves_torch: Whether tensors went to NumPy or to lists, where they cannot be followed.
+    """
+
+    path: int = 0
+    functions: frozenset[str] = frozenset()
+    leaves_torch: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,13 +41,12 @@ class Outcome:
     Attributes:
         values: A tree of the loss, the output, the logs and the changes to the module.
         terms: The reductions behind each number in it.
-        hints: How a number merges unless a probe shows otherwise.
+        hints: How a number merges unless a check shows otherwise.
         starts: What a number was before the step added to it.
-        size: The piece's rows.
-        given: The piece's weight by the user's ``loss_weight``.
-        carried: If the step hands a state for each row on to the next batch, a note of that.
-        reads: Stands for the parameters that the step has read.
-        has_run_backward: Whether it has added to their gradients by itself.
+        size: The micro-batch's rows.
+        given: The micro-batch's weight by the user's ``loss_weight``.
+        fingerprint: Which torch functions it called, and which parameters it read.
+        caveats: What the pass shows by itself about splitting its batch.
     """
 
     values: dict[str, Any]
@@ -40,15 +55,14 @@ class Outcome:
     starts: dict[Path, Any] = field(default_factory=dict)
     size: float = 1.0
     given: float | None = None
-    carried: str | None = None
-    reads: int = 0
-    has_run_backward: bool = False
+    fingerprint: Fingerprint = Fingerprint()
+    caveats: tuple[Caveat, ...] = ()
 
     def sample(self, path: Path, value: Any) -> Sample:
         """A number in the tree, less what it was before the step."""
         if path in self.starts:
-            value = as_tensor(value) - as_tensor(self.starts[path])
-        return Sample(value, self.terms.get(path, ()), self.size, self.given, self.reads)
+            value = as_tensor(value) - like(self.starts[path], as_tensor(value))
+        return Sample(value, self.terms.get(path, ()), self.size, self.given)
 
     @property
     def loss(self) -> Sample | None:
@@ -62,7 +76,7 @@ class Rules:
     """How each value in an outcome merges.
 
     Attributes:
-        by_path: The rule for each value that a probe has seen.
+        by_path: The rule for each value that a check has seen.
         unexplained: The values for which no rule held.
     """
 
@@ -70,7 +84,7 @@ class Rules:
     unexplained: set[Path] = field(default_factory=set)
 
     def adopt(self, other: "Rules") -> None:
-        """Take the rules of another probe for the values that have none."""
+        """Take the rules of another check for the values that have none."""
         self.unexplained |= other.unexplained - self.by_path.keys()
         self.by_path = {**other.by_path, **self.by_path}
 
@@ -78,14 +92,14 @@ class Rules:
 Found = Sequence[tuple[Outcome, Any]]
 
 
-def learn(
+def find_rules(
     whole: Outcome, parts: Sequence[Outcome], tolerance: float, loss: Sequence[Kind]
 ) -> Rules:
-    """Compare the outcome of some rows with those of their halves.
+    """Compare the outcome of some rows with those of their parts.
 
     Args:
         whole: The outcome of the rows together.
-        parts: The outcomes of their halves.
+        parts: The outcomes of the same rows apart.
         tolerance: The relative error that rounding explains.
         loss: The rules that the loss may follow.
     """
@@ -94,7 +108,7 @@ def learn(
     while pending:
         path, node, found = pending.pop()
         if path in whole.starts:
-            # A counter that a half has added nothing to does not show among its changes.
+            # A counter that a part has added nothing to does not show among its changes.
             changed = {id(outcome) for outcome, _ in found}
             start = whole.starts[path]
             idle = [replace(p, starts={path: start}) for p in parts if id(p) not in changed]
@@ -119,7 +133,7 @@ def learn(
             if not per_call:
                 continue
         items = (children(node) or {}).items()
-        pending += [((*path, key), child, under(key, found)) for key, child in items]
+        pending += [((*path, key), child, entries_under(key, found)) for key, child in items]
     return rules
 
 
@@ -132,17 +146,17 @@ def _tells_nothing(whole: Sample, parts: Sequence[Sample]) -> bool:
 
 
 def _may_be_mean(rule: Rule, whole: Sample, parts: Sequence[Sample], kinds: Sequence[Kind]) -> bool:
-    """A mean looks like a sum if one half has nothing to count, and shows no such sum."""
+    """A mean looks like a sum if one part has nothing to count, and returns early."""
 
-    def shape(sample: Sample) -> list[tuple[int, str]]:
-        return [(term.origin, f"{term.denominator:.6g}") for term in sample.terms]
+    def shape(sample: Sample) -> list[tuple[bool, str]]:
+        return [(term.is_scaled, f"{term.denominator:.6g}") for term in sample.terms]
 
     differs = any(part.is_zero and shape(part) != shape(whole) for part in parts)
     return rule.kind == "sum" and kinds[0] == "counted" and differs
 
 
 def _kinds(sample: Sample, hint: Kind | None) -> list[Kind]:
-    """Every rule, ordered so that the likeliest wins when the probe's rows cannot tell."""
+    """Every rule, ordered so that the likeliest wins when the checked rows cannot tell."""
     value = as_tensor(sample.value)
     kinds: list[Kind] = [hint] if hint else []
     if value.is_floating_point():
@@ -159,7 +173,7 @@ def is_list(node: Any) -> bool:
     return isinstance(node, list | tuple) and not hasattr(node, "_fields")
 
 
-def under(key: Any, found: Found) -> Found:
-    """Each piece's entry under a key, for the pieces that have one."""
+def entries_under(key: Any, found: Found) -> Found:
+    """Each micro-batch's entry under a key, for the micro-batches that have one."""
     holders = [(outcome, children(value) or {}) for outcome, value in found]
     return [(outcome, items[key]) for outcome, items in holders if key in items]

@@ -1,5 +1,6 @@
-"""How a value of the whole batch follows from its values on the pieces."""
+"""How a value of the whole batch follows from its values on the micro-batches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,25 +15,25 @@ Kind = Literal["same", "sum", "rows", "counted", "given", "max", "min", "concat"
 
 # A value near zero may be a difference of larger ones, and carries their rounding.
 _SMALLEST_SCALE = 0.01
+# Of a larger value, such as logits, only this many elements are compared: memory is short.
+_MOST_COMPARED = 4096
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One value from one piece.
+    """One value from one micro-batch.
 
     Attributes:
         value: A number, tensor or array.
         terms: The reductions that it came from.
-        size: The piece's rows.
-        given: The piece's weight by the user's ``loss_weight``.
-        reads: Stands for the parameters that the step has read.
+        size: The micro-batch's rows.
+        given: The micro-batch's weight by the user's ``loss_weight``.
     """
 
     value: Any
     terms: Terms = ()
     size: float = 1.0
     given: float | None = None
-    reads: int = 0
 
     @property
     def is_zero(self) -> bool:
@@ -62,7 +63,7 @@ class Rule:
     dim: int = 0
 
     def counts(self, sample: Sample) -> list[float]:
-        """A piece's weight in the mean, by each term. Empty if the terms are not as expected."""
+        """A micro-batch's weight in the mean, by each term. Empty if the terms are not as expected."""
         if self.kind == "given":
             return [] if sample.given is None else [sample.given]
         if self.kind != "counted":
@@ -76,12 +77,14 @@ class Rule:
         values = [as_tensor(sample.value) for sample in samples]
         if self.kind == "concat":
             ndim = max(self.dim + 1, *(value.ndim for value in values))
-            # `squeeze` drops the batch dimension of a piece of one row.
+            # `squeeze` drops the batch dimension of a micro-batch of one row.
             values = [v if v.ndim == ndim else v.unsqueeze(self.dim) for v in values]
             return torch.cat(values, self.dim)
         if self.kind == "same":
             return values[-1]
-        stacked = torch.stack([value.to(values[0].device) for value in values])
+        # An early zero may be a number, or on the CPU, where the other values are on a device.
+        device = next((v.device for v in values if v.device.type != "cpu"), values[0].device)
+        stacked = torch.stack([value.to(device) for value in values])
         if self.kind == "sum":
             return stacked.sum(0)
         if self.kind in ("max", "min"):
@@ -91,7 +94,7 @@ class Rule:
         if not (total := sum(weights)) or bool((stacked == stacked[0]).all()):
             return values[-1]
         wide = stacked if stacked.is_floating_point() else stacked.float()
-        # A piece with nothing to count has the value NaN.
+        # A micro-batch with nothing to count has the value NaN.
         parts = [value * (w / total) for value, w in zip(wide, weights, strict=True) if w]
         return torch.stack(parts).sum(0)
 
@@ -99,6 +102,14 @@ class Rule:
 def as_tensor(value: Any) -> Tensor:
     """A number or an array as a tensor, at its full precision."""
     return value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
+
+
+def like(value: Any, model: Tensor) -> Tensor:
+    """A value on the device of ``model``, in a type that this device has."""
+    tensor = as_tensor(value)
+    if tensor.device == model.device:
+        return tensor
+    return tensor.to(model.device, model.dtype if model.is_floating_point() else tensor.dtype)
 
 
 def is_numeric(value: Any) -> bool:
@@ -111,7 +122,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def guess(samples: Sequence[Sample], hint: Kind | None = None) -> Rule:
-    """The likeliest rule, where no probe has tested one."""
+    """The likeliest rule, where no check has tested one."""
     values = [as_tensor(sample.value) for sample in samples]
     if len({value.shape for value in values}) > 1:
         return Rule("concat")
@@ -129,7 +140,7 @@ def guess(samples: Sequence[Sample], hint: Kind | None = None) -> Rule:
     telling = [sample.terms for sample in samples if not sample.is_zero]
     terms = max(telling or [sample.terms for sample in samples], key=len)
     for index, term in enumerate(terms):
-        # A factor that differs between the pieces is the reciprocal of a count.
+        # A factor that differs between the micro-batches is the reciprocal of a count.
         factors = {other[index].denominator for other in telling if len(other) == len(terms)}
         if term.is_mean or len(factors) > 1:
             return Rule("counted", (index,), len(terms))
@@ -191,25 +202,40 @@ def _variants(kind: Kind, whole: Sample, parts: Sequence[Sample]) -> list[Rule]:
 def relative_error(rule: Rule, target: Tensor, parts: Sequence[Sample]) -> float:
     """How far the merged parts are from the target, for their size."""
     if not can_merge(rule, parts):
-        return float("inf")
-    merged = [rule.merge(parts)]
-    if rule.kind == "same":
-        merged = [as_tensor(part.value) for part in parts]
-    if any(value.shape != target.shape for value in merged):
-        return float("inf")
+        return math.inf
+    values = [as_tensor(part.value) for part in parts]
+    if rule.kind == "concat":
+        values = [v if v.ndim >= target.ndim else v.unsqueeze(rule.dim) for v in values]
+        sizes = [value.shape[rule.dim] for value in values if value.ndim > rule.dim]
+        if len(sizes) < len(values) or target.shape[rule.dim : rule.dim + 1] != (sum(sizes),):
+            return math.inf
+        pairs = list(zip(values, torch.split(target, sizes, rule.dim), strict=True))
+    else:
+        pairs = [(v, target) for v in (values if rule.kind == "same" else [rule.merge(parts)])]
+    if any(found.shape != expected.shape for found, expected in pairs):
+        return math.inf
     if not target.numel():
         return 0.0
-    expected = target.detach().cpu().double()
-    sizes = [
-        as_tensor(part.value).detach().cpu().double().abs().nan_to_num(0, 0, 0) for part in parts
-    ]
-    scale = max(_SMALLEST_SCALE, *(float(size.max()) for size in sizes if size.numel()))
-    worst = 0.0
-    for value in (value.detach().cpu().double() for value in merged):
-        agree = (value == expected) | (value.isnan() & expected.isnan())
-        gaps = (value - expected).abs().nan_to_num(float("inf")).masked_fill(agree, 0)
-        worst = max(worst, float(gaps.max()))
-    return worst / scale
+    largest = [_thinned(value).abs().nan_to_num(0, 0, 0).max() for value in values if value.numel()]
+    return max(_gap(*pair) for pair in pairs) / max(_SMALLEST_SCALE, *map(float, largest))
+
+
+def _gap(found: Tensor, expected: Tensor) -> float:
+    if not found.numel():
+        return 0.0
+    found, expected = _thinned(found), _thinned(expected)
+    agree = (found == expected) | (found.isnan() & expected.isnan())
+    return float((found - expected).abs().nan_to_num(math.inf).masked_fill(agree, 0).max())
+
+
+def _thinned(value: Tensor) -> Tensor:
+    """Evenly spread elements, in float64 on the CPU."""
+    value = value.detach()
+    while value.numel() > _MOST_COMPARED:
+        # The first dimension is thinned last, so that every row keeps a part.
+        dim = max(range(value.ndim), key=lambda d: (value.shape[d] > 1 and d > 0, value.shape[d]))
+        value = value[(slice(None),) * dim + (slice(None, None, 2),)]
+    return (value.real if value.is_complex() else value).cpu().double()
 
 
 def can_merge(rule: Rule, samples: Sequence[Sample]) -> bool:

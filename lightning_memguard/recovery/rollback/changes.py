@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_memguard.recovery.rollback.tracked_modules import Role, TrackedModule
+from lightning_memguard.recovery.rollback.tracked_modules import Role
 
 ABSENT: Any = object()
 
@@ -17,19 +17,19 @@ class Change:
     """One thing that a step changed.
 
     Attributes:
-        holder: The module that it belongs to.
+        owner: The name of the module that it belongs to, ending in a dot.
         role: What kind of state it is.
-        how: Whether a key was set, a tensor grown by ``cat`` or edited, or a list extended or
-            rewritten.
-        target: The dict, list or tensor.
+        how: Whether a key was set, a tensor grown by ``cat`` or edited, a list extended or
+            rewritten, or a random generator drawn from.
+        target: The dict, list or tensor; for ``draw``, the function that sets the state.
         key: For ``set`` and ``grow``, the key.
         old: The value before; absent for a new key, and for a tensor with no copy.
         new: The value after; for ``grow`` and ``extend``, the new entries.
     """
 
-    holder: TrackedModule
+    owner: str
     role: Role
-    how: Literal["set", "grow", "edit", "extend", "rewrite"]
+    how: Literal["set", "grow", "edit", "extend", "rewrite", "draw"]
     target: Any
     key: Any
     old: Any
@@ -44,13 +44,15 @@ class Change:
         """Make the change again, with this value."""
         if self.how == "extend":
             self.target.extend(value)
+        elif self.how == "draw":
+            self.target(value)
         elif value is self.target:
             return
         elif self.how == "rewrite":
             self.target.clear()
             self.target.extend(value)
         elif self.how == "edit":
-            _write(self.target, value)
+            overwrite(self.target, value)
         elif self.how == "grow":
             self.target[self.key] = torch.cat([self.target[self.key], value])
         elif value is ABSENT:
@@ -75,7 +77,8 @@ class Change:
 Changes = dict[str, Change]
 
 
-def _write(tensor: Tensor, value: Tensor) -> None:
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Give a tensor another value and shape in place, and cut it from its graph."""
     if tensor.grad_fn is not None:
         with contextlib.suppress(RuntimeError):  # A view cannot let go of its graph.
             tensor.detach_()
@@ -83,7 +86,7 @@ def _write(tensor: Tensor, value: Tensor) -> None:
         if tensor.shape == value.shape:
             tensor.copy_(value)
         else:
-            tensor.data = value.clone()
+            tensor.data = value.to(tensor.device, copy=True)
 
 
 def redo(changes: Changes) -> None:

@@ -1,19 +1,22 @@
 """Records the module before a step, to find what the step does to it beside its gradients."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import replace
 from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
 from lightning_memguard._compat.tensors import flatten, version_of
 from lightning_memguard.recovery.batches.tree import detached
 from lightning_memguard.recovery.rollback.changes import ABSENT, Change, Changes
+from lightning_memguard.recovery.rollback.objects import generator_state, holds_state, is_meter
 from lightning_memguard.recovery.rollback.tracked_modules import Role, TrackedModule
 
 # Larger tensors are copied only once they are known to change, and longer containers never.
@@ -25,83 +28,107 @@ _is_built_in = BUILT_IN_ATTRIBUTES.__contains__
 _WALKED = (list, dict, deque, np.ndarray, Tensor)
 _PLAIN = frozenset({bool, int, float, str, type(None), tuple})
 
-# A value's module, its role and its name.
-Place = tuple[TrackedModule, Role, str]
+# The name of a value's module, the value's role, and its own name.
+Place = tuple[str, Role, str]
 
 
 class Snapshot:
     """The attributes, lists, buffers and metric states of some modules, as they are now.
 
     Args:
-        holders: The modules.
+        modules: The modules.
         large: The names of the large tensors to copy.
+        others: More to record, by name: optimizers, schedulers and frozen parameters.
         all_metrics: Whether to copy every metric's state, however large.
     """
 
-    _copies: Sequence[Tensor] = ()
-    _exempt: frozenset[str] = frozenset()
-
     def __init__(
-        self, holders: Iterable[TrackedModule], large: set[str], all_metrics: bool = False
+        self,
+        modules: Iterable[TrackedModule],
+        large: AbstractSet[str] = frozenset(),
+        others: Mapping[str, object] | None = None,
+        *,
+        all_metrics: bool = False,
     ) -> None:
         self._large, self._all_metrics = large, all_metrics
-        self._tables: list[tuple[Place, dict[Any, Any], dict[Any, Any]]] = []
+        self._exempt: frozenset[str] = frozenset()
+        self._seen: set[int] = set()
+        self._tables: list[tuple[Place, dict[Any, Any], dict[Any, Any], bool]] = []
         self._lists: list[tuple[Place, Any, int, list[Any] | None, Any]] = []
+        self._generators: list[tuple[Place, Any, Any]] = []
         self._watched: list[tuple[Place, Tensor, int | None]] = []
         self._copied: dict[Any, list[tuple[Place, Tensor, torch.Size]]] = {}
-        for holder in holders:
-            table = holder.attributes
-            if table.get(BUFFERS, True) and (buffers := buffers_of(holder.module)):
-                role: Role = "buffer" if holder.role == "attribute" else holder.role
-                self._record_table((holder, role, holder.name), buffers, buffers.copy(), 0)
-            if holder.role == "buffer":
+        for name, value in (others or {}).items():
+            if isinstance(value, nn.Parameter):
+                self._copy_later(("", "buffer", name), value)
+            else:
+                self._record(("", "attribute", name), value, _DEPTH)
+        for module in modules:
+            self._record_module(module)
+        self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
+
+    def _record_module(self, module: TrackedModule) -> None:
+        name, table = module.name, module.attributes
+        if table.get(BUFFERS, True) and (buffers := buffers_of(module.module)):
+            role: Role = "buffer" if module.role == "attribute" else module.role
+            self._record_table((name, role, name), buffers, 0)
+        if module.role == "buffer":
+            return
+        if len(table) != module.size or not module.own.keys() <= table.keys():
+            module.size = len(table)
+            module.own = dict.fromkeys(filterfalse(_is_built_in, table))
+        before: dict[str, Any] = {}
+        self._tables.append(((name, module.role, name), table, before, True))
+        for key, stateless_type in module.own.items():
+            before[key] = value = table[key]
+            if type(value) is stateless_type:
                 continue
-            if len(table) != holder.size or not holder.own.keys() <= table.keys():
-                holder.size = len(table)
-                holder.own = dict.fromkeys(filterfalse(_is_built_in, table))
-            before: dict[str, Any] = {}
-            self._tables.append(((holder, holder.role, holder.name), table, before))
-            for key, inert in holder.own.items():
-                before[key] = value = table[key]
-                if type(value) is not inert:
-                    self._record_attribute(holder, key, value)
-        if self._copied:
-            self._copies = [_copy([entry[1] for entry in group]) for group in self._copied.values()]
+            if isinstance(value, _WALKED) or holds_state(type(value)):
+                self._record((name, module.role, f"{name}{key}"), value, _DEPTH)
+            else:
+                module.own[key] = type(value)
 
-    def _record_attribute(self, holder: TrackedModule, key: str, value: Any) -> None:
-        if isinstance(value, _WALKED) or _is_meter(value):
-            self._record((holder, holder.role, f"{holder.name}{key}"), value, _DEPTH)
-        else:
-            holder.own[key] = type(value)
-
-    def _record_table(
-        self, place: Place, table: dict[Any, Any], before: dict[Any, Any], depth: int
-    ) -> None:
-        self._tables.append((place, table, before))
-        holder, role, prefix = place
-        for key, value in before.items():
+    def _record_table(self, place: Place, table: dict[Any, Any], depth: int) -> None:
+        self._tables.append((place, table, table.copy(), False))
+        owner, role, prefix = place
+        for key, value in table.items():
             if type(value) not in _PLAIN:
-                self._record((holder, role, f"{prefix}{key}"), value, depth)
+                self._record((owner, role, f"{prefix}{key}"), value, depth)
 
     def _record(self, place: Place, value: Any, depth: int) -> None:
-        holder, role, name = place
+        if id(value) in self._seen:
+            return  # Under two names, one change would be made twice.
+        self._seen.add(id(value))
+        owner, role, name = place
         if isinstance(value, Tensor):
             self._record_tensor(place, value)
-        elif isinstance(value, (list, deque)):
-            most = _SMALL_QUEUE if getattr(value, "maxlen", None) else _SMALL_CONTAINER
-            kept = list(value) if len(value) <= most else None
-            self._lists.append((place, value, len(value), kept, value[-1] if value else None))
-            if depth and kept and (isinstance(kept[0], list) or _is_meter(kept[0])):
-                for index, item in enumerate(kept):
-                    self._record((holder, role, f"{name}.{index}"), item, depth - 1)
+        elif isinstance(value, list | deque):
+            self._record_list(place, value, depth)
         elif isinstance(value, np.ndarray):
             if value.dtype.kind in "bif" and value.flags.carray and value.dtype.isnative:
                 self._record_tensor(place, torch.from_numpy(value))
-        elif depth and (isinstance(value, dict) or _is_meter(value)):
-            table = value if isinstance(value, dict) else vars(value)
-            if len(table) <= _SMALL_CONTAINER:
-                inner: Role = role if isinstance(value, dict) else "metric"
-                self._record_table((holder, inner, f"{name}."), table, table.copy(), depth - 1)
+        elif isinstance(value, dict):
+            if depth and len(value) <= _SMALL_CONTAINER:
+                self._record_table((owner, role, f"{name}."), value, depth - 1)
+        elif isinstance(value, Optimizer):
+            for index, group in enumerate(value.param_groups):
+                self._tables.append(((owner, role, f"{name}.{index}."), group, {**group}, False))
+        elif holds_state(type(value)):
+            if (state := generator_state(value)) is not None:
+                # Like a metric, it carries on from one micro-batch to the next.
+                self._generators.append(((owner, "metric", name), value, state))
+            elif depth and len(table := getattr(value, "__dict__", {})) <= _SMALL_CONTAINER:
+                inner: Role = "metric" if is_meter(type(value)) else role
+                self._record_table((owner, inner, f"{name}."), table, depth - 1)
+
+    def _record_list(self, place: Place, items: list[Any] | deque[Any], depth: int) -> None:
+        owner, role, name = place
+        most = _SMALL_QUEUE if getattr(items, "maxlen", None) else _SMALL_CONTAINER
+        kept = list(items) if len(items) <= most else None
+        self._lists.append((place, items, len(items), kept, items[-1] if items else None))
+        if depth and kept and (isinstance(kept[0], list) or holds_state(type(kept[0]))):
+            for index, item in enumerate(kept):
+                self._record((owner, role, f"{name}.{index}"), item, depth - 1)
 
     def _record_tensor(self, place: Place, tensor: Tensor) -> None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
@@ -110,82 +137,103 @@ class Snapshot:
             return
         is_wanted = place[2] in self._large or (self._all_metrics and place[1] == "metric")
         if is_wanted or tensor.numel() <= _SMALL_TENSOR:
-            group = self._copied.setdefault((tensor.dtype, tensor.device), [])
-            group.append((place, tensor, tensor.shape))
+            self._copy_later(place, tensor)
         else:
             self._watched.append((place, tensor, version_of(tensor)))
 
+    def _copy_later(self, place: Place, tensor: Tensor) -> None:
+        """Tensors of one type are copied together, in one kernel."""
+        group = self._copied.setdefault((tensor.dtype, tensor.device), [])
+        group.append((place, tensor, tensor.shape))
+
     def changes(self) -> Changes:
         """What has changed since, by name."""
-        return _by_name((*self._list_changes(), *self._rebindings(), *self._edits()))
+        edits = ((name, _with_copy(change)) for name, change in self._edits())
+        return _by_name((*self._list_changes(), *self._rebindings(), *self._draws(), *edits))
 
     def keep_lone_flags(self) -> frozenset[str]:
-        """After a failure, exempt each flag that was raised with nothing else on its module.
+        """After a failure, leave raised each flag that is the only change to its module.
 
         Such a flag marks something that was done once and stays done, like a message printed.
         """
         rebound = [(name, c) for name, c in self._rebindings() if c.role == "attribute"]
         for name, change in rebound:
-            is_alone = sum(other.holder is change.holder for _, other in rebound) == 1
+            is_alone = sum(other.owner == change.owner for _, other in rebound) == 1
             if is_alone and change.new is True and change.old is not True:
                 self._exempt |= {name}
         return self._exempt
 
-    def roll_back(self, *, keep_metrics: bool = False) -> Changes:
-        """Undo what has changed since.
+    def roll_back(self, *, keep_metrics: bool = False, containers_only: bool = False) -> Changes:
+        """Undo what has changed since. It can be called again and again.
 
         Returns:
-            What was undone, holding no graph.
+            What was undone, without the new values, which would keep their memory.
         """
         undone = []
         # The containers go first: that needs no memory, and frees what they hold.
-        for find in (self._list_changes, self._rebindings, self._edits):
+        finders = self._list_changes, self._rebindings, self._draws, self._edits
+        for find in finders[:2] if containers_only else finders:
             for name, change in list(find()):
                 if not (keep_metrics and change.role == "metric"):
                     change.undo()
-                    undone.append((name, replace(change, new=detached(change.new))))
+                    undone.append((name, replace(change, new=None)))
         return _by_name(undone)
 
+    def take_changes(self) -> Changes:
+        """Undo what has changed since, and return it for ``redo``, holding no graph."""
+        taken = {name: replace(c, new=detached(c.new)) for name, c in self.changes().items()}
+        self.roll_back()
+        return taken
+
     def _rebindings(self) -> Iterator[tuple[str, Change]]:
-        for (holder, role, prefix), table, before in self._tables:
+        for (owner, role, prefix), table, before, is_module in self._tables:
             for key in {**before, **table}:
                 old, new = before.get(key, ABSENT), table.get(key, ABSENT)
-                if old is new or (key in BUILT_IN_ATTRIBUTES and table is vars(holder.module)):
+                if old is new or (is_module and key in BUILT_IN_ATTRIBUTES):
                     continue
                 name = f"{prefix}{key}"
                 if role == "attribute" and _has_grown(old, new):
-                    yield name, Change(holder, role, "grow", table, key, old, new[len(old) :])
+                    yield name, Change(owner, role, "grow", table, key, old, new[len(old) :])
                 elif name not in self._exempt:
-                    yield name, Change(holder, role, "set", table, key, old, new)
+                    yield name, Change(owner, role, "set", table, key, old, new)
 
     def _list_changes(self) -> Iterator[tuple[str, Change]]:
-        for (holder, role, name), live, length, before, last in self._lists:
+        for (owner, role, name), live, length, before, last in self._lists:
             pairs = enumerate(zip(before or (), live, strict=False))
             replaced = [index for index, (old, new) in pairs if old is not new]
             if before is not None and isinstance(live, list) and len(live) == length:
                 for i in replaced:
-                    yield f"{name}.{i}", Change(holder, role, "set", live, i, before[i], live[i])
+                    yield f"{name}.{i}", Change(owner, role, "set", live, i, before[i], live[i])
             elif before and replaced and (added := _pushed(before, live)):
-                yield name, Change(holder, role, "extend", live, None, before, added)
+                yield name, Change(owner, role, "extend", live, None, before, added)
             elif replaced or len(live) < length or (length and live[length - 1] is not last):
                 old, new = (ABSENT, live) if before is None else (before, list(live))
-                yield name, Change(holder, role, "rewrite", live, None, old, new)
+                yield name, Change(owner, role, "rewrite", live, None, old, new)
             elif len(live) > length:
                 added = [live[index] for index in range(length, len(live))]
-                yield name, Change(holder, role, "extend", live, None, None, added)
+                yield name, Change(owner, role, "extend", live, None, None, added)
+
+    def _draws(self) -> Iterator[tuple[str, Change]]:
+        for (owner, role, name), generator, before in self._generators:
+            now = generator_state(generator)
+            if now is not None and now.key != before.key:
+                yield name, Change(owner, role, "draw", before.set, None, before.value, now.value)
 
     def _edits(self) -> Iterator[tuple[str, Change]]:
-        for (holder, role, name), tensor, version in self._watched:
+        for (owner, role, name), tensor, version in self._watched:
             if version_of(tensor) != version:
-                yield name, Change(holder, role, "edit", tensor, None, ABSENT, tensor)
+                yield name, Change(owner, role, "edit", tensor, None, ABSENT, tensor)
         for group, flat in zip(self._copied.values(), self._copies, strict=True):
             if _is_equal(flat, _copy([entry[1] for entry in group])):
                 continue
             olds = torch.split(flat, [entry[2].numel() for entry in group])
-            for ((holder, role, name), tensor, shape), old in zip(group, olds, strict=True):
+            for ((owner, role, name), tensor, shape), old in zip(group, olds, strict=True):
                 if not _is_equal(old.view(shape), tensor):
-                    new = tensor.detach().clone()
-                    yield name, Change(holder, role, "edit", tensor, None, old.view(shape), new)
+                    yield name, Change(owner, role, "edit", tensor, None, old.view(shape), tensor)
+
+
+def _with_copy(edit: Change) -> Change:
+    return replace(edit, new=edit.new.detach().clone()) if edit.can_undo else edit
 
 
 def _pushed(before: list[Any], live: Any) -> list[Any]:
@@ -196,14 +244,6 @@ def _pushed(before: list[Any], live: Any) -> list[Any]:
     added = [entry for entry in now if id(entry) not in known]
     is_shift = all(a is b for a, b in zip([*before, *added][-len(now) :], now, strict=False))
     return added if is_shift else []
-
-
-def _is_meter(value: Any) -> bool:
-    """Whether a plain object gathers values, like the usual ``AverageMeter``."""
-    is_plain = hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
-    kind = type(value)
-    is_meter = hasattr(kind, "reset") or kind.__name__.endswith("Meter")
-    return is_plain and is_meter and hasattr(kind, "update") and "tqdm" not in kind.__module__
 
 
 def _has_grown(old: Any, new: Any) -> bool:
@@ -221,7 +261,7 @@ def _by_name(changes: Iterable[tuple[str, Change]]) -> Changes:
     return found
 
 
-def _copy(tensors: list[Tensor]) -> Tensor:
+def _copy(tensors: Sequence[Tensor]) -> Tensor:
     return flatten([t.detach() if t.requires_grad else t for t in tensors])
 
 

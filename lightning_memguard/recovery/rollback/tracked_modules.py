@@ -19,11 +19,12 @@ class TrackedModule:
         name: Its path from the LightningModule, ending in a dot.
         module: The module.
         role: ``buffer`` for torch's own layers, whose other attributes are their own business.
-            ``metric`` for torchmetrics, which add up over pieces by themselves, and ``mean`` for
-            its ``MeanMetric``, which would count a batch's loss once for each piece.
-        attributes: The module's live table of them.
-        size: How many it had at the last look.
-        own: Those among them that are not built in, each with its type if that holds no state.
+            ``metric`` for torchmetrics, which add up over micro-batches by themselves, and ``mean`` for
+            its ``MeanMetric``, which would count a batch's loss once for each micro-batch.
+        attributes: The module's ``__dict__``.
+        size: How many attributes it had when it was last recorded.
+        own: The attributes that are the user's. Each maps to its type if that type holds no state,
+            so that it is not examined again.
     """
 
     name: str

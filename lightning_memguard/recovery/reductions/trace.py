@@ -1,0 +1,93 @@
+"""Watches the torch functions that one forward pass calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_memguard._compat.modes import is_higher_order
+from lightning_memguard.recovery.reductions.denominators import Denominators, flat
+from lightning_memguard.recovery.reductions.outcomes import Fingerprint
+
+_EXITS = frozenset({"tolist", "numpy", "__array__"})
+# Whether these are called depends on autocast and on `no_grad`, and not on the data.
+_BOOKKEEPING = frozenset(
+    {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "detach", "clone"}
+    | {"__get__", "empty", "view_as", "requires_grad_"}
+)
+
+
+class ForwardTrace(TorchFunctionMode):
+    """Cheap enough for every micro-batch.
+
+    Attributes:
+        denominators: What each reduction divides by.
+        batch_norm: The tensors of the first BatchNorm that has used its batch's statistics.
+        has_hook: Whether the pass has put a hook on a tensor's gradient.
+        has_run_backward: Whether it has started a backward pass of its own.
+        needs_compile: Whether it has called an operator such as ``flex_attention``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.denominators = Denominators()
+        self.batch_norm: set[int] | None = None
+        self.has_hook = self.has_run_backward = self.needs_compile = False
+        self._path: list[object] = []
+        self._functions: set[str] = set()
+        self._read: set[int] = set()
+        self._leaves_torch = False
+
+    def has_read(self, tensor: Tensor) -> bool:
+        """Whether a tensor that is older than the trace was used, if only for its shape."""
+        return id(tensor) in self._read
+
+    def fingerprint(self, parameters: Sequence[Tensor], *more: object) -> Fingerprint:
+        """The way that the pass has taken."""
+        read = tuple(map(self._read.__contains__, map(id, parameters)))
+        path = hash((tuple(self._path), read, more))
+        return Fingerprint(path, frozenset(self._functions - _BOOKKEEPING), self._leaves_torch)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return result
+        name, path, read = getattr(func, "__name__", ""), self._path, self._read
+        path.append(name)
+        for argument in flat((*args, *kwargs.values())):
+            kind = type(argument)
+            if kind is bool or kind is str:
+                path.append(argument)
+            elif kind is float:
+                path.append(argument == 0)  # As when a term's weight starts to rise.
+            else:
+                read.add(id(argument))
+        if isinstance(result, Tensor | tuple) and name != "size":
+            self._functions.add(name)
+        if name in _NOTABLE or is_higher_order(func):
+            self._note(name, args, kwargs)
+        if args and isinstance(result, Tensor | float | int):
+            self.denominators.note(name, args, kwargs, result)
+        return result
+
+    def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if name == "batch_norm":
+            if self.batch_norm is None and kwargs.get("training", len(args) > 5 and args[5]):
+                tensors = (*args[1:], *kwargs.values())
+                self.batch_norm = {id(each) for each in tensors if isinstance(each, Tensor)}
+        elif name == "backward":
+            self.has_run_backward |= kwargs.get("inputs") is None
+        elif name == "register_hook":
+            self.has_hook = True
+        elif name in _EXITS:
+            self._leaves_torch = True
+        else:
+            self.needs_compile = True
+
+
+_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook"}

@@ -1,0 +1,132 @@
+"""All that recovery sees of a training loop. ``trainer/steps.py`` implements it for Lightning."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memguard.recovery.gradients.sync import GradientSync
+
+Stage = Literal["train", "validate", "test", "predict"]
+
+
+class LogCall(Protocol):
+    """One value that a step has logged."""
+
+    value: Any
+    batch_size: int
+
+    @property
+    def reduction(self) -> Literal["sum", "max", "min"] | None:
+        """How the loop reduces it over an epoch, unless that is the mean."""
+
+    def replaced(self, value: Any, batch_size: int) -> "LogCall":
+        """The same call with another value."""
+
+
+# Calls by their key, numbered in case a step logs a key more than once.
+LogCalls = dict[tuple[str, int], LogCall]
+
+
+class Logs(Protocol):
+    """What a step logs during one batch, kept so that it can be undone or merged."""
+
+    def passing(self) -> AbstractContextManager[object]:
+        """Let the calls through to the loop, ready for ``roll_back``."""
+
+    def holding(self) -> AbstractContextManager[LogCalls]:
+        """Collect the calls, and keep them from the loop."""
+
+    def send(self, calls: LogCalls) -> None:
+        """Give held calls to the loop, ready for ``roll_back``."""
+
+    def roll_back(self) -> None:
+        """Leave the loop as if nothing had been logged."""
+
+    def close(self) -> None:
+        """End the batch. What has not been rolled back stands."""
+
+
+class Step(Protocol):
+    """One stage's step: the user's code, and the loop's work around it.
+
+    Attributes:
+        stage: Which loop it belongs to.
+        module: The model, with all that the step may change on it.
+        device: Where it runs.
+        logs: What it logs.
+        sync: How its gradients reach the other ranks.
+        runs_backward: Whether recovery runs the backward pass. Not so in evaluation, nor where
+            ``forward`` does everything itself, as under manual optimization.
+        can_split: Whether the step can be run on a part of its batch.
+        is_watched: Whether a failed step may be beyond a second run, so that it needs watching.
+        draws_batches: Whether it is given an iterator, and draws its batches itself.
+        unrepeatable: Why the step can never be run twice, as under FSDP.
+        has_backward_hooks: Whether user code runs between the forward and the backward pass.
+        is_mixed_precision: Whether the loop runs ``forward`` under autocast.
+    """
+
+    stage: Stage
+    module: nn.Module
+    device: torch.device
+    logs: Logs
+    sync: GradientSync
+    runs_backward: bool
+    can_split: bool = True
+    is_watched: bool = False
+    draws_batches: bool = False
+    unrepeatable: str | None = None
+    has_backward_hooks: bool = False
+    is_mixed_precision: bool = False
+
+    def forward(self, batch: Any) -> Any:
+        """Run the user's step."""
+
+    def loss(self, output: Any) -> Tensor | None:
+        """What to run backward on, already divided for gradient accumulation."""
+
+    def zero_grad(self) -> None:
+        """Clear the gradients, if they are still due to be cleared for this batch."""
+
+    def prepare_loss(self, loss: Tensor, *, hooks: bool) -> Tensor:
+        """Scale the loss as the loop would, with or without its hooks before backward."""
+        return loss
+
+    def backward(self, loss: Tensor) -> None:
+        """The backward pass alone."""
+
+    def after_backward(self, loss: Tensor) -> None:
+        """Run the loop's hooks on the finished gradients."""
+        return None
+
+    def keeps_gradients(self) -> bool:
+        """Whether the gradients that are there now may be added to, rather than cleared."""
+
+    def parameters(self) -> Sequence[Tensor]:
+        """The tensors that get gradients."""
+
+    def helpers(self) -> Mapping[str, object]:
+        """Objects outside the module that the step may change: optimizers and schedulers."""
+        return {}
+
+    def why_not_again(self) -> str | None:
+        """After a failure: what the step has done this time that cannot be taken back."""
+        return None
+
+    def full_precision(self) -> AbstractContextManager[object]:
+        """Run ``forward`` without the loop's autocast."""
+        return nullcontext()
+
+    def on_draw(self, notify: Callable[[Any], None]) -> AbstractContextManager[object]:
+        """If the step draws its batches, call a function with each."""
+        return nullcontext()
+
+    def loader_batch_size(self) -> int | None:
+        """How many rows the loader puts in this batch, if that is known."""
+        return None
+
+    def is_default_collated(self) -> bool:
+        """Whether torch's ``default_collate`` made the batch."""
+        return False

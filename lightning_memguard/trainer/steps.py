@@ -1,0 +1,261 @@
+"""Lightning's steps, as the engine sees them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+from typing_extensions import override
+
+from lightning_memguard._compat import loops
+from lightning_memguard._compat.logs import LogInterceptor
+from lightning_memguard.recovery.gradients.sync import GradientSync, SingleProcess
+from lightning_memguard.recovery.step import Stage, Step
+
+_HOOKS_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
+
+
+class LoopStep(Step):
+    """A step that Lightning calls as one function, with no backward pass for recovery to run.
+
+    That is an evaluation step, or a training step that does everything itself.
+
+    Attributes:
+        function: Runs the current batch. Set it before each.
+    """
+
+    runs_backward = False
+    logs: LogInterceptor
+
+    def __init__(self, trainer: Trainer, stage: Stage) -> None:
+        self._trainer, self.stage = trainer, stage
+        self.module, self.device = trainer.lightning_module, trainer.strategy.root_device
+        self.logs = LogInterceptor(trainer)
+        self.sync: GradientSync = SingleProcess()
+        self.is_mixed_precision = "mixed" in str(trainer.precision)
+        self.function: Callable[[Any], Any] | None = None
+
+    @override
+    def forward(self, batch: Any) -> Any:
+        assert self.function is not None
+        return self.function(batch)
+
+    @override
+    def loss(self, output: Any) -> Tensor | None:
+        return None
+
+    @override
+    def zero_grad(self) -> None:
+        return None
+
+    @override
+    def backward(self, loss: Tensor) -> None:
+        raise NotImplementedError("this step has no loss")
+
+    @override
+    def keeps_gradients(self) -> bool:
+        return False
+
+    @override
+    def parameters(self) -> Sequence[Tensor]:
+        return ()
+
+    @override
+    def why_not_again(self) -> str | None:
+        return "it struck in a collective of self.log" if self.logs.is_logging else None
+
+    @override
+    def full_precision(self) -> AbstractContextManager[object]:
+        return loops.without_autocast(self._trainer) if self.is_mixed_precision else nullcontext()
+
+    @override
+    def loader_batch_size(self) -> int | None:
+        return loops.loader_batch_size(self._trainer)
+
+    @override
+    def is_default_collated(self) -> bool:
+        loaders = loops.active_loaders(self._trainer)
+        return {getattr(loader, "collate_fn", None) for loader in loaders} == {default_collate}
+
+    def new_epoch(self) -> None:
+        """Look again at what may have changed between epochs."""
+
+
+class Optimized:
+    """The parameters, optimizers and schedulers of a fit. Listing them at each step is slow."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._count = trainer, -1
+        self.parameters: list[Tensor] = []
+        self.helpers: dict[str, object] = {}
+
+    def refresh(self, *, force: bool = False) -> None:
+        """List them anew, if asked to or if an optimizer has gained parameters."""
+        trainer = self._trainer
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        count = sum([len(group["params"]) for group in groups])
+        if force or count != self._count:
+            optimized = [parameter for group in groups for parameter in group["params"]]
+            self._count = count
+            self.parameters = list(dict.fromkeys([*trainer.lightning_module.parameters(), *optimized]))
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            self.helpers = {f"optimizer {i}": each for i, each in enumerate(trainer.optimizers)}
+            self.helpers |= {f"scheduler {i}": each for i, each in enumerate(schedulers)}
+
+
+class TrainingStep(LoopStep):
+    """Under automatic optimization: the parts of Lightning's closure, one by one."""
+
+    runs_backward = True
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer, "train")
+        self.parts, self._optimized = loops.TrainingParts(trainer), Optimized(trainer)
+        self._zero_grad: Callable[[], None] | None = None
+
+    def begin(self, rest: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> None:
+        """Get ready for one call of the closure. ``rest`` are the arguments after the batch."""
+        self._rest, self._optimizer = rest, optimizer
+        self._zero_grad = self.parts.zero_grad(batch_idx, optimizer)
+        self._optimized.refresh()
+
+    @override
+    def new_epoch(self) -> None:
+        self._optimized.refresh(force=True)
+        owners = [self.module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        self.has_backward_hooks = any(
+            loops.is_defined(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD
+        )
+
+    @override
+    def forward(self, batch: Any) -> Any:
+        with self.sync.observing():
+            return self.parts.forward((batch, *self._rest))
+
+    @override
+    def loss(self, output: Any) -> Tensor | None:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not isinstance(loss, Tensor):
+            self.parts.result(output)  # Lightning has the words for a wrong type.
+            return None
+        if self.parts.skips_backward():
+            return None
+        batches = self._trainer.accumulate_grad_batches
+        return loss if batches == 1 and not self.has_backward_hooks else loss / batches
+
+    @override
+    def zero_grad(self) -> None:
+        if self._zero_grad is not None:
+            self._zero_grad()
+            self._zero_grad = None
+
+    @override
+    def prepare_loss(self, loss: Tensor, *, hooks: bool) -> Tensor:
+        return self.parts.before_backward(loss, hooks=hooks)
+
+    @override
+    def backward(self, loss: Tensor) -> None:
+        self.parts.bare_backward(loss, self._optimizer)
+
+    @override
+    def after_backward(self, loss: Tensor) -> None:
+        self.parts.after_backward(loss)
+
+    @override
+    def keeps_gradients(self) -> bool:
+        return self._zero_grad is None
+
+    @override
+    def parameters(self) -> Sequence[Tensor]:
+        return self._optimized.parameters
+
+    @override
+    def helpers(self) -> Mapping[str, object]:
+        return self._optimized.helpers
+
+
+class SelfContainedStep(LoopStep):
+    """A training step whose backward pass recovery cannot take apart. It is watched instead.
+
+    That is so under manual optimization, with ``dataloader_iter``, and under FSDP.
+
+    Args:
+        trainer: The Trainer.
+        unrepeatable: Why a failed step can never be run again.
+        is_watched: Whether offloading is known to be safe under the strategy.
+    """
+
+    can_split = False
+
+    def __init__(self, trainer: Trainer, unrepeatable: str | None, *, is_watched: bool) -> None:
+        super().__init__(trainer, "train")
+        self.unrepeatable, self.is_watched = unrepeatable, is_watched
+        self.draws_batches = is_watched and loops.takes_iterator(self.module, "training_step")
+        self._optimized, self._has_stepped = Optimized(trainer), False
+        self._notify: Callable[[Any], None] | None = None
+        self._hooks = [o.register_step_pre_hook(self._note_step) for o in trainer.optimizers]
+
+    def close(self) -> None:
+        """Remove the hooks from the optimizers."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
+
+    @override
+    def new_epoch(self) -> None:
+        self._optimized.refresh(force=True)
+
+    @override
+    def forward(self, batch: Any) -> Any:
+        self._has_stepped = False
+        return super().forward(batch if self._notify is None else _Announcing(batch, self._notify))
+
+    @override
+    @contextmanager
+    def on_draw(self, notify: Callable[[Any], None]) -> Iterator[None]:
+        self._notify = notify
+        try:
+            yield
+        finally:
+            self._notify = None
+
+    @override
+    def why_not_again(self) -> str | None:
+        if self._has_stepped and self.unrepeatable is None:
+            return "an optimizer had already stepped, so the step cannot be run again"
+        return super().why_not_again()
+
+    @override
+    def keeps_gradients(self) -> bool:
+        return True
+
+    @override
+    def parameters(self) -> Sequence[Tensor]:
+        return self._optimized.parameters
+
+    @override
+    def helpers(self) -> Mapping[str, object]:
+        return self._optimized.helpers
+
+
+class _Announcing:
+    """Stands in for ``dataloader_iter``, and announces each batch that the step draws."""
+
+    def __init__(self, iterator: Iterator[Any], notify: Callable[[Any], None]) -> None:
+        self._iterator, self._notify = iterator, notify
+
+    def __iter__(self) -> "_Announcing":
+        return self
+
+    def __next__(self) -> Any:
+        drawn = next(self._iterator)
+        self._notify(drawn)
+        return drawn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
