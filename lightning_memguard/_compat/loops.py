@@ -8,7 +8,6 @@ from operator import attrgetter
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -62,7 +61,10 @@ def _missing_names(trainer: Trainer) -> list[str]:
                 attrgetter(name)(lightning_module(trainer, module))
             except (AttributeError, ImportError):
                 missing.append(name)
-    for owner, name in ((trainer.strategy, "_model"), (optimization_loop(trainer), "_skip_backward")):
+    for owner, name in (
+        (trainer.strategy, "_model"),
+        (optimization_loop(trainer), "_skip_backward"),
+    ):
         if not hasattr(owner, name):
             missing.append(f"{type(owner).__name__}.{name}")
     return missing
@@ -93,7 +95,9 @@ def is_defined(owner: object, hook: str) -> bool:
     """Whether a module or a callback has code of its own for a hook."""
     method = getattr(owner, hook, None)
     home = getattr(method, "__module__", None) or ""
-    return callable(method) and not home.endswith(("core.hooks", "core.module", "callbacks.callback"))
+    return callable(method) and not home.endswith(
+        ("core.hooks", "core.module", "callbacks.callback")
+    )
 
 
 class TrainingParts:

@@ -9,6 +9,7 @@ from lightning_memguard.recovery.attempts.attempt import Completed
 from lightning_memguard.recovery.attempts.runner import AttemptRunner
 from lightning_memguard.recovery.fallbacks import FALLBACKS
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Situation
+from lightning_memguard.recovery.forecast import SizeForecast
 from lightning_memguard.recovery.history import History
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
@@ -20,7 +21,6 @@ from lightning_memguard.recovery.result import (
     worst,
 )
 from lightning_memguard.recovery.rollback.tracking import Tracking
-from lightning_memguard.recovery.forecast import SizeForecast
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.recovery.step_profile import StepProfile

@@ -54,7 +54,9 @@ def messages_for(result: RecoveryResult, stage: Stage, batch: str, index: int) -
         )
         yield Message("batch_skipped", text.rstrip())
         return
-    about_weights = worst(c for c in result.caveats if c.level in _KINDS and c.level > Level.ESTIMATE)
+    about_weights = worst(
+        c for c in result.caveats if c.level in _KINDS and c.level > Level.ESTIMATE
+    )
     estimate = next((c for c in result.caveats if c.level is Level.ESTIMATE), None)
     if about_weights is not None:
         text = _explain(about_weights, result, stage)
@@ -104,7 +106,9 @@ def _explain(caveat: Caveat, result: RecoveryResult, stage: Stage) -> str:
     else:
         sentences = [f"{where}{action} changes {what}: {caveat.reason}."]
         if stage == "train":
-            sentences.append("Training goes on, but not to the weights of a run with enough memory.")
+            sentences.append(
+                "Training goes on, but not to the weights of a run with enough memory."
+            )
     if result.split and stage == "train":
         limits = [why.reason for why in result.unavailable if caveat.reason not in why.reason]
         sentences.append(f"The whole batch does not fit{''.join(f'; {each}' for each in limits)}.")

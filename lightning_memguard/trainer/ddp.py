@@ -123,7 +123,9 @@ class DDPSync(GradientSync):
         wrapper = self._wrapper
         # With these, version counters do not show how far a backward pass has come.
         if not (
-            wrapper.gradient_as_bucket_view or wrapper.find_unused_parameters or wrapper.static_graph
+            wrapper.gradient_as_bucket_view
+            or wrapper.find_unused_parameters
+            or wrapper.static_graph
         ):
             return VersionLedger(parameters)
         if self._hooks is None or self._parameters is not parameters:

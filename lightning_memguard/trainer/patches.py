@@ -121,7 +121,9 @@ class TrainerPatches:
         if loops.takes_iterator(trainer.lightning_module, hook):
             reason = "a step that takes dataloader_iter draws its own batches"
         if reason is None:
-            self._undo.callback(Patch(trainer.strategy, hook, partial(self._evaluate, stage)).remove)
+            self._undo.callback(
+                Patch(trainer.strategy, hook, partial(self._evaluate, stage)).remove
+            )
         else:
             self._tell_not_retried(stage, reason)
 
@@ -184,9 +186,7 @@ class TrainerPatches:
 
         return type(closure)(run)
 
-    def _run_manual_step(
-        self, original: Callable[..., Any], kwargs: dict[str, Any]
-    ) -> None:
+    def _run_manual_step(self, original: Callable[..., Any], kwargs: dict[str, Any]) -> None:
         if self._is_tuning():
             original(kwargs)
             return
@@ -290,4 +290,6 @@ def _last_error(result: RecoveryResult) -> Exception:
         return torch.OutOfMemoryError("A batch of this size has run out of memory before.")
     failure = failures[-1]
     assert failure.error is not None
-    return failure.error.with_traceback(failure.stack and rebuild_traceback(failure.stack) or None)
+    return failure.error.with_traceback(
+        (failure.stack and rebuild_traceback(failure.stack)) or None
+    )

@@ -100,7 +100,9 @@ class Optimized:
         if force or count != self._count:
             optimized = [parameter for group in groups for parameter in group["params"]]
             self._count = count
-            self.parameters = list(dict.fromkeys([*trainer.lightning_module.parameters(), *optimized]))
+            self.parameters = list(
+                dict.fromkeys([*trainer.lightning_module.parameters(), *optimized])
+            )
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             self.helpers = {f"optimizer {i}": each for i, each in enumerate(trainer.optimizers)}
             self.helpers |= {f"scheduler {i}": each for i, each in enumerate(schedulers)}

@@ -31,4 +31,6 @@ def can_be_watched(trainer: Trainer) -> bool:
     untested = {"FSDPStrategy", "DeepSpeedStrategy"}
     known = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
     kinds = _kinds(trainer)
-    return bool(kinds & known) and not kinds & untested and trainer.strategy.root_device.type != "xla"
+    return (
+        bool(kinds & known) and not kinds & untested and trainer.strategy.root_device.type != "xla"
+    )

@@ -52,7 +52,11 @@ class MicroBatchRun:
     """
 
     def __init__(
-        self, attempt: Attempt, runner: ForwardRunner, parts: Sequence[MicroBatch], rule: Rule | None
+        self,
+        attempt: Attempt,
+        runner: ForwardRunner,
+        parts: Sequence[MicroBatch],
+        rule: Rule | None,
     ) -> None:
         self._attempt, self._runner, self._parts, self.rule = attempt, runner, parts, rule
         self._without_targets = WithoutTargets(runner.parameters, attempt.gradient.received)

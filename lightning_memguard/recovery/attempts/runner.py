@@ -64,7 +64,10 @@ class AttemptRunner:
         step.sync.begin_batch()
         self._transaction = transaction = Transaction(step, tracking, batch)
         self._gradient = BatchGradient(step)
-        self.cost, self.splitter = transaction.batch.cost, Splitter(step, options, transaction.batch)
+        self.cost, self.splitter = (
+            transaction.batch.cost,
+            Splitter(step, options, transaction.batch),
+        )
         profile.shapes.append((self.cost, transaction.batch.shape))
         self._runs, self._is_alone, self._has_run_backward = 0, False, False
         self._errors: set[str] = set()

@@ -93,7 +93,11 @@ class SplitAttempt:
         caveats = [caveat for caveat in found if caveat] + [_NEW_DRAWS] * has_drawn
         if rejection := self._reject(caveats):
             return rejection
-        if best and run.has_backward and not are_close(run.weights.shares(), shares(best, run.losses)):
+        if (
+            best
+            and run.has_backward
+            and not are_close(run.weights.shares(), shares(best, run.losses))
+        ):
             # The weights were a guess, and the check has found the right ones.
             del run, metrics
             attempt.gradient.restart()
@@ -204,7 +208,9 @@ class SplitAttempt:
         if has_run_hooks:
             attempt.transaction.redo_hooks()
         is_edited = any(
-            version_of(each) or has_gradient_hook(each) for each in (loss, scaled) if each is not None
+            version_of(each) or has_gradient_hook(each)
+            for each in (loss, scaled)
+            if each is not None
         )
         caveats = completed.caveats + (_EDITED_LOSS,) * is_edited
         return completed._replace(loss=scaled, caveats=caveats)

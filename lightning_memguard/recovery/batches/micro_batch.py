@@ -12,8 +12,6 @@ from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.batches.rows import Rows
 from lightning_memguard.recovery.options import SplitBatch
 
-
-
 # Costs are shares of the batch's, so equal ones can differ in their last digit.
 _ROUNDING = 1 + 1e-9
 

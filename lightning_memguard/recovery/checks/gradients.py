@@ -62,7 +62,10 @@ def _add(
         return None
     if count and loss.requires_grad:
         weight = 1.0 if total is None or rule.kind == "sum" else count / total
-        with intercepting(parameters, range(len(parameters)), take_sample), step.sync.no_collectives():
+        with (
+            intercepting(parameters, range(len(parameters)), take_sample),
+            step.sync.no_collectives(),
+        ):
             step.backward(loss * weight)
     return count
 

@@ -116,7 +116,9 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
     return [value for value in flat(list(values)) if isinstance(value, Tensor)]
 
 
-def _dims(name: str, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+def _dims(
+    name: str, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[int, ...]:
     named = named_arguments(operation, args, kwargs)
     if "indices" in named and isinstance(named["indices"], list | tuple):
         return tuple(dim for dim, index in enumerate(named["indices"]) if index is not None)

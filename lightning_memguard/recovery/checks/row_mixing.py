@@ -133,7 +133,9 @@ class _Flow:
             self._label(call, output, totals)
 
     def _label(self, call: Call, output: Value, totals: list[Value]) -> None:
-        if call.name in ("any", "all") or (totals and {v.number for v in totals} <= self._unanimous):
+        if call.name in ("any", "all") or (
+            totals and {v.number for v in totals} <= self._unanimous
+        ):
             self._unanimous.add(output.number)
         if call.name == "arange" or (
             call.name in _VIEWS and call.inputs[0].number in self._positions
@@ -164,7 +166,9 @@ class _Flow:
         main = call.inputs[0]
         proportional, differing = self._row_dims(main, other.inputs[0])
         dims = (0,) if call.name == "embedding" else call.dims
-        if not main.shape or not {d % len(main.shape) for d in dims} & {*(proportional or differing)}:
+        if not main.shape or not {d % len(main.shape) for d in dims} & {
+            *(proportional or differing)
+        }:
             return None
         if call.name in _INDEXING:
             indices = [v for v in call.inputs[1:] if v.dtype in (torch.int64, torch.int32)]

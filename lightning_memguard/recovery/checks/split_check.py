@@ -93,7 +93,9 @@ class SplitCheck:
         caveat = caveat or self._find_doubt(rules, mixing, words, compared, is_whole=bool(whole))
         # A loss with no visible denominator may be a mean over tokens, once rows are padded.
         rule = rules.by_path.get(LOSS)
-        knows_loss = self.outcomes[0].loss is None or (rule is not None and not self._is_opaque(rule))
+        knows_loss = self.outcomes[0].loss is None or (
+            rule is not None and not self._is_opaque(rule)
+        )
         return Finding(rules, caveat, words, mixing is None and knows_loss)
 
     def _compare_whole(self) -> _Comparison | None:
@@ -149,7 +151,10 @@ class SplitCheck:
             expected = as_tensor(together.loss.value)
             if rule is None:
                 continue
-            if expected.isfinite().all() and relative_error(rule, expected, parts) > trace.tolerance:
+            if (
+                expected.isfinite().all()
+                and relative_error(rule, expected, parts) > trace.tolerance
+            ):
                 return False
             if not terms_add_up(rule, together.loss, parts, trace.tolerance):
                 return False
@@ -161,7 +166,9 @@ class SplitCheck:
         for small in (large.sample(_TRACED_ROWS), comparison.group.apart[0]):
             if small.cost < large.cost and self.dry_runs.outcome(small, trace := OperatorTrace()):
                 ratio, anywhere = large.size / small.size, self.has_custom_backward
-                if (found := find_mixing(comparison.trace, trace, ratio, anywhere=anywhere)) is None:
+                if (
+                    found := find_mixing(comparison.trace, trace, ratio, anywhere=anywhere)
+                ) is None:
                     return None
                 if (mixing := found) is not UNKNOWN:
                     break

@@ -14,12 +14,12 @@ from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
-from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.modules import (
     buffers_of,
     is_metric,
     keeps_statistics,
 )
+from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.recovery.batches.recorded import Array, arrays_within
 from lightning_memguard.recovery.batches.tree import children, map_leaves
@@ -149,7 +149,11 @@ def _copy_containers(node: Any) -> Any:
 
 
 def _copy_object(leaf: Any) -> Any:
-    if isinstance(leaf, Array | nn.Module | type) or callable(leaf) or not hasattr(leaf, "__dict__"):
+    if (
+        isinstance(leaf, Array | nn.Module | type)
+        or callable(leaf)
+        or not hasattr(leaf, "__dict__")
+    ):
         return leaf
     return copy.deepcopy(leaf, {id(shared): shared for shared in _shared_within(leaf, _DEPTH)})
 

@@ -112,7 +112,10 @@ class Denominators:
         elif (
             _is_total(result, args, kwargs) and (term := _reduction(name, args, kwargs)) is not None
         ):
-            terms = (*inherited, replace(term, value=result.detach().clone(), count=term.denominator))
+            terms = (
+                *inherited,
+                replace(term, value=result.detach().clone(), count=term.denominator),
+            )
         if terms or inherited:
             self._tensors[id(result)] = weakref.ref(result), terms[-_MAX_TERMS:]
 

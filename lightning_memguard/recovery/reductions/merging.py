@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from lightning_memguard.recovery.batches.tree import Path, children, rebuild
-from lightning_memguard.recovery.reductions.outcomes import Found, Outcome, Rules, entries_under, is_list
+from lightning_memguard.recovery.reductions.outcomes import (
+    Found,
+    Outcome,
+    Rules,
+    entries_under,
+    is_list,
+)
 from lightning_memguard.recovery.reductions.rules import (
     Rule,
     Sample,
@@ -59,7 +65,9 @@ class Merge:
         if any(item is None for item in items):
             return self._objects(path, values)
         keys = dict.fromkeys(key for item in items for key in item or ())
-        return rebuild(values[0], {k: self._visit((*path, k), entries_under(k, found)) for k in keys})
+        return rebuild(
+            values[0], {k: self._visit((*path, k), entries_under(k, found)) for k in keys}
+        )
 
     def _objects(self, path: Path, values: list[Any]) -> Any:
         first = values[0]
