@@ -50,6 +50,6 @@ def is_random(operation: Any) -> bool:
 
 
 def named_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operation's arguments under the names of its schema."""
-    names = (argument.name for argument in operation._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    """An operation's arguments under the names of its schema, in order and with their defaults."""
+    named = {argument.name: argument.default_value for argument in operation._schema.arguments}
+    return {**named, **dict(zip(named, args, strict=False)), **kwargs}

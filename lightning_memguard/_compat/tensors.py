@@ -1,10 +1,14 @@
 """Version counters, and the hooks and storage of tensors."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# It raises where a tensor has no counter. `version_of` is slower, and does not.
+version = attrgetter("_version")
 
 
 def version_of(array: Any) -> int | None:

@@ -106,6 +106,7 @@ class Engine:
             tuple(history.failures),
             history.first_plan,
             frozenset(history.used),
+            frozenset(history.dropped),
             runner.splitter,
             forecast.allowance,
         )
@@ -128,7 +129,7 @@ class Engine:
         completed: Completed,
         history: History,
     ) -> Plan | None:
-        """The same plan if the attempt stands. Else it is rolled back, and a better plan or none."""
+        """The same plan if the attempt stands. Otherwise undo it, and give a better or no plan."""
         caveat = worst(completed.caveats) if self._options.strict else None
         if caveat is not None and caveat.level > Level.ESTIMATE:
             obstacle = f"strict=True forbids going on, since {caveat.reason}"

@@ -42,7 +42,7 @@ class SizeForecast:
 
     def _splits_exactly(self) -> bool:
         profile = self._profile
-        has_trouble = profile.split_caveat is not None or "micro-batches" in profile.dropped
+        has_trouble = profile.split_caveat is not None or bool(profile.dropped)
         return not has_trouble and len(self._splitter.whole.split(2)) > 1
 
     def learn(self, failures: Sequence[Failure], finished: Plan) -> None:

@@ -110,7 +110,7 @@ def _explain(caveat: Caveat, result: RecoveryResult, stage: Stage) -> str:
                 "Training goes on, but not to the weights of a run with enough memory."
             )
     if result.split and stage == "train":
-        limits = [why.reason for why in result.unavailable if caveat.reason not in why.reason]
+        limits = [why.reason for why in result.unavailable if why.caveat is None]
         sentences.append(f"The whole batch does not fit{''.join(f'; {each}' for each in limits)}.")
     sentences += ["Lower the batch size until batches fit whole.", caveat.remedy]
     return " ".join(filter(None, sentences))
@@ -122,8 +122,9 @@ def _how(result: RecoveryResult) -> str:
         return f"Ran it {', '.join([*_split_words(result.split), *ways])}"
     if not result.memory_failures:
         return f"Went on {', '.join(ways)}"
-    # A fallback that only has the same plan run again has no effect of its own.
-    return f"Ran it again whole, {', '.join(ways) or f'with {result.tried[-1]}'}"
+    if result.plan == result.memory_failures[-1].plan and not ways:
+        return f"Ran it again whole, after {result.tried[-1]}"
+    return ", ".join(["Ran it again whole", *ways])
 
 
 def _split_words(split: Split) -> list[str]:

@@ -13,6 +13,7 @@ class Plan:
         enabled: The names of the fallbacks that are switched on.
         max_cost: The most elements that a micro-batch may have.
         allows_inexact: Whether a split may stand although its check fails or cannot be made.
+        trims_padding: Whether each micro-batch is cut down to its own longest row.
         parks_gradients: Whether earlier batches' gradients wait in host memory or a file.
         keeps_last_state: Whether tensors that the step stores on the module are left unmerged.
         loss_scale: The factor that keeps float16 gradients from underflowing.
@@ -22,6 +23,7 @@ class Plan:
     enabled: frozenset[str] = frozenset()
     max_cost: float = math.inf
     allows_inexact: bool = False
+    trims_padding: bool = False
     parks_gradients: bool = False
     keeps_last_state: bool = False
     loss_scale: float = 1.0

@@ -83,10 +83,12 @@ class Unavailable:
     Attributes:
         reason: A clause for the user.
         is_notable: Whether to tell the user even if another fallback finishes the batch.
+        caveat: The caveat that it would have had, if that is the reason.
     """
 
     reason: str
     is_notable: bool = False
+    caveat: Caveat | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from lightning_memguard._compat.patch import Patch
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.recovery.batches.recorded import arrays_within
 from lightning_memguard.recovery.errors import describe, release_memory
+from lightning_memguard.recovery.fallbacks.offloading import Offloading
 from lightning_memguard.recovery.messages import STAGE_WORDS, describe_attempts
 from lightning_memguard.recovery.result import RecoveryResult
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
@@ -71,7 +72,7 @@ def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     if scene.result is not None:
         lines += describe_attempts(scene.result).splitlines()
         if any(failure.obstacle for failure in scene.result.failures) and not scene.in_update:
-            is_watched = any("offloading" in f.plan.enabled for f in scene.result.failures)
+            is_watched = any(Offloading.name in f.plan.enabled for f in scene.result.failures)
             if not is_watched and scene.stage == "train":
                 lines.append("OOMRecovery(offload='always') recovers without a second run.")
     elif scene.not_retried:

@@ -66,7 +66,7 @@ class TrainerPatches:
         self._has_resumed = self._had_grad = False
         self.latest: RecoveryResult | None = None
         device = trainer.strategy.root_device
-        self._pressure = None if device.type == "cpu" else AllocatorPressure(device)
+        self._pressure = AllocatorPressure(device)
         memory = device_memory(device)
         state.move_to(memory.limit_bytes if memory else None)
 
@@ -223,7 +223,7 @@ class TrainerPatches:
             for message in messages_for(result, step.stage, shapes, index):
                 self._tell(message)
         step.function = None
-        if self._pressure is not None and step.stage == "train":
+        if step.stage == "train":
             if not result.is_routine:
                 self._pressure.forget_retries()
             if warning := self._pressure.warning():

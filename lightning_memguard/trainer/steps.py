@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat import loops
 from lightning_memguard._compat.logs import LogInterceptor
-from lightning_memguard.recovery.gradients.sync import GradientSync, SingleProcess
+from lightning_memguard.recovery.gradients.sync import GradientSync
 from lightning_memguard.recovery.step import Stage, Step
 
 _HOOKS_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
@@ -34,7 +34,7 @@ class LoopStep(Step):
         self._trainer, self.stage = trainer, stage
         self.module, self.device = trainer.lightning_module, trainer.strategy.root_device
         self.logs = LogInterceptor(trainer)
-        self.sync: GradientSync = SingleProcess()
+        self.sync = GradientSync()
         self.is_mixed_precision = "mixed" in str(trainer.precision)
         self.function: Callable[[Any], Any] | None = None
 
@@ -127,7 +127,10 @@ class TrainingStep(LoopStep):
     @override
     def new_epoch(self) -> None:
         self._optimized.refresh(force=True)
-        owners = [self.module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
+        # This package's own hooks only take readings.
+        theirs = [c for c in callbacks if not type(c).__module__.startswith("lightning_memguard.")]
+        owners = [self.module, *theirs]
         self.has_backward_hooks = any(
             loops.is_defined(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD
         )

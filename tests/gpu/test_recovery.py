@@ -11,7 +11,6 @@ from torch import nn
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.fallbacks import mixed_precision as amp
-from lightning_memguard.trainer import patches as session
 from lightning_memguard.units import MIB
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages
@@ -79,8 +78,7 @@ def test_a_real_failure_ends_on_the_same_weights_and_frees_its_memory(
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_row_that_fails_in_fp32_fits_in_half_precision(precision, monkeypatch):
     if precision == "fp16":
-        for module in (amp, session):
-            monkeypatch.setattr(module, "has_native_bf16", lambda _: False)
+        monkeypatch.setattr(amp, "has_native_bf16", lambda _: False)
     elif not amp.has_native_bf16(torch.device("cuda")):
         pytest.skip("needs a GPU with bf16")
     data, free, model, guard = batches((1, 262144, 8)), Wide(), Wide(), OOMRecovery()

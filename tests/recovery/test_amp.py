@@ -5,7 +5,6 @@ import torch
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.fallbacks import mixed_precision as amp
-from lightning_memguard.trainer import patches as session
 from tests.support.steps import Limit, Net, distance, fit, kinds, loader, messages, token_mean
 
 
@@ -39,8 +38,7 @@ def data(batches=4):
 
 @pytest.fixture
 def no_bf16(monkeypatch):
-    for module in (amp, session):
-        monkeypatch.setattr(module, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(amp, "has_native_bf16", lambda _: False)
 
 
 @pytest.mark.parametrize(("make", "accumulate"), [(Net, 1), (Late, 2)])

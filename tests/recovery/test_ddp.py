@@ -136,7 +136,7 @@ class Forgets(pl.Callback):
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if trainer.current_epoch == 0:
-            self.guard._state.plans.clear()
+            self.guard._state.searches.clear()
 
 
 def against_the_free_run(variant):

@@ -7,8 +7,8 @@ import torch
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.probes.allocator import DeviceMemory
-from lightning_memguard.recovery import run
 from lightning_memguard.recovery.fallbacks import expandable_segments as fragmentation
+from lightning_memguard.trainer import allocator_pressure
 from tests.support.steps import OOM_TEXT, Limit, Net, assert_exact, fit, loader, messages
 
 
@@ -54,9 +54,10 @@ def test_nothing_is_set_when_unused_memory_would_not_have_covered_the_request(se
 )
 def test_rising_retries_are_reported_once(retries, warnings, monkeypatch):
     monkeypatch.setattr(
-        fragmentation, "device_memory", lambda _: DeviceMemory(2**30, 2**31, retries=next(retries))
+        allocator_pressure,
+        "device_memory",
+        lambda _: DeviceMemory(2**30, 2**31, retries=next(retries)),
     )
-    monkeypatch.setattr(run, "Allocator", lambda _: fragmentation.Allocator(torch.device("cuda")))
     guard = OOMRecovery()
     fit(Net(), loader(130, 2), guard)
     assert len(messages(guard, "allocator_pressure")) == warnings

@@ -19,7 +19,7 @@ from lightning_memguard.recovery.batches.recorded import cost_of, fresh_copy
 from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
 from lightning_memguard.recovery.batches.tree import children
 from lightning_memguard.recovery.reductions.merging import Merge
-from lightning_memguard.recovery.reductions.outcomes import Outcome, learn
+from lightning_memguard.recovery.reductions.outcomes import Outcome, find_rules
 from tests.support.steps import Limit, Net, assert_exact, fit, loader, padded_data
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -106,7 +106,7 @@ def test_the_pieces_join_to_the_batch(layout, rows, count):
 
     batch = whole(layout(range(rows)), rows)
     sample = batch.sample(4)
-    rules = learn(outcome(sample), [outcome(half) for half in sample.split(2)], 1e-6, [])
+    rules = find_rules(outcome(sample), [outcome(half) for half in sample.split(2)], 1e-6, [])
     join = Merge([outcome(piece) for piece in batch.split(count)], rules)
     assert not join.ragged
     assert_same(join.values["output"], batch.data())

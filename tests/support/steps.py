@@ -182,7 +182,7 @@ class EveryOperation(pl.Callback):
         self.guard, self.struck = guard, []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        self.guard._state.plans.clear()
+        self.guard._state.searches.clear()
         if batch_idx + 1 < trainer.num_training_batches:
             return
         loop = trainer.fit_loop.epoch_loop.automatic_optimization

@@ -23,7 +23,7 @@ from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.reductions.forward_pass import ForwardRunner
-from lightning_memguard.recovery.result import Cause, Caveat, Failure, Level
+from lightning_memguard.recovery.result import Cause, Caveat, Failure, Level, Phase
 from lightning_memguard.recovery.rollback.randomness import has_cudnn_dropout
 from lightning_memguard.recovery.rollback.tracking import Tracking
 from lightning_memguard.recovery.rollback.transaction import Transaction
@@ -141,7 +141,7 @@ class AttemptRunner:
         step = self._step
         if self._repeat_caveats is None and step.stage == "train":
             found = [_CUDNN_MASKS if has_cudnn_dropout(step.module) else None]
-            if step.runs_backward:
+            if step.runs_backward and not self._transaction.why_run_once():
                 with step.sync.alone(step.parameters()) as parameters, forced_eager():
                     whole = self.splitter.whole
                     runner = ForwardRunner(step, self._transaction, whole, parameters, None)
@@ -171,7 +171,7 @@ class AttemptRunner:
         if reason := step.why_not_again():
             self._transaction.irreversible = reason
         cause = Cause.MEMORY if can_retry(error) else Cause.ERROR
-        phase = "backward" if in_backward else "forward"
+        phase: Phase = "backward" if in_backward else "forward"
         return Failure(plan, cause, phase, error, detach_traceback(error), obstacle=obstacle)
 
     def discard(self, *, in_forward: bool = False, collect: bool = False) -> None:

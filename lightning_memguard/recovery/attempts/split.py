@@ -112,6 +112,7 @@ class SplitAttempt:
         run = MicroBatchRun(self._attempt, runner, self._parts, rule)
         if self._attempt.step.runs_backward and any(map(has_gradient_hook, runner.parameters)):
             run.caveats.append(HOOK_CAVEAT)
+        run.caveats += filter(None, [self._attempt.transaction.why_run_once()])
         for part in self._parts:
             if self._reject(run.caveats):
                 return run
@@ -142,6 +143,8 @@ class SplitAttempt:
         attempt, step, profile = self._attempt, self._attempt.step, self._profile
         known = profile.split_caveat
         size = self._parts[0].size
+        if caveat := attempt.transaction.why_run_once():
+            return Finding(profile.rules, caveat)
         if known is not None and known.level is Level.INEXACT and profile.inexact_size == size:
             return Finding(profile.rules, known)  # A check could only say so again.
         if not profile.schedule.is_due(run.outcomes):

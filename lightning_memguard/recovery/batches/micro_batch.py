@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from typing_extensions import override
 
+from lightning_memguard.recovery.batches.padding import trim
 from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.batches.rows import Rows
+from lightning_memguard.recovery.batches.tree import Path
 from lightning_memguard.recovery.options import SplitBatch
 
 # Costs are shares of the batch's, so equal ones can differ in their last digit.
@@ -98,13 +100,17 @@ class Whole(MicroBatch):
 
 @dataclass(frozen=True, eq=False)
 class RowRange(MicroBatch):
-    """Consecutive rows of a batch. No micro-batch of it has fewer than ``min_rows``."""
+    """Consecutive rows of a batch. No micro-batch of it has fewer than ``min_rows``.
+
+    With ``padded``, those fields are cut down to the longest of these rows.
+    """
 
     batch: Any
     layout: Rows
     start: int
     stop: int
     min_rows: int
+    padded: dict[Path, Path] | None = None
 
     @property
     @override
@@ -113,7 +119,8 @@ class RowRange(MicroBatch):
 
     @override
     def data(self) -> Any:
-        return self.layout.take(self.batch, self.start, self.stop)
+        rows = self.layout.take(self.batch, self.start, self.stop)
+        return trim(rows, self.padded) if self.padded else rows
 
     @override
     def split(self, count: int) -> list["RowRange"]:

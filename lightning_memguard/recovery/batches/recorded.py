@@ -172,7 +172,7 @@ class RecordedBatch:
             if isinstance(live, Tensor) and isinstance(saved, Tensor):
                 overwrite(live, saved)
             else:
-                live[...] = saved
+                np.copyto(np.asarray(live), np.asarray(saved))
             self._arrays[index] = live, version_of(live), saved
         return True
 

@@ -1,5 +1,6 @@
 """Chooses how a batch is cut, and says why it cannot be cut further."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from torch import nn
@@ -11,6 +12,7 @@ from lightning_memguard.recovery.batches.micro_batch import (
     UserMicroBatch,
     Whole,
 )
+from lightning_memguard.recovery.batches.padding import find_padded
 from lightning_memguard.recovery.batches.recorded import RecordedBatch
 from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
 from lightning_memguard.recovery.options import Options
@@ -48,9 +50,17 @@ class Splitter:
         smallest = max(self._options.min_micro_batch, 2 if norm_layers(step.module) else 1)
         return RowRange(cost, batch, rows, 0, rows.count, smallest)
 
+    @cached_property
+    def trimmed(self) -> MicroBatch | None:
+        """The same, but its parts lose the padding that they do not need. ``None`` without any."""
+        whole = self.whole
+        if isinstance(whole, RowRange) and (padded := find_padded(whole.batch, whole.layout.paths)):
+            return replace(whole, padded=padded)
+        return None
+
     def micro_batches(self, plan: Plan) -> list[MicroBatch]:
         """What a plan cuts the batch into."""
-        return self.whole.within(plan.max_cost)
+        return ((plan.trims_padding and self.trimmed) or self.whole).within(plan.max_cost)
 
     def largest(self, plan: Plan) -> MicroBatch:
         """The largest of those."""

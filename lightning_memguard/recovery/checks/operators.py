@@ -127,6 +127,8 @@ def _dims(
     if "scaled_dot_product" in name:
         return (-2,)
     dims = named.get("dim", named.get("dims", named.get("dimension")))
+    if name == "roll" and not dims:
+        return (0,)  # It then rolls the flattened tensor.
     return tuple(dims) if isinstance(dims, list | tuple) else () if dims is None else (dims,)
 
 

@@ -21,11 +21,12 @@ class SameDraws(OperationFilter):
         if not is_random(operation) or name == "aten::_cudnn_init_dropout_state":
             return operation(*args, **kwargs)
         name = name.removeprefix("aten::").rstrip("_")
-        arguments = named_arguments(operation, args, kwargs)
+        named = named_arguments(operation, args, kwargs)
+        arguments = {key: value for key, value in named.items() if value is not None}
         # Dropout, also inside attention and recurrent kernels.
         for rate in ("dropout_p", "dropout", *(["p"] if "dropout" in name else [])):
             if arguments.get(rate):
-                position = list(arguments).index(rate)
+                position = list(named).index(rate)
                 if position < len(args):
                     return operation(*args[:position], 0.0, *args[position + 1 :], **kwargs)
                 return operation(*args, **{**kwargs, rate: 0.0})

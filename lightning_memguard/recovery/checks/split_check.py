@@ -83,7 +83,7 @@ class SplitCheck:
         compared = [comparison for comparison in comparisons if comparison is not None]
         rules = self._find_rules(compared)
         mixing = self._find_mixing(compared[0])
-        words = mixing and mixing.describe(self.parts[0].rows, self.runner.whole.rows)
+        words = mixing.describe(self.parts[0].rows, self.runner.whole.rows) if mixing else None
         if not self._losses_agree(rules, compared):
             is_telling = mixing is not None and mixing is not UNKNOWN and mixing.is_sure
             reason = words if is_telling and words else _NOT_A_MEAN

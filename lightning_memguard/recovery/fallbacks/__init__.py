@@ -7,7 +7,11 @@ from lightning_memguard.recovery.fallbacks.activation_checkpointing import Activ
 from lightning_memguard.recovery.fallbacks.expandable_segments import ExpandableSegments
 from lightning_memguard.recovery.fallbacks.fallback import Fallback
 from lightning_memguard.recovery.fallbacks.last_state import LastState
-from lightning_memguard.recovery.fallbacks.micro_batches import InexactMicroBatches, MicroBatches
+from lightning_memguard.recovery.fallbacks.micro_batches import (
+    InexactMicroBatches,
+    MicroBatches,
+    TrimmedMicroBatches,
+)
 from lightning_memguard.recovery.fallbacks.mixed_precision import MixedPrecision
 from lightning_memguard.recovery.fallbacks.offloading import FasterOffloading, Offloading
 from lightning_memguard.recovery.fallbacks.parked_gradients import ParkedGradients
@@ -18,6 +22,7 @@ FALLBACKS: list[type[Fallback]] = [
     # These end on the same weights, and the cheaper come first.
     ExpandableSegments,
     MicroBatches,
+    TrimmedMicroBatches,
     ParkedGradients,
     FasterOffloading,
     ActivationCheckpointing,

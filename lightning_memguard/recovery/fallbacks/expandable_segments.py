@@ -19,7 +19,7 @@ _TRIAL_BYTES = 32 << 20
 class ExpandableSegments(Fallback):
     """Tries the same plan again, if unused memory would have covered the request."""
 
-    name = "the allocator's expandable segments"
+    name = "switching on the allocator's expandable segments"
 
     @override
     def propose(self, situation: Situation) -> Proposal:

@@ -27,6 +27,7 @@ class Situation:
         failures: All attempts so far, in order.
         first_plan: The plan that the batch began with.
         used: The names of the fallbacks that have proposed a plan for this batch.
+        dropped: The names of those that have raised an error of their own.
         splitter: Cuts the batch.
         allowance: The largest micro-batch worth trying under a plan's fallbacks.
     """
@@ -35,6 +36,7 @@ class Situation:
     failures: tuple[Failure, ...]
     first_plan: Plan
     used: frozenset[str]
+    dropped: frozenset[str]
     splitter: Splitter
     allowance: Callable[[Plan], float]
 

@@ -20,12 +20,30 @@ class MicroBatches(Fallback):
         if not self.step.can_split:
             return None
         if (caveat := self.profile.split_caveat) is not None:
-            return Unavailable(f"micro-batches would not be exact: {caveat.reason}")
+            return Unavailable(f"micro-batches would not be exact: {caveat.reason}", caveat=caveat)
         return _smaller(situation, situation.plan)
 
     @override
     def describe(self, plan: Plan, splitter: Splitter) -> str:
         return f"micro-batches of {splitter.describe(plan)}"
+
+
+class TrimmedMicroBatches(Fallback):
+    """For a step that raises on micro-batches, since it takes ``lengths.max()`` for their width."""
+
+    name = "trimmed micro-batches"
+
+    @override
+    def propose(self, situation: Situation) -> Proposal:
+        if MicroBatches.name not in situation.dropped or self.profile.split_caveat is not None:
+            return None
+        if situation.splitter.trimmed is None:
+            return None
+        return _smaller(situation, replace(situation.plan, trims_padding=True))
+
+    @override
+    def describe(self, plan: Plan, splitter: Splitter) -> str:
+        return f"micro-batches of {splitter.describe(plan)} with their padding trimmed"
 
 
 class InexactMicroBatches(Fallback):

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing_extensions import override
 
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
-from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.result import Effect
+from lightning_memguard.recovery.fallbacks.offloading import Offloading
 
 
 class ParkedGradients(Fallback):
@@ -24,11 +23,9 @@ class ParkedGradients(Fallback):
             return None
         # A window's first batch has no such gradients, but shares what was learnt of the sizes.
         has_helped = self.state.search(self.step.stage, plan).fits > 0
-        has_gradients = any(parameter.grad is not None for parameter in self.step.parameters())
+        is_mid_window = self.step.keeps_gradients() and any(
+            parameter.grad is not None for parameter in self.step.parameters()
+        )
         # A whole batch is first given to offloading, which frees far more.
-        is_due = plan.is_split or "offloading" in plan.enabled
-        return plan if is_due and (has_helped or has_gradients) else None
-
-    @override
-    def effect(self, plan: Plan) -> Effect | None:
-        return Effect("with earlier gradients parked")
+        is_due = plan.is_split or Offloading.name in plan.enabled
+        return plan if is_due and (has_helped or is_mid_window) else None

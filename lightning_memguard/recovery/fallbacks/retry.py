@@ -15,7 +15,7 @@ WAIT_S = 0.5
 class WaitAndRetry(Fallback):
     """Another process may have held the memory for a moment."""
 
-    name = "the same again after a wait"
+    name = "a short wait"
 
     @override
     def propose(self, situation: Situation) -> Proposal:

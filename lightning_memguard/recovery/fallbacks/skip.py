@@ -32,5 +32,6 @@ class Skip(Fallback):
         self.state.skipped_batches += 1
         # What this batch has shown does not hold for others: it may be one broken sample.
         self.state.forget_sizes()
-        count = f"{self.state.skipped_batches} of max_skipped_batches={self.options.max_skipped_batches}"
+        most = self.options.max_skipped_batches
+        count = f"{self.state.skipped_batches} of max_skipped_batches={most}"
         return Effect(caveat=Caveat(Level.SKIPPED, f"nothing could fit it ({count})"))

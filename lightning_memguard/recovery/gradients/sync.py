@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from lightning_memguard.recovery.gradients.ledgers import Ledger, VersionLedger
 
 
-class GradientSync(Protocol):
+class GradientSync:
     """A batch's first whole attempt runs *with* the other ranks, and any other runs *alone*.
 
-    The defaults are those of a single process. ``trainer/ddp.py`` has DDP's.
+    This class serves a single process. ``trainer/ddp.py`` overrides it for DDP.
     """
 
     def begin_batch(self) -> None:
@@ -72,7 +72,3 @@ class GradientSync(Protocol):
 
     def skip(self) -> None:
         """Join the collectives that the other ranks' steps run before their backward pass."""
-
-
-class SingleProcess(GradientSync):
-    """There are no other ranks."""

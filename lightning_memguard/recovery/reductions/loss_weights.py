@@ -19,7 +19,7 @@ def loss_kinds(given: LossWeight | None) -> list[Kind]:
 
 
 def count_of(rule: Rule, loss: Sample) -> float | None:
-    """A micro-batch's rows, targets or ``loss_weight``. ``None`` if its terms do not fit the rule."""
+    """A micro-batch's rows, targets or ``loss_weight``. ``None`` if its terms do not fit."""
     counts = [1.0] if rule.kind == "sum" else rule.counts(loss)
     return next(filter(None, counts), 0.0) if counts else None
 

@@ -1,4 +1,4 @@
-"""Merges what the micro-batches returned, logged and stored into what the whole batch would have."""
+"""Merges what the micro-batches returned, logged and stored into the whole batch's values."""
 
 import sys
 from collections.abc import Sequence

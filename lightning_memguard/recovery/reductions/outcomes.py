@@ -55,7 +55,7 @@ class Outcome:
     starts: dict[Path, Any] = field(default_factory=dict)
     size: float = 1.0
     given: float | None = None
-    fingerprint: Fingerprint = Fingerprint()
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
     caveats: tuple[Caveat, ...] = ()
 
     def sample(self, path: Path, value: Any) -> Sample:

@@ -63,7 +63,7 @@ class Rule:
     dim: int = 0
 
     def counts(self, sample: Sample) -> list[float]:
-        """A micro-batch's weight in the mean, by each term. Empty if the terms are not as expected."""
+        """A micro-batch's weight in the mean, by each term. Empty if its terms do not fit."""
         if self.kind == "given":
             return [] if sample.given is None else [sample.given]
         if self.kind != "counted":

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ def is_meter(kind: type) -> bool:
     return looks_like_one and hasattr(kind, "update") and "tqdm" not in kind.__module__
 
 
-@lru_cache(maxsize=1024)
 def holds_state(kind: type) -> bool:
     """Whether to record a class's instances: generators, meters, and those with a ``state_dict``.
 

@@ -1,5 +1,7 @@
 """Notices a step that changes parameters, as an EMA teacher's update does."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -8,22 +10,16 @@ _SAMPLED_ELEMENTS = 256
 
 
 class ParameterSamples:
-    """A few values of each parameter. Version counters would miss an update through ``.data``.
+    """A few values of each parameter. Version counters would miss an update through ``.data``."""
 
-    Args:
-        module: The model.
-        trainable: Whether to look at the trainable parameters too, or only at the frozen ones.
-    """
-
-    def __init__(self, module: nn.Module, *, trainable: bool) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self._parameters = {
             name: parameter
-            for name, parameter in module.named_parameters()
+            for name, parameter in parameters.items()
             if type(parameter) is nn.Parameter and parameter.layout == torch.strided
-            if trainable or not parameter.requires_grad
         }
         self._samples = self._take()
-        self._lazy = [parameter for parameter in module.parameters() if is_lazy(parameter)]
+        self._lazy = [parameter for parameter in parameters.values() if is_lazy(parameter)]
 
     def has_initialised(self) -> bool:
         """Whether a lazy layer has drawn its weights since."""

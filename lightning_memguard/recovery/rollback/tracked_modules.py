@@ -19,8 +19,8 @@ class TrackedModule:
         name: Its path from the LightningModule, ending in a dot.
         module: The module.
         role: ``buffer`` for torch's own layers, whose other attributes are their own business.
-            ``metric`` for torchmetrics, which add up over micro-batches by themselves, and ``mean`` for
-            its ``MeanMetric``, which would count a batch's loss once for each micro-batch.
+            ``metric`` for torchmetrics, which add up over micro-batches by themselves, and
+            ``mean`` for its ``MeanMetric``, which would count the loss once for each of them.
         attributes: The module's ``__dict__``.
         size: How many attributes it had when it was last recorded.
         own: The attributes that are the user's. Each maps to its type if that type holds no state,

@@ -6,7 +6,7 @@ from lightning_memguard.recovery.rollback.changes import Changes
 from lightning_memguard.recovery.rollback.tracked_modules import TrackedModule, tracked_modules
 
 _FIRST_SURVEYS = 2
-# A healthy run pays for no larger copy of parameters at each step.
+# A larger copy of parameters, at each step, could be what makes a run fail.
 _CHEAP_COPY_BYTES = 16 << 20
 
 
@@ -23,8 +23,9 @@ class Tracking:
         parameters: Every parameter, as of the last survey.
         watched: The modules to record at every step.
         large: The names of the large tensors that the step changes, which are copied too.
-        changed_parameters: The parameters that the step or its hooks have been seen to change.
-        recorded_parameters: Those among them that are copied at every step.
+        recorded_parameters: Parameters that the step or its hooks change, copied at every step.
+        unrecorded_parameters: The others that they change, too large to copy or trainable.
+        changed_in_forward: The names of those that the step itself changes.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -34,7 +35,8 @@ class Tracking:
         self.parameters: list[Tensor] = []
         self.watched: dict[str, TrackedModule] = {}
         self.large: set[str] = set()
-        self.changed_parameters: dict[str, nn.Parameter] = {}
+        self.unrecorded_parameters: dict[str, nn.Parameter] = {}
+        self.changed_in_forward: set[str] = set()
         self.recorded_parameters: dict[str, nn.Parameter] = {}
         self._all: dict[str, TrackedModule] = {}
 
@@ -65,12 +67,19 @@ class Tracking:
             if change.how == "edit":
                 self.large.add(name)
 
-    def watch_parameters(self, changed: dict[str, nn.Parameter], *, is_healthy: bool) -> None:
-        """Record these at every step from now on, if that is cheap or memory has run out.
+    def watch_parameters(self, changed: dict[str, nn.Parameter], *, in_forward: bool) -> None:
+        """Record these at every step from now on, if that is cheap.
 
         A trainable one is never recorded: its optimizer's state may have changed with it.
         """
-        self.changed_parameters |= changed
-        frozen = {name: p for name, p in self.changed_parameters.items() if not p.requires_grad}
-        if not is_healthy or sum(p.nbytes for p in frozen.values()) <= _CHEAP_COPY_BYTES:
-            self.recorded_parameters = frozen
+        if not changed:
+            return
+        known = {**self.recorded_parameters, **self.unrecorded_parameters, **changed}
+        frozen = {name: p for name, p in known.items() if not p.requires_grad}
+        is_cheap = sum(p.nbytes for p in frozen.values()) <= _CHEAP_COPY_BYTES
+        self.recorded_parameters = frozen if is_cheap else {}
+        self.unrecorded_parameters = {
+            name: p for name, p in known.items() if name not in self.recorded_parameters
+        }
+        if in_forward:
+            self.changed_in_forward |= changed.keys()

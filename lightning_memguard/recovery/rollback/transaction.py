@@ -41,6 +41,8 @@ class Transaction:
         self._flags: frozenset[str] = frozenset()
         self._watched_at_failure: set[str] | None = None
         self._is_wide = False
+        self._recorded = set(tracking.recorded_parameters)
+        self._known = self._recorded | tracking.unrecorded_parameters.keys()
         # Neither a lack of memory nor something that cannot be copied may end a healthy run.
         for copy in (tracking.copies_batch, False) if self.irreversible is None else ():
             try:
@@ -64,6 +66,9 @@ class Transaction:
             self.record_everything()
         else:
             self._snapshot = self._take_snapshot(tracking.watched.values())
+            if known := list(tracking.unrecorded_parameters.items()):
+                # They are updated in a loop, so its ends tell whether it has run.
+                self._samples = ParameterSamples(dict([known[0], known[-1]]))
         self._modes = ModuleModes(tracking.modules, tracking.parameters)
         self._gradients = GradientMarks(step.parameters()) if step.keeps_gradients() else None
 
@@ -77,12 +82,18 @@ class Transaction:
         if not self._is_wide:
             self._snapshot = self._take_snapshot(self._tracking.list_modules())
             # A step that runs its own optimizer is right to change the trainable parameters.
-            self._samples = ParameterSamples(self._step.module, trainable=self._step.can_split)
+            named = self._step.module.named_parameters()
+            self._samples = ParameterSamples(
+                {name: p for name, p in named if self._step.can_split or not p.requires_grad}
+            )
+            self._recorded = set(self._tracking.recorded_parameters)
             self._is_wide = True
 
     @contextmanager
     def running_hooks(self) -> Iterator[None]:
         """The loop's hooks run once a batch, so keep what they do for ``commit`` to do again."""
+        if self._is_wide and self._samples is not None:
+            self._tracking.watch_parameters(self._samples.changed(), in_forward=True)
         if not self._step.has_backward_hooks or self.irreversible is not None:
             yield
         else:
@@ -109,6 +120,19 @@ class Transaction:
         self._modes.restore()
         self._note(self._snapshot.roll_back())
         self.random.restore()
+        changed = self._samples.changed() if self._samples is not None else {}
+        self._tracking.watch_parameters(changed, in_forward=not self.has_run_hooks)
+        for name in changed.keys() - self._recorded:
+            self._cannot_undo(f"the parameter {name}")
+
+    def why_run_once(self) -> Caveat | None:
+        """Why each further forward pass would change the result, if that is known."""
+        tracking = self._tracking
+        names = tracking.changed_in_forward & tracking.unrecorded_parameters.keys()
+        if not names:
+            return None
+        reason = f"the step changes the parameter {min(names)}, now once for each micro-batch"
+        return Caveat(Level.INEXACT, reason, "Move that to on_train_batch_end.")
 
     def release(self) -> None:
         """After a failure: let go of what the step has stored on the module, with its graph."""
@@ -122,9 +146,6 @@ class Transaction:
         """As ``roll_back``, after an attempt that had the loop's own batch and gradients."""
         if self.irreversible is not None:
             return
-        tracking = self._tracking
-        for name in tracking.changed_parameters.keys() - tracking.recorded_parameters.keys():
-            self._cannot_undo(f"the parameter {name}")
         if self._samples is not None and self._samples.has_initialised():
             reason = "a lazy layer has drawn its weights, which shifts the draws that follow"
             self._unrecorded[""] = Caveat(Level.RANDOM, reason)
@@ -143,12 +164,12 @@ class Transaction:
         """After a batch that has run more than once: what was done twice as a result."""
         changes = self.changes()
         self._note(changes)
-        tracking = self._tracking
-        if self._samples is not None:
+        if self._samples is not None and self._watched_at_failure is not None:
+            # Nothing was looking at these during the first attempt, which may have changed them.
             changed = self._samples.changed()
-            for name in changed.keys() - tracking.recorded_parameters.keys():
-                self._cannot_undo(f"the parameter {name}")
-            tracking.watch_parameters(changed, is_healthy=False)
+            for name in changed.keys() - self._known:
+                self._cannot_undo(f"the parameter {name}", Level.UNVERIFIED)
+            self._tracking.watch_parameters(changed, in_forward=False)
         return list(self._unrecorded.values())
 
     def _note(self, changes: Changes) -> None:
@@ -165,7 +186,7 @@ class Transaction:
         self._tracking.watch(changes)
 
     def _cannot_undo(self, name: str, level: Level = Level.INEXACT) -> None:
-        reason = f"the step or a hook changes {name}, and a failed attempt's change was not undone"
+        reason = f"the step or a hook changes {name}, which could not be undone between runs"
         self._unrecorded.setdefault(name, Caveat(level, reason, _RUN_ONCE))
 
     def redo_hooks(self) -> None:
@@ -185,7 +206,9 @@ class Transaction:
             if tracking.is_surveying:
                 tracking.watch(self.changes())
                 if self._samples is not None:
-                    tracking.watch_parameters(self._samples.changed(), is_healthy=True)
+                    tracking.watch_parameters(
+                        self._samples.changed(), in_forward=not self.has_run_hooks
+                    )
                 tracking.end_survey()
         except Exception:  # The step is done. The next one can be surveyed instead.
             tracking.is_surveying = True

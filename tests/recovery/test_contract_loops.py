@@ -2,14 +2,22 @@
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard._compat import allocator_settings, tensors
+from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.logs import SUMS_STATE
-from lightning_memguard._compat.loops import loader_batch_size, places_of
-from lightning_memguard.recovery.gradients.ledgers import HookLedger, VersionLedger
+from lightning_memguard._compat.loops import loader_batch_size
+from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES
+from lightning_memguard.recovery.gradients.ledgers import (
+    Counts,
+    HookLedger,
+    VersionLedger,
+    dropping_first,
+)
 from tests.support.isolation import run_isolated
 from tests.support.steps import Net, as_loader, fit, loader
 
@@ -38,7 +46,7 @@ def test_a_changed_signature_stops_the_run_at_set_up(monkeypatch):
         ("on_before_batch_transfer", {"transfer"}),
         ("on_after_batch_transfer", {"transfer"}),
         ("training_step", {"optimizer"}),
-        ("on_before_backward", {"optimizer", "before_backward"}),
+        ("on_before_backward", {"optimizer"}),
         ("on_after_backward", {"optimizer", "after_backward"}),
         ("on_before_optimizer_step", {"optimizer", "before_update"}),
     ],
@@ -80,11 +88,11 @@ def test_versions_and_hooks_count_the_same_additions_and_a_mask_drops_them():
     parameters = [torch.ones(2, requires_grad=True) for _ in range(3)]
     sum(parameters).sum().backward()
     versions, hooks = VersionLedger(parameters), HookLedger(parameters)
-    hooks.drop_first({1: 1})
-    for _ in range(2):
-        (parameters[0] + parameters[1]).sum().backward()
-    assert versions.received() == hooks.received == {0: 2, 1: 1}
-    assert hooks.visited == {0: 2, 1: 2}
+    with dropping_first(parameters, Counts({1: 1})):
+        for _ in range(2):
+            (parameters[0] + parameters[1]).sum().backward()
+    assert versions.received() == hooks.received() == {0: 2, 1: 1}
+    assert hooks.visited() == {0: 2, 1: 2}
     assert [p.grad[0].item() for p in parameters] == [3, 2, 1]
 
 
@@ -96,6 +104,29 @@ def test_an_alias_shares_storage_gradient_and_hooks():
     alias.sum().backward()
     assert alias.data_ptr() == parameter.data_ptr()
     assert parameter.grad.tolist() == [11, 11]
+
+
+def test_lightning_s_own_attributes_are_known():
+    assert vars(LightningModule()).keys() <= BUILT_IN_ATTRIBUTES
+
+
+def test_only_an_optimizer_s_own_code_counts_as_its_update():
+    class Fails(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            raise KeyError
+
+    model = Net()
+    model.configure_optimizers = lambda: Fails(model.parameters())
+    with pytest.raises(KeyError) as raised:
+        fit(model)
+    assert places_of(raised.value) == {"optimizer", "update"}
+
+
+def test_ddp_has_the_methods_that_a_traceback_is_searched_for():
+    assert {"_pre_forward", "_post_forward"} <= vars(
+        torch.nn.parallel.DistributedDataParallel
+    ).keys()
 
 
 def set_and_get():

@@ -1,0 +1,155 @@
+"""A training loop without Lightning, on which most of recovery's tests run."""
+
+import math
+import random
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lightning_memguard.recovery.engine import Engine
+from lightning_memguard.recovery.gradients.sync import GradientSync
+from lightning_memguard.recovery.messages import messages_for
+from lightning_memguard.recovery.options import Options
+from lightning_memguard.recovery.state import RecoveryState
+from lightning_memguard.recovery.step import Step
+from tests.support import simulated_cuda
+from tests.support.memory_limit import MemoryLimit
+
+DEVICE = torch.device("cuda", 0) if simulated_cuda.is_loaded() else torch.device("cpu")
+
+
+class NoLogs:
+    def passing(self):
+        return nullcontext()
+
+    def holding(self):
+        return nullcontext({})
+
+    def send(self, calls):
+        pass
+
+    def roll_back(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class PlainStep(Step):
+    """Calls `module.training_step(batch, index)`, and steps an optimizer every `accumulate`."""
+
+    stage, runs_backward, device = "train", True, DEVICE
+
+    def __init__(self, module, optimizer, accumulate=1):
+        self.module, self.optimizer, self.accumulate = module, optimizer, accumulate
+        self.logs, self.sync = NoLogs(), GradientSync()
+        self._parameters = list(module.parameters())
+
+    def begin(self, index):
+        self._index, self._must_clear = index, index % self.accumulate == 0
+
+    def forward(self, batch):
+        return self.module.training_step(batch, self._index)
+
+    def loss(self, output):
+        loss = output["loss"] if isinstance(output, dict) else output
+        return None if loss is None else loss / self.accumulate
+
+    def zero_grad(self):
+        if self._must_clear:
+            self.optimizer.zero_grad()
+            self._must_clear = False
+
+    def backward(self, loss):
+        loss.backward()
+
+    def keeps_gradients(self):
+        return not self._must_clear
+
+    def parameters(self):
+        return self._parameters
+
+    def helpers(self):
+        return {"optimizer": self.optimizer}
+
+
+@dataclass
+class Run:
+    """What a loop has done.
+
+    Attributes:
+        states: The module's state after each batch.
+        results: What became of each batch, without its output. The last has no plan if it gave up.
+        messages: Pairs of a batch's index and an event.
+        peak_bytes: The most that one batch has allocated.
+    """
+
+    module: torch.nn.Module
+    states: list
+    results: list
+    messages: list
+    peak_bytes: int
+
+    @property
+    def kinds(self):
+        return {message.kind for _, message in self.messages}
+
+    def said(self, kind):
+        return "\n".join(message.text for _, message in self.messages if message.kind == kind)
+
+    def gaps(self, other):
+        """The largest difference from another run after each batch."""
+        pairs = zip(self.states, other.states, strict=False)
+        return [float((a - b).abs().nan_to_num(math.inf).max()) for a, b in pairs]
+
+
+def _to_device(batch):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(DEVICE, copy=True), batch)
+
+
+def run_loop(make, batches, *, limit_bytes=None, start=0, accumulate=1, guarded=True, **options):
+    """Train `make()` on the batches. With `limit_bytes`, batches from `start` on have that limit."""
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    module = make().to(DEVICE)
+    step = PlainStep(module, module.configure_optimizers(), accumulate)
+    engine = Engine(step, Options(**options), RecoveryState())
+    run = Run(module, [], [], [], 0)
+    for index, batch in enumerate(map(_to_device, batches)):
+        step.begin(index)
+        limit = MemoryLimit(limit_bytes if limit_bytes and index >= start else math.inf)
+        with nullcontext() if limit_bytes is None else limit:
+            if guarded:
+                result = engine.run(batch)._replace(output=None)
+            else:
+                _run_bare(step, batch)
+        run.peak_bytes = max(run.peak_bytes, limit.peak_bytes)
+        if guarded:
+            run.results.append(result)
+            if result.plan is None:
+                break
+            run.messages += [(index, each) for each in messages_for(result, "train", "", index)]
+        if (index + 1) % accumulate == 0:
+            step.optimizer.step()
+        values = module.state_dict().values()
+        run.states.append(torch.cat([value.flatten().double().cpu() for value in values]))
+    return run
+
+
+def _run_bare(step, batch):
+    loss = step.loss(step.forward(batch))
+    step.zero_grad()
+    if loss is not None:
+        step.backward(loss)
+
+
+def compare_loops(make, batches, *, share=0.6, start=0, accumulate=1, **options):
+    """A run with a share of the free run's peak memory, and that free run."""
+    free = run_loop(make, batches, limit_bytes=math.inf, accumulate=accumulate, guarded=False)
+    limit_bytes = share * free.peak_bytes
+    limited = run_loop(
+        make, batches, limit_bytes=limit_bytes, start=start, accumulate=accumulate, **options
+    )
+    assert not all(result.is_routine for result in limited.results), "the limit never struck"
+    return limited, free
