@@ -61,7 +61,9 @@ class Engine:
         Raises:
             Exception: Any error of the step's own that is not about memory.
         """
-        runner = AttemptRunner(self._step, self._options, self.profile, self._tracking, batch)
+        runner = AttemptRunner(
+            self._step, self._options, self._state, self.profile, self._tracking, batch
+        )
         try:
             plan = _AS_USUAL
             for choose in self._choose_first:

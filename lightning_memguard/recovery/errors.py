@@ -47,13 +47,21 @@ def rebuild_traceback(stack: StackSummary) -> TracebackType | None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Free what only reference cycles hold. It is slow, so it follows a failure only."""
+    """Free what only autograd's queue or reference cycles hold. Slow, so only after a failure."""
+    _drain_autograd()
     gc.collect()
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         # A backward pass that failed has not joined its side streams, such as DDP's.
         backend.synchronize()
         backend.empty_cache()
+
+
+def _drain_autograd() -> None:
+    """A failed backward pass leaves its other branches in autograd's queue, until the next pass."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device="cpu", requires_grad=True)
+        nothing.view(0).backward(nothing.detach())  # type: ignore[no-untyped-call]
 
 
 def describe(error: BaseException) -> str:

@@ -165,7 +165,7 @@ class TrainerPatches:
             if result.plan is not None and result.plan.skips and self._trainer.world_size > 1:
                 # Without a loss, this rank alone would leave out its optimizer step.
                 return step.parts.result(torch.zeros((), device=step.device))
-            return step.parts.result(result.output)
+            return step.closure_result(result.output)
 
         return step.parts.closure(run)
 

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat import loops
 from lightning_memguard._compat.logs import LogInterceptor
+from lightning_memguard.recovery.errors import can_retry, release_memory
 from lightning_memguard.recovery.gradients.sync import GradientSync
 from lightning_memguard.recovery.step import Stage, Step
 
@@ -150,6 +151,16 @@ class TrainingStep(LoopStep):
             return None
         batches = self._trainer.accumulate_grad_batches
         return loss if batches == 1 and not self.has_backward_hooks else loss / batches
+
+    def closure_result(self, output: Any) -> Any:
+        """What Lightning's closure returns. Even its copy of the loss can run out of memory."""
+        try:
+            return self.parts.result(output)
+        except RuntimeError as error:
+            if not can_retry(error):
+                raise
+        release_memory(self.device)
+        return self.parts.result(output)
 
     @override
     def zero_grad(self) -> None:

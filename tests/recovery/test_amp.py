@@ -1,4 +1,4 @@
-"""Mixed precision is the last rung, and a trial."""
+"""Mixed precision is the last fallback that runs a batch, and a trial."""
 
 import pytest
 import torch
@@ -91,23 +91,61 @@ def test_a_failed_trial_is_undone_and_both_causes_are_given(limit, loss, cause, 
 
 
 @pytest.mark.usefixtures("no_bf16")
-def test_fp16_starts_with_its_scaler_as_if_the_trainer_had_it():
-    guard, model, free = OOMRecovery(), single(HalfOnly()), single()
-    trainer = fit(model, data(), guard, accumulate_grad_batches=2, gradient_clip_val=0.5)
-    scaler = torch.amp.GradScaler("cpu")
-    plugin = amp.lightning_module(trainer, "plugins").MixedPrecision("16-mixed", "cpu", scaler)
-    fit(free, data(), plugins=plugin, accumulate_grad_batches=2, gradient_clip_val=0.5)
-    assert distance(model, free) == 0
+@pytest.mark.parametrize("make", [Net, Late])
+def test_fp16_scales_its_loss_even_from_mid_window(make):
+    def tiny(z, y):
+        return 1e-6 * token_mean(z, y)  # Unscaled, its gradient underflows in float16.
+
+    class Fast(make):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1e5)
+
+    guard, model, free = (
+        OOMRecovery(),
+        single(HalfOnly(), Fast, loss=tiny),
+        single(None, Fast, loss=tiny),
+    )
+    fit(model, data(), guard, accumulate_grad_batches=2)
+    fit(free, data(), accumulate_grad_batches=2)
+    assert model.limit.types[-1] == torch.float16
+    assert 0 < distance(model, free) < 0.01 * distance(free, single())
     assert kinds(guard)["amp_enabled"] == 1
-    assert trainer.global_step == 2
-    assert trainer.precision == "32-true"
-    assert guard.state_dict()["scaler"] == scaler.state_dict()
 
 
 @pytest.mark.usefixtures("no_bf16")
-def test_fp16_does_not_start_in_mid_window():
-    with pytest.raises(torch.OutOfMemoryError, match='precision="16-mixed"'):
-        fit(single(HalfOnly(), Late), data(), OOMRecovery(), accumulate_grad_batches=2)
+def test_an_overflow_in_fp16_lowers_the_scale_and_loses_no_batch():
+    def large(z, y):
+        return 1e3 * token_mean(z, y)
+
+    guard, model, free = OOMRecovery(), single(HalfOnly(), loss=large), single(loss=large)
+    fit(model, data(1), guard)
+    fit(free, data(1))
+    assert guard.state_dict()["loss_scale"] < 2**16
+    assert distance(model, free) < 0.01 * distance(free, single())
+
+
+def test_one_passing_failure_does_not_switch_it_on():
+    class Once(Limit):
+        def __call__(self, hidden):
+            self.rows = 0 if len(self.passes) == 2 else None
+            return super().__call__(hidden)
+
+    guard, model, free = OOMRecovery(offload=False), single(Once()), single()
+    fit(model, loader(6, 1, dtype=torch.float32), guard)
+    fit(free, loader(6, 1, dtype=torch.float32))
+    assert (kinds(guard), distance(model, free)) == ({"oom_recovered": 1}, 0)
+
+
+def test_a_later_recovery_in_bf16_is_not_called_unchanged():
+    class Tightens(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.limit.half_rows = 3 if batch_idx > 1 else None
+
+    guard = OOMRecovery()
+    fit(single(HalfOnly(), Tightens), data(), guard)
+    first, second = messages(guard, "oom_recovered")
+    assert "rounding of mixed precision" in first
+    assert "rounding of mixed precision" in second
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -53,10 +53,6 @@ WRONG_IN_PIECES = {
     ),
     "a floor's reciprocal": lambda z, y: token_losses(z, y).sum() * (1 / max(len(y[y >= 0]), 1)),
     "two tasks": two_tasks,
-    "a loop that skips rows": skips_rows,
-    "an early zero whose rows count": returning_early(
-        lambda z, y: token_losses(z, y).mean(), ZEROS["a sum times zero"]
-    ),
     "an early mean of zeros": returning_early(token_mean, lambda z, y: (z * 0).mean()),
 }
 
@@ -67,7 +63,18 @@ def test_pieces_that_do_not_add_up_are_reported(loss):
     guard, limited, free = compare(make, Limit(3), labelled_but_for(LAST_PIECE))
     assert distance(limited, free) > 1e-6
     (message,) = messages(guard, "inexact_split")
-    assert "another way on some pieces" in message
+    assert "changes the update: the loss" in message
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        skips_rows,
+        returning_early(lambda z, y: token_losses(z, y).mean(), ZEROS["a sum times zero"]),
+    ],
+)
+def test_rows_that_count_although_they_are_passed_over_are_weighted_by_rows(loss):
+    assert_exact(partial(Net, loss=loss), Limit(3), labelled_but_for(LAST_PIECE))
 
 
 def test_a_floor_above_one_is_reported():
@@ -75,7 +82,7 @@ def test_a_floor_above_one_is_reported():
         return token_losses(z, y).sum() / (y >= 0).sum().clamp(min=8)
 
     guard, *_ = compare(partial(Net, loss=loss), Limit(3), labelled_but_for(slice(10, 12)))
-    assert "another way on some pieces" in messages(guard, "inexact_split")[0]
+    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
 
 
 class HeadForEachTask(Net):
@@ -92,7 +99,7 @@ class HeadForEachTask(Net):
 def test_tasks_that_share_a_line_of_code_are_told_apart_by_their_parameters():
     data = as_loader([(x, y, torch.arange(12) // 6) for x, y in loader(4, 12)])
     guard, *_ = compare(HeadForEachTask, Limit(3), data)
-    assert "another way on some pieces" in messages(guard, "inexact_split")[0]
+    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
 
 
 def test_code_that_the_interpreter_specialises_in_mid_batch_is_no_other_way():
@@ -115,11 +122,11 @@ def test_pieces_from_split_batch_are_checked_too():
         return list(zip(*(field.chunk(count) for field in batch), strict=True))
 
     guard, batches = OOMRecovery(split_batch=chunks), list(labelled_but_for(LAST_PIECE))
-    # The first batch, on which the step is probed, has no early zero.
+    # The first batch, has no early zero.
     batches[0][1].clamp_(min=0)
-    make = partial(Net, loss=WRONG_IN_PIECES["an early zero whose rows count"])
+    make = partial(Net, loss=WRONG_IN_PIECES["an early mean of zeros"])
     compare(make, Limit(3), as_loader(batches), guard)
-    assert "another way on some pieces" in messages(guard, "inexact_split")[0]
+    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
 
 
 EARLY_MEAN = partial(Net, loss=returning_early(token_mean, ZEROS["a sum times zero"]))
@@ -132,7 +139,7 @@ def test_rows_nearer_the_border_are_tried_if_both_pieces_do_not_fit():
 
 
 class Tightens(Limit):
-    """Holds one row without gradients, once the probe has run."""
+    """Holds one row without gradients, from the first micro-batch on."""
 
     def __call__(self, hidden):
         self.without_grad = 1 if len(self.passes) > 2 else None
@@ -142,22 +149,10 @@ class Tightens(Limit):
 def test_pieces_that_cannot_run_together_are_called_unverified():
     guard, *_ = assert_exact(EARLY_MEAN, Tightens(3), without_targets_in(LAST_PIECE))
     (message,) = messages(guard, "unverified_split")
-    assert "could not be run together" in message
+    assert "could not be compared" in message
 
 
-def test_the_check_becomes_rare_and_like_pieces_get_none():
-    def passes_without_gradients(empty_rows):
-        x, y = next(iter(labelled_but_for(empty_rows)))
-        model, seen = EARLY_MEAN(Limit(3)), []
-        model.first.register_forward_hook(lambda *_: seen.append(torch.is_grad_enabled()))
-        quiet_trainer(OOMRecovery()).fit(model, as_loader([(x, y)] * 33))
-        return seen.count(False)
-
-    # Ten checks, each of the pair, its two pieces, and the pair again to rule out chance.
-    assert passes_without_gradients(LAST_PIECE) - passes_without_gradients(slice(0)) == 10 * 4
-
-
-def test_the_probe_and_the_check_use_up_no_random_numbers():
+def test_the_checks_use_up_no_random_numbers():
     def loss(z, y):
         for _ in y:
             random.random()

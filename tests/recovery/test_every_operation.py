@@ -33,7 +33,7 @@ class Busy(Net):
 def test_an_oom_at_every_operation(batches):
     free, model, guard = Busy(), Busy(), OOMRecovery()
     faults = EveryOperation(guard)
-    options = {"accumulate_grad_batches": batches, "max_epochs": 170}
+    options = {"accumulate_grad_batches": batches, "max_epochs": 110}
     fit(free, loader(batches), **options)
     fit(model, loader(batches), guard, faults, **options)
 

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard import OOMRecovery
+from tests.support.losses import LOSSES
 from tests.support.steps import (
     Limit,
     Net,
@@ -17,45 +17,10 @@ from tests.support.steps import (
     distance,
     kinds,
     loader,
-    masked_mean,
     messages,
     oom,
-    token_losses,
     token_mean,
 )
-
-CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 3.0, 0.5], dtype=torch.float64)
-LOSSES = {
-    "mean": lambda z, y: F.mse_loss(z, torch.ones_like(z)),
-    "sum": partial(token_mean, reduction="sum"),
-    "sum over a constant": lambda z, y: token_mean(z, y, reduction="sum") / 50,
-    "sum over rows": lambda z, y: token_mean(z, y, reduction="sum") / len(y),
-    "mean times rows": lambda z, y: z.square().mean() * len(y),
-    "ignore_index": token_mean,
-    "ignore_index in two dimensions": lambda z, y: nn.CrossEntropyLoss()(z.transpose(1, 2), y),
-    "class weights": partial(token_mean, weight=CLASS_WEIGHTS),
-    "label smoothing": partial(token_mean, label_smoothing=0.1),
-    "masked by hand": lambda z, y: masked_mean(token_losses(z, y), y >= 0),
-    "masked, as a number": lambda z, y: masked_mean(token_losses(z, y), y >= 0, torch.Tensor.item),
-    "masked, by reciprocal": lambda z, y: token_losses(z, y).sum() * (1 / (y >= 0).double().sum()),
-    "masked before the sum": lambda z, y: (token_losses(z, y) / (y >= 0).sum()).sum(),
-    "selected": lambda z, y: token_losses(z, y)[y >= 0].mean(),
-    "a mean of each row": lambda z, y: torch.stack([*map(F.cross_entropy, z, y)]).mean(),
-    "negative factor": lambda z, y: -0.5 * z.sigmoid().mean() + z.square().mean() / -4,
-    "a Dice loss for each row": lambda z, y: (z.sum((1, 2)) / z.exp().sum((1, 2))).mean(),
-    "under a clamp that never bites": lambda z, y: token_mean(z, y).clamp(max=100),
-    "two heads": lambda z, y: torch.stack([token_mean(z, y), token_mean(-z, y)]).mean(),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 3)])
-@pytest.mark.parametrize("loss", LOSSES)
-def test_every_kind_of_loss(loss, phase, accumulate):
-    make = partial(Net, loss=LOSSES[loss])
-    guard, *_ = assert_exact(make, Limit(3, phase), accumulate_grad_batches=accumulate)
-    assert set(kinds(guard)) == {"oom_recovered"}
-    assert "The update is unchanged." in guard.events[0].message
 
 
 @pytest.mark.parametrize(
@@ -64,7 +29,7 @@ def test_every_kind_of_loss(loss, phase, accumulate):
 def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss):
     guard, *_ = assert_exact(partial(Net, loss=LOSSES[loss]), Limit(1, without_grad=1))
     (notice,) = messages(guard, "unverified_split")
-    assert "loss_weight" in notice
+    assert "no rows fit together" in notice
 
 
 class Regularised(Net):
@@ -275,7 +240,7 @@ def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
     make = partial(Net, loss=opaque_token_mean)
     guard, limited, free = compare(make, Limit(3))
     assert distance(limited, free) > 1e-4
-    assert "weighted by rows" in messages(guard, "unverified_split")[0]
+    assert "loss_weight" in messages(guard, "inexact_split")[0]
 
     guard = OOMRecovery(loss_weight=lambda batch: (batch[1] >= 0).sum())
     assert_exact(make, Limit(3), guard=guard)
@@ -286,7 +251,7 @@ def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
 def test_loss_weight_by_name(name):
     guard = OOMRecovery(loss_weight=name)
     assert_exact(partial(Net, loss=LOSSES[name]), Limit(1, without_grad=1), guard=guard)
-    assert set(kinds(guard)) == {"oom_recovered"}
+    assert "no rows fit together" in messages(guard, "unverified_split")[0]
 
 
 def test_min_micro_batch_bounds_every_piece():

@@ -172,9 +172,9 @@ def test_the_account_has_the_shapes_and_what_was_tried():
     model = Long()
     with pytest.raises(torch.OutOfMemoryError) as raised:
         fit(model, data, OOMRecovery())
-    assert "(a batch of 4 x 90 x 3; the usual is 4 x 6 x 3)" in str(raised.value)
-    assert "Tried: pieces of 2 rows, pieces of 1 row." in str(raised.value)
-    assert model.limit.failures == 3
+    assert "(batch 3: a batch of 4 x 90 x 3; the usual is 4 x 6 x 3)" in str(raised.value)
+    assert "Tried: micro-batches of 2 rows, micro-batches of 1 row, offloading" in str(raised.value)
+    assert "max_skipped_batches" in str(raised.value)
 
 
 def test_half_updated_weights_are_never_saved_or_stepped_again():
@@ -275,4 +275,4 @@ def test_state_of_version_1_loads():
 
 def test_state_of_a_later_version_is_refused():
     with pytest.raises(ValueError, match="upgrade"):
-        OOMRecovery().load_state_dict({**saved_plan(), "version": 2})
+        OOMRecovery().load_state_dict({**saved_plan(), "version": 3})

@@ -25,12 +25,10 @@ from tests.support.steps import (
     Net,
     as_loader,
     assert_exact,
-    compare,
     distance,
     fit,
     kinds,
     loader,
-    messages,
     oom,
     padded_data,
     token_mean,
@@ -204,14 +202,12 @@ class Iterating(Net):
 
 
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")
-@pytest.mark.parametrize(("make", "word"), [(Manual, "manual"), (Iterating, "dataloader_iter")])
-def test_steps_that_cannot_be_retried_train_as_before_with_one_notice(make, word):
+@pytest.mark.parametrize("make", [Manual, Iterating])
+def test_steps_that_are_watched_train_as_before(make):
     free, model, guard = make(), make(), OOMRecovery()
     fit(free, max_epochs=2)
     fit(model, None, guard, max_epochs=2)
-    assert distance(model, free) == 0
-    (notice,) = messages(guard, "notice")
-    assert word in notice
+    assert (distance(model, free), guard.events) == (0, [])
 
 
 def test_a_step_that_returns_none_is_skipped_as_in_a_free_run():
@@ -314,14 +310,16 @@ def test_recovery_stands_aside_for_the_batch_size_finder():
     assert kinds(guard)["oom_recovered"]
 
 
-def test_an_error_that_only_a_piece_raises_says_so():
-    def loss(z, y):
-        return token_mean(z, y) if len(z) != 6 else z.view(11, -1)
+def test_an_error_of_the_step_s_own_passes_under_pressure_too():
+    class Breaks(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                raise KeyError("labels")
+            return super().training_step(batch, batch_idx)
 
-    guard = OOMRecovery()
-    with pytest.raises(RuntimeError, match="shape"):
-        compare(partial(Net, loss=loss), Limit(6), guard=guard)
-    assert "split_batch" in messages(guard, "notice")[0]
+    with pytest.raises(KeyError, match="labels") as raised:
+        fit(Breaks(Limit(6)), None, OOMRecovery(max_skipped_batches=1))
+    assert raised.traceback[-1].name == "training_step"
 
 
 @pytest.mark.parametrize(
@@ -329,6 +327,10 @@ def test_an_error_that_only_a_piece_raises_says_so():
     [
         ({"amp": "yes"}, "True, False"),
         ({"recompute": 1}, "True, False"),
+        ({"offload": "never"}, "True, False, 'always'"),
+        ({"offload_dir": 3}, "folder"),
+        ({"strict": "yes"}, "True, False"),
+        ({"max_skipped_batches": -1}, "at least 0"),
         ({"min_micro_batch": 0}, "at least 1"),
         ({"split_batch": 2}, "function"),
         ({"loss_weight": "tokens"}, "'mean', 'sum'"),

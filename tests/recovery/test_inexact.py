@@ -79,18 +79,18 @@ class Adversarial(Net):
 
 CASES = {
     "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
-    "contrastive": partial(Net, loss=contrastive),
+    "2 other rows, such as negatives, not 10": partial(Net, loss=contrastive),
     "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.square().mean().sqrt()),
     "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
     "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
     "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
     "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() + 9).sqrt()),
     "count that is zero": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
-    "terms that are averaged in": partial(Net, loss=masked_aside),
+    "not finite on some micro-batches": partial(Net, loss=masked_aside),
     "carries hidden": Stateful,
-    "BatchNorm (middle) normalises": Thaws,
+    "now normalises over 3 rows, not 11": Thaws,
     "teacher.weight": Teacher,
-    "buffer queue": Queue,
+    "updates queue": Queue,
     "calls backward itself": Adversarial,
 }
 
@@ -107,7 +107,7 @@ def test_one_event_names_the_reason_and_the_run_goes_on(reason):
 
 
 def test_the_recovery_itself_says_that_the_update_differs():
-    guard, *_ = compare(CASES["contrastive"], Limit(3))
+    guard, *_ = compare(partial(Net, loss=contrastive), Limit(3))
     assert "The update differs" in messages(guard, "oom_recovered")[0]
 
 
@@ -168,7 +168,7 @@ def test_a_random_step_is_not_called_inexact(middle):
         (Net, Limit(3), "training: same weights"),
         (partial(Net, middle=nn.Dropout), Limit(3), "training: same distribution, other"),
         (Net, Limit(1, without_grad=1), "training: unverified"),
-        (CASES["contrastive"], Limit(3), "training: changed"),
+        (partial(Net, loss=contrastive), Limit(3), "training: changed"),
     ],
 )
 def test_the_summary_claims_no_more_than_is_known(make, limit, sentence, capsys):

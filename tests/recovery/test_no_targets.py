@@ -151,7 +151,7 @@ def without_targets_in(rows):
 
 
 def labelled_but_for(rows):
-    """All other rows are unpadded, so that they look alike to the probe."""
+    """All other rows are unpadded, so that they look alike."""
     batches = [(x, y.clamp(min=0)) for x, y in loader(4, 12)]
     for _, y in batches:
         y[rows] = -100
@@ -160,8 +160,8 @@ def labelled_but_for(rows):
 
 @pytest.mark.parametrize("zero", ZEROS)
 @pytest.mark.parametrize("loss", [token_mean, partial(token_mean, reduction="sum")])
-@pytest.mark.parametrize("rows", [slice(3, 6), slice(0, 6)], ids=["half the probe", "the probe"])
-def test_a_mean_and_a_sum_are_told_apart_where_the_probe_lacks_targets(rows, loss, zero):
+@pytest.mark.parametrize("rows", [slice(3, 6), slice(0, 6)])
+def test_a_mean_and_a_sum_are_told_apart_where_some_rows_lack_targets(rows, loss, zero):
     make = partial(Net, loss=returning_early(loss, ZEROS[zero]))
     guard, *_ = assert_exact(make, Limit(3), without_targets_in(rows))
     assert set(kinds(guard)) == {"oom_recovered"}
@@ -194,7 +194,7 @@ def test_a_later_batch_without_targets_takes_its_step_under_a_mean_by_hand():
     assert_exact(partial(Net, loss=by_hand), Limit(3), as_loader(batches))
 
 
-def test_a_count_is_recognised_by_its_reciprocal_without_a_probe():
+def test_a_count_is_recognised_by_its_reciprocal_without_a_check():
     make = partial(Net, loss=lambda z, y: token_losses(z, y).sum() * (1 / (y >= 0).double().sum()))
     assert_exact(make, Limit(1, without_grad=1))
 
@@ -263,7 +263,7 @@ def test_a_mean_over_pairs_that_no_piece_holds_gives_up():
     def pairs(z, y):
         return (z[3:] - z[:-3]).square().mean()
 
-    with pytest.raises(torch.OutOfMemoryError, match="not finite on any piece"):
+    with pytest.raises(torch.OutOfMemoryError, match="not finite on any micro-batch"):
         fit(Net(Limit(3), pairs), None, OOMRecovery(amp=False))
 
 

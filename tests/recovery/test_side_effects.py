@@ -16,7 +16,7 @@ from tests.support.steps import Limit, Net, assert_exact, fit, kinds, messages, 
 LIMITS = [
     pytest.param({"rows": 3}, id="forward"),
     pytest.param({"rows": 3, "phase": "backward"}, id="backward"),
-    pytest.param({"rows": 1, "without_grad": 1}, id="no probe"),
+    pytest.param({"rows": 1, "without_grad": 1}, id="no check"),
 ]
 
 

@@ -205,7 +205,7 @@ def test_a_batch_that_cannot_be_split_names_split_batch():
 
 def test_a_step_that_needs_its_batch_size_names_split_batch():
     model = Net(Limit(3), loss=lambda z, y: z.view(11, -1).mean())
-    with pytest.raises(torch.OutOfMemoryError, match=r"fails on a part.*split_batch"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)raised RuntimeError.*split_batch"):
         fit(model, loader(), OOMRecovery())
 
 

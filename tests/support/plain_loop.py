@@ -109,8 +109,21 @@ def _to_device(batch):
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(DEVICE, copy=True), batch)
 
 
-def run_loop(make, batches, *, limit_bytes=None, start=0, accumulate=1, guarded=True, **options):
-    """Train `make()` on the batches. With `limit_bytes`, batches from `start` on have that limit."""
+def run_loop(
+    make,
+    batches,
+    *,
+    limit_bytes=None,
+    start=0,
+    accumulate=1,
+    guarded=True,
+    is_lasting=False,
+    **options,
+):
+    """Train `make()`. With `limit_bytes`, the batches from `start` on have that limit.
+
+    It counts what one batch allocates, or with `is_lasting` what earlier ones have left as well.
+    """
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     module = make().to(DEVICE)
     step = PlainStep(module, module.configure_optimizers(), accumulate)
@@ -118,7 +131,9 @@ def run_loop(make, batches, *, limit_bytes=None, start=0, accumulate=1, guarded=
     run = Run(module, [], [], [], 0)
     for index, batch in enumerate(map(_to_device, batches)):
         step.begin(index)
-        limit = MemoryLimit(limit_bytes if limit_bytes and index >= start else math.inf)
+        if not (is_lasting and index):
+            limit = MemoryLimit()
+        limit.limit_bytes = limit_bytes if limit_bytes and index >= start else math.inf
         with nullcontext() if limit_bytes is None else limit:
             if guarded:
                 result = engine.run(batch)._replace(output=None)

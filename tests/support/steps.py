@@ -27,7 +27,11 @@ def oom():
 
 
 class Limit:
-    """Stands in for a device that holds `rows` rows. Recovery does not undo its counts."""
+    """Fails a pass of more than `rows` rows, whatever else is done. Recovery keeps its counts.
+
+    It is no model of memory: `memory_limit.py` has that. It forces a split of a known size, or
+    defeats every whole-batch fallback, so that the last resorts can be tested.
+    """
 
     def __init__(self, rows=None, phase="forward", without_grad=None):
         self.rows, self.phase, self.without_grad = rows, phase, without_grad
@@ -50,14 +54,14 @@ class Limit:
 
 
 class FailAt(TorchDispatchMode):
-    """Runs out of memory once, at the n-th operation."""
+    """Runs out of memory once, at the n-th operation that is no view."""
 
     def __init__(self, n):
         super().__init__()
         self.n, self.seen, self.operation = n, 0, None
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "aten":
+        if func.namespace == "aten" and not func.is_view:
             self.seen += 1
             if self.seen == self.n:
                 self.operation = str(func)
@@ -98,7 +102,7 @@ class Net(pl.LightningModule):
 
 
 def padded_data(rows, *, empty_rows=False, dtype=torch.float64):
-    """The first rows of every eleven are unpadded, which a probe of values alone would trust."""
+    """The first rows of every eleven are unpadded, so that a few rows alone would mislead."""
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(rows, 5, 3, generator=generator, dtype=dtype)
     y = torch.randint(4, (rows, 5), generator=generator)

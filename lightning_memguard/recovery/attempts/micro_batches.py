@@ -10,7 +10,6 @@ from lightning_memguard._compat.tensors import is_custom_function
 from lightning_memguard.recovery.attempts.attempt import Attempt
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
 from lightning_memguard.recovery.batches.tree import detached
-from lightning_memguard.recovery.gradients.ledgers import nodes_behind
 from lightning_memguard.recovery.gradients.without_targets import WithoutTargets
 from lightning_memguard.recovery.reductions.forward_pass import (
     ForwardRunner,
@@ -60,7 +59,6 @@ class MicroBatchRun:
     ) -> None:
         self._attempt, self._runner, self._parts, self.rule = attempt, runner, parts, rule
         self._without_targets = WithoutTargets(runner.parameters, attempt.gradient.received)
-        self._paths: set[int] = set()
         self.outcomes: list[Outcome] = []
         self.changes: Changes = {}
         self.stored: Changes = {}
@@ -97,15 +95,16 @@ class MicroBatchRun:
 
     def _backward(self, loss: Tensor, value: Sample, path: int) -> None:
         attempt, gradient = self._attempt, self._attempt.gradient
-        if path not in self._paths:
-            self._paths.add(path)
-            self.has_custom_backward |= any(map(is_custom_function, nodes_behind([loss])))
         if self.rule is None and not value.is_blank:
             self.rule = guess([value])
         # Until then, a blank loss has nothing to count under any rule.
         weight, factor = self.weights.weigh(self.rule or Rule("counted", (0,)), value)
         gradient.rescale(factor)
-        self._without_targets.note(loss, is_blank=value.is_blank, has_weight=bool(weight))
+        nodes = self._without_targets.note(
+            loss, path, is_blank=value.is_blank, has_weight=bool(weight)
+        )
+        self.has_custom_backward |= any(map(is_custom_function, nodes))
+        del nodes
         # A mean over no targets is NaN, in the whole batch too, and has no bad gradient for that.
         if weight and self.weights.counts[-1] and not torch.isfinite(loss).all():
             self.caveats.append(_NOT_FINITE)

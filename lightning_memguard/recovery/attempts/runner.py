@@ -27,6 +27,7 @@ from lightning_memguard.recovery.result import Cause, Caveat, Failure, Level, Ph
 from lightning_memguard.recovery.rollback.randomness import has_cudnn_dropout
 from lightning_memguard.recovery.rollback.tracking import Tracking
 from lightning_memguard.recovery.rollback.transaction import Transaction
+from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.recovery.step_profile import StepProfile
 
@@ -44,7 +45,7 @@ _PARTLY_SKIPPED = Caveat(
 class Contexts(Protocol):
     """What a fallback puts around an attempt."""
 
-    def around_attempt(self) -> AbstractContextManager[object]: ...
+    def around_attempt(self, plan: Plan) -> AbstractContextManager[object]: ...
 
     def around_forward(self) -> AbstractContextManager[object]: ...
 
@@ -58,9 +59,16 @@ class AttemptRunner:
     """
 
     def __init__(
-        self, step: Step, options: Options, profile: StepProfile, tracking: Tracking, batch: Any
+        self,
+        step: Step,
+        options: Options,
+        state: RecoveryState,
+        profile: StepProfile,
+        tracking: Tracking,
+        batch: Any,
     ) -> None:
         self._step, self._options, self._profile, self._batch = step, options, profile, batch
+        self._state = state
         step.sync.begin_batch()
         self._transaction = transaction = Transaction(step, tracking, batch)
         self._gradient = BatchGradient(step)
@@ -97,7 +105,11 @@ class AttemptRunner:
         self._runs += 1
         outputs: list[Any] = []
         try:
-            with _all_of([f.around_attempt for f in fallbacks]) if fallbacks else nullcontext():
+            with (
+                _all_of([partial(f.around_attempt, plan) for f in fallbacks])
+                if fallbacks
+                else nullcontext()
+            ):
                 if not self._is_alone:
                     return run_as_usual(attempt, self._batch, outputs)
                 outcome = self._run_alone(attempt)
@@ -123,7 +135,7 @@ class AttemptRunner:
             return Completed(None, None, caveats=(_PARTLY_SKIPPED,) * bool(self._gradient.received))
         self._transaction.record_everything()
         if attempt.plan.is_split:
-            outcome = SplitAttempt(attempt, self._profile).run()
+            outcome = SplitAttempt(attempt, self._profile, self._state).run()
             caveats = []
         else:
             caveats = self._caveats_of_repeating(attempt) if self._runs > 1 else []

@@ -15,6 +15,7 @@ from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.merged_values import check_merged_values
 from lightning_memguard.recovery.checks.split_check import Finding, SplitCheck
 from lightning_memguard.recovery.eager import forced_eager
+from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.reductions.forward_pass import HOOK_CAVEAT, ForwardRunner
 from lightning_memguard.recovery.reductions.loss_weights import (
     are_close,
@@ -29,6 +30,7 @@ from lightning_memguard.recovery.reductions.rules import Rule, as_tensor, guess
 from lightning_memguard.recovery.result import Caveat, Level, Split, worst
 from lightning_memguard.recovery.rollback.changes import redo
 from lightning_memguard.recovery.rollback.randomness import RandomState, has_cudnn_dropout
+from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step_profile import StepProfile
 
 _NEW_DRAWS = Caveat(
@@ -42,8 +44,8 @@ _EDITED_LOSS = Caveat(
 class SplitAttempt:
     """One attempt with micro-batches. The loop's hooks run once, after the split has passed."""
 
-    def __init__(self, attempt: Attempt, profile: StepProfile) -> None:
-        self._attempt, self._profile = attempt, profile
+    def __init__(self, attempt: Attempt, profile: StepProfile, state: RecoveryState) -> None:
+        self._attempt, self._profile, self._state = attempt, profile, state
         self._parts = attempt.splitter.micro_batches(attempt.plan)
         # The least caveat that makes the engine look for a better plan.
         self._refused = Level.RANDOM if attempt.options.strict else Level.UNVERIFIED
@@ -89,7 +91,7 @@ class SplitAttempt:
         best = rule if given else finding.rules.by_path.get(LOSS)
         if run.losses and not all(loss.is_zero for loss in run.losses):
             best = best or guess(run.losses)
-        found = [finding.caveat, best and why_no_weights_serve(best, run.losses)]
+        found = [best and why_no_weights_serve(best, run.losses), finding.caveat]
         caveats = [caveat for caveat in found if caveat] + [_NEW_DRAWS] * has_drawn
         if rejection := self._reject(caveats):
             return rejection
@@ -158,6 +160,7 @@ class SplitAttempt:
             is_comparable=not (is_random or is_rounded or run.caveats or attempt.plan.enabled),
             is_random=is_random,
             has_custom_backward=run.has_custom_backward,
+            sizes=self._state.search(f"{step.stage} check", Plan()),
             is_new=profile.schedule.is_new(run.outcomes),
         )
         with self._without_compile():

@@ -1,7 +1,7 @@
 """Cuts a micro-batch's padding down to its own longest row, as its collator would have."""
 
-import os
 from collections.abc import Collection
+from difflib import SequenceMatcher
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def find_padded(batch: Any, rows: Collection[Path]) -> dict[Path, Path]:
         matches = [of for of, width in widths.items() if field.ndim > 1 and width == field.shape[1]]
         if matches:
             # `encoder_lengths` goes with `encoder_target`, if `decoder_lengths` would fit too.
-            alike = [len(os.path.commonprefix([str(path), str(of)])) for of in matches]
+            alike = [SequenceMatcher(None, str(path), str(of)).ratio() for of in matches]
             padded[path] = matches[alike.index(max(alike))]
     return padded
 

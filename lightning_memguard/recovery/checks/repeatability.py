@@ -1,16 +1,21 @@
 """Finds state that no rollback reaches, such as an iterator or a counter on a callback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self, override
 
+from lightning_memguard._compat.modes import Operation
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.operators import OperatorTrace
-from lightning_memguard.recovery.reductions.rules import Rule, as_tensor, relative_error
+from lightning_memguard.recovery.reductions.rules import as_tensor
 from lightning_memguard.recovery.result import Caveat, Level
 
 _SAMPLE_ROWS = 2
+_INPUT_OF = {"aten::addmm": 1, "aten::mm": 0, "aten::convolution": 0}
 _UNREPEATABLE = Caveat(
     Level.INEXACT,
     "the step gives two different losses for the same rows and draws, so it has state that cannot "
@@ -28,16 +33,38 @@ def find_iterator(module: nn.Module) -> Caveat | None:
     return None
 
 
+class _LayerInputs(OperatorTrace):
+    """Also sums each layer's input: the loss is blind behind one that starts at zero."""
+
+    @override
+    def restarted(self) -> Self:
+        self.sums: list[Tensor] = []
+        return super().restarted()
+
+    @override
+    def handle(
+        self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if (position := _INPUT_OF.get(name)) is not None and args[position].layout == torch.strided:
+            self.sums.append(args[position].detach().abs().sum().cpu().double())
+        return super().handle(name, operation, args, kwargs)
+
+
 def check_repeatability(dry_runs: DryRuns, whole: MicroBatch) -> Caveat | None:
     """Run the step twice from the same state, on a few rows if it accepts those."""
     for part in (whole.sample(_SAMPLE_ROWS), whole):
-        first = dry_runs.outcome(part, trace := OperatorTrace())
-        second = first and dry_runs.outcome(part)
+        traces = _LayerInputs(), _LayerInputs()
+        first = dry_runs.outcome(part, traces[0])
+        second = first and dry_runs.outcome(part, traces[1])
         if first is None or second is None or first.loss is None or second.loss is None:
             continue
-        expected = as_tensor(first.loss.value)
-        if relative_error(Rule("same"), expected, [second.loss]) > trace.tolerance:
+        a, b = (
+            torch.stack([as_tensor(loss.value).sum().cpu().double(), *trace.sums])
+            for loss, trace in zip((first.loss, second.loss), traces, strict=True)
+        )
+        # Kernels with atomic additions round differently from run to run.
+        tolerance = traces[0].tolerance
+        if a.shape != b.shape or not torch.allclose(a, b, tolerance, tolerance / 100, True):
             return _UNREPEATABLE
-        if expected.isfinite().all() and not first.loss.is_zero:
-            break
+        break
     return None

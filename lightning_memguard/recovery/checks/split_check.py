@@ -14,8 +14,15 @@ from lightning_memguard.recovery.checks.terms import terms_add_up
 from lightning_memguard.recovery.reductions.forward_pass import ForwardRunner
 from lightning_memguard.recovery.reductions.loss_weights import LOSS_WEIGHT_REMEDY, loss_kinds
 from lightning_memguard.recovery.reductions.outcomes import LOSS, Outcome, Rules, find_rules
-from lightning_memguard.recovery.reductions.rules import Rule, Sample, as_tensor, relative_error
+from lightning_memguard.recovery.reductions.rules import (
+    Rule,
+    Sample,
+    as_tensor,
+    guess,
+    relative_error,
+)
 from lightning_memguard.recovery.result import Caveat, Level
+from lightning_memguard.recovery.size_search import SizeSearch
 
 _TRACED_ROWS, _GRADIENT_ROWS = 2, 7
 _NOT_A_MEAN = (
@@ -60,6 +67,7 @@ class SplitCheck:
         is_random: Whether they made random draws.
         has_custom_backward: Whether their graphs hold a custom autograd function.
         is_new: Whether they took a way through the step that no check has passed.
+        sizes: What is known to fit in a dry run.
     """
 
     runner: ForwardRunner
@@ -70,11 +78,15 @@ class SplitCheck:
     is_random: bool
     has_custom_backward: bool
     is_new: bool
+    sizes: SizeSearch
 
     def run(self) -> Finding:
         """Compare values first, then look at the operators, then at gradients if need be."""
-        whole = self._compare_whole()
-        comparisons = [whole] if whole else list(self._compare_borders())
+        cost = self.runner.whole.cost
+        may_fit = self.sizes.allowance(cost, whole_or_nothing=True) >= cost
+        whole = self._compare_whole() if may_fit else None
+        too_large = cost if may_fit else self.sizes.fails
+        comparisons = [whole] if whole else list(self._compare_borders(too_large))
         if not comparisons or None in comparisons:
             problem = self.dry_runs.problem
             why = f"the step raised {problem}" if problem else "no rows fit together"
@@ -82,6 +94,9 @@ class SplitCheck:
             return Finding(Rules(), Caveat(Level.UNVERIFIED, reason))
         compared = [comparison for comparison in comparisons if comparison is not None]
         rules = self._find_rules(compared)
+        if not whole and LOSS not in rules.by_path and (group := self._telling_group()):
+            compared += filter(None, [self._compare(group)])
+            rules = self._find_rules(compared)
         mixing = self._find_mixing(compared[0])
         words = mixing.describe(self.parts[0].rows, self.runner.whole.rows) if mixing else None
         if not self._losses_agree(rules, compared):
@@ -105,16 +120,17 @@ class SplitCheck:
         group = Group(self.runner.whole, tuple(self.parts))
         return self._compare(group, self.outcomes if self.is_comparable else None)
 
-    def _compare_borders(self) -> Iterator[_Comparison | None]:
+    def _compare_borders(self, too_large: float) -> Iterator[_Comparison | None]:
         """For each kind of border between micro-batches, the most rows around it that fit."""
         borders: dict[object, tuple[MicroBatch, MicroBatch]] = {}
         for (left, a), (right, b) in pairwise(zip(self.parts, self.outcomes, strict=True)):
             borders.setdefault(frozenset({_way_of(a), _way_of(b)}), (left, right))
-        most = self.runner.whole.cost if self.runner.step.runs_backward else self.parts[0].cost
+        most = too_large if self.runner.step.runs_backward else self.parts[0].cost
         for left, right in borders.values():
             groups = list(left.groups_across(right))
             # Even where single rows are all that has fitted, two are worth a try.
             groups = [g for g in groups[:-1] if g.together.cost <= most] + groups[-1:]
+            groups = [group for group in groups if group.together.cost < too_large]
             found = next(filter(None, map(self._compare, groups)), None)
             most = found.group.together.cost if found else most
             yield found
@@ -124,7 +140,10 @@ class SplitCheck:
     def _compare(self, group: Group, apart: Sequence[Outcome] | None = None) -> _Comparison | None:
         together = self.dry_runs.outcome(group.together, trace := OperatorTrace())
         if together is None:
+            if self.dry_runs.problem is None:
+                self.sizes.failed(group.together.cost)
             return None
+        self.sizes.fitted(group.together.cost, whole=group.together is self.runner.whole)
         if apart is None or self.dry_runs.setting != Setting(grad=False, autocast=False):
             found = [self.dry_runs.outcome(part) for part in group.apart]
             if any(outcome is None for outcome in found):
@@ -180,25 +199,28 @@ class SplitCheck:
         is_needed = self.has_custom_backward or (mixing is not None and mixing.is_sure)
         if not self.runner.step.runs_backward or not (is_needed or (mixing and self.is_new)):
             return None
-        # The rows that count most, so that their gradient tells something.
-        pairs = zip(self.parts, self.outcomes, strict=True)
-        part = next((part for part, outcome in pairs if not _way_of(outcome)[1]), self.parts[0])
-        rows = part.sample(_GRADIENT_ROWS)
-        if len(halves := rows.split(2)) > 1:
-            groups = [Group(rows, tuple(halves))]
-        else:
-            groups = list(self.parts[0].groups_across(self.parts[1]))[-1:]
-        rule, agree = rules.by_path.get(LOSS), None
-        if groups and rule is not None:
-            agree = gradients_agree(self.runner, self.dry_runs, groups[0], rule, tolerance)
+        group, rule, agree = self._telling_group(), rules.by_path.get(LOSS), None
+        if rule is None and (losses := [o.loss for o in self.outcomes if o.loss is not None]):
+            rule = guess(losses)
+        if group is not None and rule is not None:
+            agree = gradients_agree(self.runner, self.dry_runs, group, rule, tolerance)
         cause = words if mixing and mixing.is_sure else None
         if agree is False:
             reason = cause or "the gradient of some rows together differs from their gradient apart"
             return Caveat(Level.INEXACT, reason)
-        if agree is None and is_needed:
-            cause = cause or "the step has a custom autograd function"
+        if agree is None:
+            cause = words if mixing else "the step has a custom autograd function"
             return Caveat(Level.UNVERIFIED, f"{cause}, and its gradients could not be compared")
         return None
+
+    def _telling_group(self) -> Group | None:
+        """A few rows of the first micro-batch whose loss is neither zero nor NaN."""
+        index = next((i for i, outcome in enumerate(self.outcomes) if not _way_of(outcome)[1]), 0)
+        rows = self.parts[index].sample(_GRADIENT_ROWS)
+        if len(halves := rows.split(2)) > 1:
+            return Group(rows, tuple(halves))
+        left = min(index, len(self.parts) - 2)
+        return next(reversed(list(self.parts[left].groups_across(self.parts[left + 1]))), None)
 
     def _find_doubt(
         self,
@@ -223,7 +245,12 @@ class SplitCheck:
             reason = f"{words}, and half precision would hide a small difference"
         elif self.is_random and unseen:
             reason = f"the step calls {min(unseen)} by chance, and did not when it was checked"
-        elif rule is None and not all(_way_of(outcome)[1] for outcome in self.outcomes) and losses:
+        elif (
+            not is_whole
+            and rule is None
+            and not all(_way_of(outcome)[1] for outcome in self.outcomes)
+            and losses
+        ):
             reason = "the loss was zero or not finite on the rows that could be compared"
         elif rule is not None and self._is_opaque(rule) and (not is_whole or _are_alike(losses)):
             reason = "the loss's denominator cannot be seen, and may be a count of tokens, not rows"

@@ -66,7 +66,7 @@ class ActivationCheckpointing(Fallback):
 
     @override
     @contextmanager
-    def around_attempt(self) -> Iterator[None]:
+    def around_attempt(self, plan: Plan) -> Iterator[None]:
         with ExitStack() as stack:
             for block in self._blocks:
                 forward = partial(_forward, block, self.step.device)

@@ -82,7 +82,7 @@ class Fallback:
         """A plan that it has proposed, for the list of what was tried."""
         return self.name
 
-    def around_attempt(self) -> AbstractContextManager[object]:
+    def around_attempt(self, plan: Plan) -> AbstractContextManager[object]:
         """The context of a whole attempt."""
         return nullcontext()
 

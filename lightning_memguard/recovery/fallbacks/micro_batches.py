@@ -38,7 +38,7 @@ class TrimmedMicroBatches(Fallback):
         if MicroBatches.name not in situation.dropped or self.profile.split_caveat is not None:
             return None
         if situation.splitter.trimmed is None:
-            return None
+            return Unavailable("if the step needs its batch laid out in some way, pass split_batch")
         return _smaller(situation, replace(situation.plan, trims_padding=True))
 
     @override

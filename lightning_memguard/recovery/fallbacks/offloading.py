@@ -33,11 +33,12 @@ class Offloading(Fallback):
     _schedule: WatchSchedule | None = field(default=None, init=False)
     _offloader: Offloader | None = field(default=None, init=False)
     _cost: int | None = field(default=None, init=False)
-    _has_lowered_budget: bool = field(default=False, init=False)
+    _plan: Plan | None = field(default=None, init=False)
+    _budget: int | None = field(default=None, init=False)
 
     @override
     def first_plan(self, plan: Plan, cost: int) -> Plan:
-        step, offload = self.step, self.options.offload
+        step, offload, self._offloader = self.step, self.options.offload, None
         if not offload or step.stage != "train":
             return plan
         if offload == "always" or step.draws_batches:
@@ -66,33 +67,31 @@ class Offloading(Fallback):
         if self.name in situation.plan.enabled and situation.is_real and self._offloader:
             if problem := self._offloader.problem:
                 return Unavailable(f"activations cannot be offloaded: {problem}", is_notable=True)
-            if self._has_lowered_budget:
+            if self._offloader.next_budget_bytes != self._budget and situation.plan == self._plan:
                 # The failure was outside any operator, as in a compiled region.
-                self._has_lowered_budget = False
                 return situation.plan
         plan = offloading_alone(situation.plan)
         return None if situation.has_tried(plan) else plan
 
     @override
     @contextmanager
-    def around_attempt(self) -> Iterator[None]:
-        self._offloader, budget = None, self.state.offload_budget_bytes
-        try:
-            with ExitStack() as stack:
-                if self.step.draws_batches and self.options.offload != "always":
-                    stack.enter_context(self.step.on_draw(partial(self._watch_if_large, stack)))
-                else:
-                    self._watch(stack)
-                yield
-        finally:
-            if self._offloader is not None:
-                self.state.offload_budget_bytes = self._offloader.next_budget_bytes
-            self._has_lowered_budget = self.state.offload_budget_bytes != budget
+    def around_attempt(self, plan: Plan) -> Iterator[None]:
+        # A budget that a failed attempt has lowered holds only for the same plan run again.
+        last, self._offloader = self._offloader, None
+        is_again = last is not None and plan == self._plan
+        self._budget = (
+            last.next_budget_bytes if last and is_again else self.state.offload_budget_bytes
+        )
+        self._plan = plan
+        with ExitStack() as stack:
+            if self.step.draws_batches and self.options.offload != "always":
+                stack.enter_context(self.step.on_draw(partial(self._watch_if_large, stack)))
+            else:
+                self._watch(stack)
+            yield
 
     def _watch(self, stack: ExitStack) -> None:
-        self._offloader = Offloader(
-            directory=self.options.offload_dir, budget_bytes=self.state.offload_budget_bytes
-        )
+        self._offloader = Offloader(directory=self.options.offload_dir, budget_bytes=self._budget)
         stack.enter_context(self._offloader)
 
     def _watch_if_large(self, stack: ExitStack, batch: Any) -> None:
@@ -106,6 +105,7 @@ class Offloading(Fallback):
         self._record(offloaded=bool(moved))
         if offloader is None or not (moved or offloader.failures):
             return None
+        self.state.offload_budget_bytes = offloader.next_budget_bytes
         if not moved:
             return Effect("with the operator that failed run again", has_recovered=True)
         announcement = None

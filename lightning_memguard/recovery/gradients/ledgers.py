@@ -5,7 +5,7 @@ Neither needs a copy of the gradients. Parameters are named by their position in
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -163,9 +163,10 @@ def nodes_behind(outputs: Sequence[Tensor]) -> set[Node]:
     return seen
 
 
-def accumulated_by(nodes: Container[Node], parameters: Sequence[Tensor]) -> set[int]:
+def accumulated_by(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
     """The parameters to whose gradients these nodes add."""
-    return {i for i, p in enumerate(parameters) if p.requires_grad and accumulator(p) in nodes}
+    leaves = {id(getattr(node, "variable", None)) for node in nodes}
+    return {index for index, parameter in enumerate(parameters) if id(parameter) in leaves}
 
 
 def rescale(parameters: Sequence[Tensor], factor: float) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from lightning_memguard._compat.tensors import has_sparse_gradient
 from lightning_memguard.recovery.gradients.ledgers import Counts, accumulated_by, nodes_behind
@@ -26,33 +27,38 @@ class WithoutTargets:
 
     def __init__(self, parameters: Sequence[Tensor], received: Counts) -> None:
         self._parameters, self._received = parameters, set(received)
-        self._is_following = self._has_loose_zero = False
+        self._has_loose_zero = False
+        self._seen: set[tuple[int, bool, bool]] = set()
+        self._with_backward: set[int] = set()
         self._by_real_loss: set[int] = set()
         self._by_blank_loss: set[int] = set()
         self._without_backward: set[int] = set()
         self._sparse: set[int] = set()
 
-    def note(self, loss: Tensor, *, is_blank: bool, has_weight: bool) -> None:
-        """Follow a micro-batch's graph, before its backward pass frees it."""
-        if not self._is_following:
-            if has_weight and not is_blank:
-                return  # Walking graphs is slow, and so far the gradients tell the same.
-            self._is_following, self._by_real_loss = True, self._with_gradient()
+    def note(self, loss: Tensor, path: int, *, is_blank: bool, has_weight: bool) -> set[Node]:
+        """Follow a micro-batch's graph before backward frees it, and return its nodes.
+
+        Walking a graph is slow, so that is done once for each ``path`` through the step.
+        """
+        if (key := (path, is_blank, has_weight)) in self._seen:
+            return set()
+        self._seen.add(key)
         nodes = nodes_behind([loss])
         reached = accumulated_by(nodes, self._parameters)
         (self._by_blank_loss if is_blank else self._by_real_loss).update(reached)
+        (self._with_backward if has_weight else self._without_backward).update(reached)
         self._has_loose_zero |= is_blank and not reached
         if not has_weight:
-            self._without_backward |= reached
             tables = {node.next_functions[0][0] for node in nodes if has_sparse_gradient(node)}
             self._sparse |= accumulated_by(set(filter(None, tables)), self._parameters)
+        return nodes
 
     def finish(self, module: nn.Module) -> list[Caveat]:
         """Add the zero gradients, and say where the whole batch's cannot be known."""
         # The whole batch does not return early if any micro-batch does not.
         reached = self._without_backward & (self._by_real_loss or self._by_blank_loss)
-        missing = reached - self._with_gradient() if reached else set()
-        for index in missing - self._sparse:
+        missing = reached - self._with_backward
+        for index in missing - self._sparse - self._received:
             self._parameters[index].grad = torch.zeros_like(self._parameters[index])
         if sparse := missing & self._sparse:
             reason = f"only rows without targets reach the sparse {self._name(module, sparse)}"

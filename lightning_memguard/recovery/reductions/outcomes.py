@@ -165,7 +165,7 @@ def _kinds(sample: Sample, hint: Kind | None) -> list[Kind]:
         kinds += ["given", "rows"] if sample.given is not None else ["rows"]
     elif sample.terms or value.ndim:
         kinds.append("sum")
-    return [*kinds, "same", "sum", "max", "min"]
+    return [*kinds, "same", "sum", "max", "min", "counted"]
 
 
 def is_list(node: Any) -> bool:

@@ -185,6 +185,9 @@ def explain_value(
 def _variants(kind: Kind, whole: Sample, parts: Sequence[Sample]) -> list[Rule]:
     if kind != "counted":
         return [Rule(kind)]
+    # An early zero counts nothing. But it takes two other parts to tell a mean from a sum.
+    if len(telling := [part for part in parts if not part.is_blank]) > 1:
+        parts = telling
     if not all(sample.terms for sample in (whole, *parts)):
         return []
     aligned = all(len(part.terms) == len(whole.terms) for part in parts)

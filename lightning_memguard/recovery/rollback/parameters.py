@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-_SAMPLED_ELEMENTS = 256
+from lightning_memguard.recovery.errors import can_retry
+
+_SAMPLED_ELEMENTS = 32
 
 
 class ParameterSamples:
@@ -27,7 +29,12 @@ class ParameterSamples:
 
     def changed(self) -> dict[str, nn.Parameter]:
         """The parameters whose values have changed since."""
-        now = self._take()
+        try:
+            now = self._take()
+        except RuntimeError as error:
+            if not can_retry(error):
+                raise
+            return {}  # A rollback must not fail. The next look will show the change.
         return {name: p for name, p in self._parameters.items() if now[name] != self._samples[name]}
 
     def _take(self) -> dict[str, bytes]:

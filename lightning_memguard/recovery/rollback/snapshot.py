@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
 from lightning_memguard._compat.tensors import flatten, version_of
 from lightning_memguard.recovery.batches.tree import detached
+from lightning_memguard.recovery.errors import can_retry
 from lightning_memguard.recovery.rollback.changes import ABSENT, Change, Changes
 from lightning_memguard.recovery.rollback.objects import generator_state, holds_state, is_meter
 from lightning_memguard.recovery.rollback.tracked_modules import Role, TrackedModule
@@ -224,11 +225,11 @@ class Snapshot:
             if version_of(tensor) != version:
                 yield name, Change(owner, role, "edit", tensor, None, ABSENT, tensor)
         for group, flat in zip(self._copied.values(), self._copies, strict=True):
-            if _is_equal(flat, _copy([entry[1] for entry in group])):
+            if len(group) > 1 and _is_equal(flat, [entry[1] for entry in group]):
                 continue
             olds = torch.split(flat, [entry[2].numel() for entry in group])
             for ((owner, role, name), tensor, shape), old in zip(group, olds, strict=True):
-                if not _is_equal(old.view(shape), tensor):
+                if tensor.shape != shape or not _is_equal(old, [tensor]):
                     yield name, Change(owner, role, "edit", tensor, None, old.view(shape), tensor)
 
 
@@ -265,7 +266,19 @@ def _copy(tensors: Sequence[Tensor]) -> Tensor:
     return flatten([t.detach() if t.requires_grad else t for t in tensors])
 
 
-def _is_equal(a: Tensor, b: Tensor) -> bool:
-    if torch.equal(a, b):
-        return True
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+def _is_equal(flat: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """A rollback must work with no memory to spare, so "not equal" stands for "cannot tell"."""
+    try:
+        if len(tensors) > 1:
+            now = _copy(tensors)
+        else:
+            flat, now = flat.view(tensors[0].shape), tensors[0]
+        if torch.equal(flat, now):
+            return True
+        return flat.shape == now.shape and bool(
+            ((flat == now) | (flat.isnan() & now.isnan())).all()
+        )
+    except RuntimeError as error:
+        if can_retry(error):
+            return False
+        raise

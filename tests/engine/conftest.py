@@ -1,0 +1,1 @@
+from tests.recovery.conftest import _quick  # noqa: F401
