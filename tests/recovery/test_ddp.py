@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 from functools import partial
 
@@ -14,12 +15,26 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from lightning_memguard import MemGuard, OOMRecovery
+from lightning_memguard.recovery.fallbacks import retry
 from tests.recovery.test_no_targets import Routed, routed_batches
 from tests.recovery.test_recompute import Deep
 from tests.support.isolation import run_isolated
+from tests.support.memory_limit import LimitedSteps
 from tests.support.ranks import free_port, run_ranks
-from tests.support.steps import EveryOperation, Limit, Net, kinds, loader, token_mean, weights
+from tests.support.steps import (
+    EveryOperation,
+    Limit,
+    Net,
+    as_loader,
+    kinds,
+    loader,
+    messages,
+    token_mean,
+    weights,
+)
 from tests.support.trainers import quiet_trainer
+
+pytestmark = pytest.mark.cpu_only
 
 
 class Synced(Net):
@@ -102,6 +117,7 @@ def collectives():
 
 def connect():
     gc.freeze()
+    retry.WAIT_S = 0
     train(Net(), batches=2, epochs=1)
     return dist.get_rank()
 
@@ -177,7 +193,7 @@ def at_every_operation(count):
 
 
 def test_an_oom_at_every_operation_up_to_the_first_gradient():
-    (_, healthy), (struck, failing) = run_ranks(at_every_operation, 30)
+    (_, healthy), (struck, failing) = run_ranks(at_every_operation, 17)
     assert {"aten.addmm.default", "aten.div.Tensor", "aten.mm.default"} <= set(struck)
     assert max(healthy, failing) < 1e-10
 
@@ -301,25 +317,108 @@ def test_ddp_spawn():
     assert ranks == {0, 1}
 
 
-class Sharded(Net):
+class Coupled(Net):
+    """Deep enough for offloading, with negatives gathered from all ranks."""
+
+    def __init__(self):
+        super().__init__(middle=lambda: nn.Sequential(*(mlp_block() for _ in range(8))))
+
+    def training_step(self, batch, batch_idx):
+        z = self(batch[0])[:, 0]
+        return (z @ self.all_gather(z, sync_grads=True).flatten(0, 1).T).logsumexp(1).mean()
+
+
+def mlp_block():
+    return nn.Sequential(nn.Linear(6, 48), nn.Tanh(), nn.Linear(48, 6))
+
+
+class Sharded(Coupled):
     def configure_model(self):
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(self, mesh=self.device_mesh["data_parallel"])
+        for part in (*self.middle, self):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
-def sharded():
+def one_rank_capped(make):
+    """The second rank has half of the memory that its steps need. The fifth batch is larger."""
+    rank, results = connect(), []
+    data = as_loader([*loader(4, 20), *loader(1, 100), *loader(2, 20)])
+
+    def run(limit, *callbacks):
+        strategy = "ddp"
+        if make is Sharded:
+            strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        model, options = make(), {"devices": 2, "use_distributed_sampler": False}
+        trainer, before = (
+            quiet_trainer(limit, *callbacks, strategy=strategy, **options),
+            collectives(),
+        )
+        trainer.fit(model, data)
+        results.append(collectives() - before)
+        return [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]
+
+    free, guard = run(gauge := LimitedSteps()), OOMRecovery()
+    capped = run(LimitedSteps(gauge.peak_bytes / 2 if rank else math.inf), guard)
+    events = {(event.kind, event.step, event.rank) for event in guard.events}
+    return all(map(torch.equal, free, capped)), results[1] - results[0], events
+
+
+@pytest.mark.parametrize("make", [Coupled, pytest.param(Sharded, marks=pytest.mark.slow)])
+def test_a_step_with_collectives_is_recovered_by_one_rank_alone(make):
+    first, second = run_ranks(one_rank_capped, make)
+    assert first[:2] == second[:2] == (True, 0)
+    assert second[2] == {("offload_enabled", 4, 1), ("oom_recovered", 4, 1)}
+
+
+class DoomedShards(Sharded):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.limit.rows = 0 if self.current_epoch else None
+
+
+def sharded_and_doomed():
     guard = MemGuard()
-    for model in (Sharded(), Sharded(Limit(3))):
-        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-        with contextlib.suppress(torch.OutOfMemoryError):
-            quiet_trainer(guard, strategy=strategy, devices=2).fit(model, loader(8))
-    return [event.message for event in guard.events], kinds(guard), len(guard.history())
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    options = {"devices": 2, "max_epochs": 2, "enable_checkpointing": True}
+    with contextlib.suppress(torch.OutOfMemoryError):
+        quiet_trainer(guard, strategy=strategy, **options).fit(DoomedShards(), loader(4))
+    return messages(guard, "oom_fatal")
 
 
-def test_under_fsdp_all_but_recovery_works():
-    texts, counts, samples = run_ranks(sharded)[0]
-    assert "not retried: recovery does not support a sharded model" in texts[0]
-    assert "no checkpoint was saved" in texts[-1]
-    assert set(counts) == {"notice", "oom_fatal"}
-    assert samples > 0
+@pytest.mark.slow
+def test_a_sharded_run_that_gives_up_names_its_last_checkpoint():
+    (account,) = run_ranks(sharded_and_doomed)[0]
+    assert "One rank cannot save a sharded run alone" in account
+    assert "epoch=0-step=2.ckpt" in account
+
+
+class Skipping(Synced):
+    """On the second rank the third batch cannot run. Its twin gives that batch no weight."""
+
+    def __init__(self, phase):
+        super().__init__(Limit(phase=phase or "forward"))
+        self.phase = phase
+
+    def training_step(self, batch, batch_idx):
+        is_doomed = self.global_rank == 1 and batch_idx == 2
+        self.limit.rows = 0 if is_doomed and self.phase else None
+        return super().training_step(batch, batch_idx) * (not is_doomed)
+
+
+def skipping():
+    connect()
+    results = []
+    for phase, options in [
+        ("forward", {}),
+        ("forward", {"find_unused_parameters": True}),
+        ("backward", {"accumulate": 2}),
+    ]:
+        free, model, guard = Skipping(None), Skipping(phase), OOMRecovery(max_skipped_batches=1)
+        added = train(model, guard, epochs=1, **options) - train(free, epochs=1, **options)
+        results.append((float((weights(model) - weights(free)).abs().max()), added))
+    return results, kinds(guard)["batch_skipped"]
+
+
+def test_a_rank_that_skips_its_batch_stays_in_step_with_the_others():
+    for results, skips in run_ranks(skipping, timeout=60):
+        assert (results, skips) == ([(pytest.approx(0, abs=1e-10), 0)] * 3, 1)

@@ -9,6 +9,7 @@ from lightning_memguard.recovery.batches.micro_batch import Group, MicroBatch
 from lightning_memguard.recovery.checks.dry_runs import DryRuns, Setting
 from lightning_memguard.recovery.checks.gradients import gradients_agree
 from lightning_memguard.recovery.checks.operators import HALF_TOLERANCE, OperatorTrace
+from lightning_memguard.recovery.checks.repeatability import check_repeatability
 from lightning_memguard.recovery.checks.row_mixing import UNKNOWN, Mixing, find_mixing
 from lightning_memguard.recovery.checks.terms import terms_add_up
 from lightning_memguard.recovery.reductions.forward_pass import ForwardRunner
@@ -104,7 +105,10 @@ class SplitCheck:
             reason = words if is_telling and words else _NOT_A_MEAN
             remedy = "" if is_telling else LOSS_WEIGHT_REMEDY
             return Finding(rules, Caveat(Level.INEXACT, reason, remedy), words)
-        caveat = self._check_gradients(rules, mixing, words, compared[0].trace.tolerance)
+        caveat = None
+        if self.is_new and self.runner.step.runs_backward:
+            caveat = check_repeatability(self.dry_runs, compared[0].group.together)
+        caveat = caveat or self._check_gradients(rules, mixing, words, compared[0].trace.tolerance)
         caveat = caveat or self._find_doubt(rules, mixing, words, compared, is_whole=bool(whole))
         # A loss with no visible denominator may be a mean over tokens, once rows are padded.
         rule = rules.by_path.get(LOSS)
