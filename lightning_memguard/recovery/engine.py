@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_memguard.recovery.attempts.attempt import Completed
 from lightning_memguard.recovery.attempts.runner import AttemptRunner
+from lightning_memguard.recovery.errors import describe
 from lightning_memguard.recovery.fallbacks import FALLBACKS
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Situation
 from lightning_memguard.recovery.forecast import SizeForecast
@@ -18,6 +19,7 @@ from lightning_memguard.recovery.result import (
     Failure,
     Level,
     RecoveryResult,
+    Unavailable,
     worst,
 )
 from lightning_memguard.recovery.rollback.tracking import Tracking
@@ -115,7 +117,11 @@ class Engine:
         for fallback in self._fallbacks:
             if fallback.name in history.dropped:
                 continue
-            proposal = fallback.propose(situation)
+            try:
+                proposal = fallback.propose(situation)
+            except Exception as error:  # Recovery's own trouble must not end the run.
+                history.drop(fallback.name, Unavailable(f"{fallback.name} raised {describe(error)}"))
+                continue
             if isinstance(proposal, Plan):
                 history.take(fallback.name, fallback.describe(proposal, runner.splitter))
                 return proposal

@@ -79,7 +79,8 @@ class LoopStep(Step):
     @override
     def is_default_collated(self) -> bool:
         loaders = loops.active_loaders(self._trainer)
-        return {getattr(loader, "collate_fn", None) for loader in loaders} == {default_collate}
+        collates = [getattr(loader, "collate_fn", None) for loader in loaders]
+        return bool(collates) and all(collate is default_collate for collate in collates)
 
     def new_epoch(self) -> None:
         """Look again at what may have changed between epochs."""

@@ -89,10 +89,10 @@ def llama():
     return LanguageModel(LlamaForCausalLM(config).double()), loader, None
 
 
-def test_a_row_that_does_not_fit_uses_the_models_own_checkpointing():
+def test_a_row_that_does_not_fit_uses_activation_checkpointing():
     found = compare(llama, headroom_mib=90)
     assert_same(found, tolerance=1e-6)
-    assert "LlamaForCausalLM" in found.said("recompute_enabled")
+    assert "LlamaDecoderLayer" in found.said("recompute_enabled")
 
 
 class Classifier(Trained):

@@ -137,7 +137,7 @@ def test_a_contrastive_model_that_must_be_split_is_told_so_once():
     found = compare(partial(contrastive, blocks=1), headroom_mib=72)
     assert found.state > 1e-6
     assert found.kinds["inexact_split"] == 1
-    assert "contrastive" in found.said("inexact_split")
+    assert "such as negatives, not 31" in found.said("inexact_split")
     assert "unchanged" not in found.said("oom_recovered")
     assert "summed" not in found.said("oom_recovered")
 
