@@ -120,7 +120,9 @@ class Engine:
             try:
                 proposal = fallback.propose(situation)
             except Exception as error:  # Recovery's own trouble must not end the run.
-                history.drop(fallback.name, Unavailable(f"{fallback.name} raised {describe(error)}"))
+                history.drop(
+                    fallback.name, Unavailable(f"{fallback.name} raised {describe(error)}")
+                )
                 continue
             if isinstance(proposal, Plan):
                 history.take(fallback.name, fallback.describe(proposal, runner.splitter))

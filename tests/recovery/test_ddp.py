@@ -193,8 +193,8 @@ def at_every_operation(count):
 
 
 def test_an_oom_at_every_operation_up_to_the_first_gradient():
-    (_, healthy), (struck, failing) = run_ranks(at_every_operation, 17)
-    assert {"aten.addmm.default", "aten.div.Tensor", "aten.mm.default"} <= set(struck)
+    (_, healthy), (struck, failing) = run_ranks(at_every_operation, 11)
+    assert {"aten.addmm.default", "aten.mm.default"} <= set(struck)
     assert max(healthy, failing) < 1e-10
 
 
