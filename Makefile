@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest-lightning
 # Modules are compiled when they are first used, not at install time, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-install test-gpu lint benchmarks
+.PHONY: demo test test-oldest test-install test-gpu test-simulated lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-memguard demo
@@ -26,8 +26,12 @@ test-install: $(VENV)/.installed-dev
 
 # Installs nothing: it uses the Python that has the GPU's torch, and needs pytest beside the dependencies.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/gpu tests/explain tests/test_demo.py
+	$(PYTHON) -m pytest -m "gpu or real_gpu" --durations 5 tests/gpu tests/explain tests/test_demo.py
 	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 3 --case "100 tensors" --case "short step"
+
+# The same tests at a small size, on tests/support/simulated_cuda. A leak needs too many steps.
+test-simulated: $(VENV)/.installed-dev
+	$(BIN)/pytest --quiet --simulated-cuda tests/gpu --ignore tests/gpu/test_leaks.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,5 @@
 """Real CUDA failures, under a cap on the allocator."""
 
-import contextlib
-import gc
-
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -12,29 +9,19 @@ from torch import nn
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.fallbacks import mixed_precision as amp
 from lightning_memguard.units import MIB
+from tests.gpu.capped import CUDA, cap, free_and_capped, sized
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages
 
 pytestmark = pytest.mark.gpu
-CUDA = {"accelerator": "cuda", "devices": 1}
 # At the start of each attempt. Recovery would undo a list on the module.
 ALLOCATED = []
-
-
-@contextlib.contextmanager
-def cap(headroom_mib):
-    gc.collect()
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + headroom_mib * MIB
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+HIDDEN_BYTES = sized(real=512 * MIB, simulated=2 * MIB)
+LONG_ROW = (1, HIDDEN_BYTES // (512 * 4), 8)
 
 
 class Wide(pl.LightningModule):
-    """Its hidden layer takes 512 MiB below: two are live in forward, three in backward."""
+    """Its hidden layer takes HIDDEN_BYTES: two are live in forward, three in backward."""
 
     def __init__(self, dtype=torch.float32):
         super().__init__()
@@ -52,38 +39,38 @@ class Wide(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def batches(shape, dtype=torch.float32):
+def batches(shape, dtype=torch.float32, count=4):
     generator = torch.Generator().manual_seed(0)
-    return as_loader([torch.randn(shape, dtype=dtype, generator=generator) for _ in range(4)])
+    return as_loader([torch.randn(shape, dtype=dtype, generator=generator) for _ in range(count)])
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize(("headroom_mib", "phase"), [(800, "forward"), (1350, "backward")])
-def test_a_real_failure_ends_on_the_same_weights_and_frees_its_memory(
-    headroom_mib, phase, accumulate
-):
-    data, options = batches((16, 8192, 8), torch.float64), {"accumulate_grad_batches": accumulate}
+@pytest.mark.parametrize(("layers", "phase"), [(1.55, "forward"), (2.65, "backward")])
+def test_a_real_failure_ends_on_the_same_weights_and_frees_its_memory(layers, phase, accumulate):
+    data = batches((16, HIDDEN_BYTES // (16 * 512 * 8), 8), torch.float64)
+    options = {"accumulate_grad_batches": accumulate}
     free, model, guard = Wide(torch.float64), Wide(torch.float64), OOMRecovery()
     fit(free, data, **CUDA, **options)
-    with cap(headroom_mib), pytest.raises(torch.OutOfMemoryError):
+    with cap(layers * HIDDEN_BYTES), pytest.raises(torch.OutOfMemoryError):
         fit(Wide(torch.float64), data, **CUDA, **options)
     ALLOCATED.clear()
-    with cap(headroom_mib):
+    with cap(layers * HIDDEN_BYTES):
         fit(model, data, guard, **CUDA, **options)
     assert distance(model, free) < 1e-10
     assert f"out of memory in {phase}" in messages(guard, "oom_recovered")[0]
-    assert max(ALLOCATED) - ALLOCATED[0] < 128 * MIB
+    assert max(ALLOCATED) - ALLOCATED[0] < HIDDEN_BYTES / 4
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_row_that_fails_in_fp32_fits_in_half_precision(precision, monkeypatch):
+def test_a_row_that_offloading_cannot_fit_runs_in_half_precision(precision, monkeypatch):
+    """One operator of its backward pass needs all three copies of the hidden layer."""
     if precision == "fp16":
         monkeypatch.setattr(amp, "has_native_bf16", lambda _: False)
     elif not amp.has_native_bf16(torch.device("cuda")):
         pytest.skip("needs a GPU with bf16")
-    data, free, model, guard = batches((1, 262144, 8)), Wide(), Wide(), OOMRecovery()
+    data, free, model, guard = batches(LONG_ROW), Wide(), Wide(), OOMRecovery()
     fit(free, data, **CUDA)
-    with cap(1200):
+    with cap(2.35 * HIDDEN_BYTES):
         fit(model, data, guard, **CUDA)
     assert precision in messages(guard, "amp_enabled")[0]
     assert 0 < distance(model, free) < 0.2 * distance(free, Wide())
@@ -94,12 +81,134 @@ def test_bce_loss_undoes_the_switch():
         def loss(self, z):
             return F.binary_cross_entropy(z.sigmoid(), torch.ones_like(z))
 
-    data, guard = batches((1, 262144, 8)), OOMRecovery()
+    data, guard = batches(LONG_ROW), OOMRecovery()
     fit(Binary(), data, **CUDA)
-    with cap(1200), pytest.raises(torch.OutOfMemoryError, match="unsafe to autocast"):
+    with (
+        cap(2.35 * HIDDEN_BYTES),
+        pytest.raises(torch.OutOfMemoryError, match="unsafe to autocast"),
+    ):
         fit(Binary(), data, guard, **CUDA)
     assert set(kinds(guard)) == {"oom_fatal"}
     assert guard.state_dict().get("amp") is None
+
+
+def test_a_batch_that_nothing_can_fit_is_skipped_and_leaves_no_trace():
+    first, last = batches((1, 16, 8), count=2)
+    huge = torch.ones(LONG_ROW)
+    free, model, guard = Wide(), Wide(), OOMRecovery(max_skipped_batches=1)
+    fit(free, as_loader([first, last]), **CUDA)
+    with cap(0.4 * HIDDEN_BYTES):
+        fit(model, as_loader([first, huge, last]), guard, **CUDA)
+    assert kinds(guard) == {"batch_skipped": 1}
+    assert distance(model, free) == 0
+
+
+WIDTH = 64
+ROWS = sized(real=2**17, simulated=512)
+OFFLOADED = {"offload_enabled", "oom_recovered"}
+
+
+class Deep(pl.LightningModule):
+    """Twelve layers, none of them in a block that activation checkpointing could wrap."""
+
+    def __init__(self, middle=nn.Tanh):
+        super().__init__()
+        torch.manual_seed(0)
+        layers = [(nn.Linear(WIDTH, WIDTH), middle(), nn.GELU()) for _ in range(12)]
+        self.net = nn.Sequential(*sum(layers, ()))
+
+    def training_step(self, batch, batch_idx):
+        return (self.net(batch) - batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+def batch_norm():
+    return nn.BatchNorm1d(WIDTH)
+
+
+def test_batch_norm_is_offloaded_and_ends_on_the_same_bits():
+    guard, data = OOMRecovery(), batches((ROWS, WIDTH), count=3)
+    free, model = free_and_capped(lambda: Deep(batch_norm), data, guard)
+    assert set(kinds(guard)) == OFFLOADED
+    assert distance(model, free) == 0
+
+
+def test_one_long_row_is_offloaded_in_full_precision():
+    guard = OOMRecovery()
+    free, model = free_and_capped(Deep, batches((1, ROWS, WIDTH), count=2), guard)
+    assert set(kinds(guard)) == OFFLOADED
+    assert distance(model, free) == 0
+
+
+@pytest.mark.parametrize(("strict", "event"), [(True, "offload_enabled"), (False, "random_split")])
+def test_only_strict_mode_keeps_dropout_s_masks(strict, event):
+    guard, data = OOMRecovery(strict=strict), batches((ROWS, WIDTH), count=2)
+    free, model = free_and_capped(lambda: Deep(nn.Dropout), data, guard)
+    assert set(kinds(guard)) == {"oom_recovered", event}
+    assert (distance(model, free) == 0) is strict
+
+
+class Gan(Deep):
+    """The generator's step is the large one, and comes after the critic has stepped."""
+
+    def __init__(self):
+        super().__init__(batch_norm)
+        self.automatic_optimization = False
+        self.critic = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+
+    def training_step(self, real, batch_idx):
+        for_generator, for_critic = self.optimizers()
+        with torch.no_grad():
+            fake = self.net(torch.randn_like(real))
+        self.update(for_critic, self.critic(fake).mean() - self.critic(real).mean())
+        self.update(for_generator, -self.critic(self.net(torch.randn_like(real))).mean())
+
+    def update(self, optimizer, loss):
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net, self.critic)]
+
+
+def test_manual_optimization_ends_on_the_same_bits():
+    guard = OOMRecovery()
+    free, model = free_and_capped(Gan, batches((ROWS, WIDTH), count=3), guard)
+    assert set(kinds(guard)) == OFFLOADED
+    assert distance(model, free) == 0
+
+
+class Recurrent(Deep):
+    """cuDNN keeps a state of its own for dropout, which is seeded anew by a rollback."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(WIDTH, 8, num_layers=2, dropout=0.3, batch_first=True)
+
+    def training_step(self, batch, batch_idx):
+        states, _ = self.lstm(batch)
+        return super().training_step(batch + states.mean(-1, keepdim=True), batch_idx)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("options", [{}, {"strict": True}, {"offload": "always", "strict": True}])
+def test_a_cudnn_lstm_with_dropout_keeps_its_masks_or_says_so(options):
+    """The first batch fits, so the failure finds cuDNN's state in mid-stream."""
+    data = as_loader(
+        [*batches((8, 16, WIDTH), count=1), *batches((ROWS // 16, 16, WIDTH), count=2)]
+    )
+    guard = OOMRecovery(**options)
+    try:
+        free, model = free_and_capped(Recurrent, data, guard)
+    except torch.OutOfMemoryError:
+        assert options == {"strict": True}
+        assert "strict=True" in messages(guard, "oom_fatal")[0]
+        return
+    assert kinds(guard)["oom_recovered"]
+    assert distance(model, free) == 0 or (not options and kinds(guard)["random_split"])
 
 
 class Fragments(Wide):
@@ -122,11 +231,12 @@ class Fragments(Wide):
 def fragmented():
     data, guard = batches((4, 8, 8)), OOMRecovery()
     fit(Wide(), data, **CUDA)
-    with cap(1300):
+    with cap(1300 * MIB):
         fit(Fragments(), data, guard, **CUDA)
     return messages(guard, "oom_recovered")
 
 
+@pytest.mark.real_gpu
 def test_fragmentation_switches_expandable_segments_on():
     # In a process of its own, since the setting stays.
     (message,) = run_isolated(fragmented)
