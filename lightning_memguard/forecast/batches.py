@@ -43,7 +43,7 @@ class Batch:
         """The shape of its largest tensor, as in ``16 x 2048``."""
         largest = max(tensors_within(self.value), key=Tensor.numel, default=None)
         if largest is None or largest.is_nested or not largest.dim():
-            return f"{self.rows or 'unknown'} rows"
+            return f"{self.rows} rows" if self.rows else f"{elements(self.value):,} elements"
         return " x ".join(map(str, largest.shape))
 
 
