@@ -25,6 +25,7 @@ EventKind = Literal[
     "rank_imbalance",
     "notice",
 ]
+Sections = dict[str, list[tuple[str, int]]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class Event:
     message: str
     rank: int = 0
     time: float = field(default_factory=time.time, compare=False)
+
+
+@dataclass(frozen=True)
+class FatalEvent(Event):
+    """An ``oom_fatal`` event that can be drawn.
+
+    Attributes:
+        breakdown: The names and bytes of what held the memory, by section.
+    """
+
+    breakdown: Sections = field(default_factory=dict, compare=False, repr=False)
 
 
 class _Ends:

@@ -4,6 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -13,7 +14,7 @@ from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard._compat.spawn import ReturnAddress, report_errors_here, send_to_parent
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.store import gather_on_rank_zero
-from lightning_memguard.events import Event, EventKind, EventLog
+from lightning_memguard.events import Event, EventKind, EventLog, FatalEvent, Sections
 from lightning_memguard.reporting.console import is_news, print_event
 
 BUNDLE_KEY = "MemGuard"
@@ -89,10 +90,28 @@ class GuardCallback(Callback):
         if state := states.get(self.state_key):
             self.load_state_dict(copy.deepcopy(state))
 
-    def _emit(self, trainer: Trainer, kind: EventKind, message: str) -> None:
-        """Record an event and tell the user. The message gets its ``step N:`` here."""
+    def _emit(
+        self,
+        trainer: Trainer,
+        kind: EventKind,
+        message: str,
+        *,
+        shown: str | None = None,
+        breakdown: Sections | None = None,
+    ) -> None:
+        """Record an event and tell the user.
+
+        Args:
+            trainer: The Trainer.
+            kind: The event's kind.
+            message: Its message, which gets its ``step N:`` here.
+            shown: What to print in its place, if the message reaches the user another way.
+            breakdown: What held the memory, for the report.
+        """
         step = logged_step(trainer)
         event = Event(kind, step, f"step {step}: {message}", trainer.global_rank)
+        if breakdown:
+            event = FatalEvent(**vars(event), breakdown=breakdown)
         guards = list(guards_of(trainer))
         tell = all(guard._verbose for guard in guards) and is_news(event, self._events.like(event))
         # Recorded before it is printed, since a terminal can block.
@@ -102,6 +121,7 @@ class GuardCallback(Callback):
         for guard in guards:
             guard._on_event(trainer, event)
         if tell:
+            event = event if shown is None else replace(event, message=f"step {step}: {shown}")
             print_event(event, name_rank=trainer.world_size > 1, has_bar=has_bar(trainer))
 
     def _on_event(self, trainer: Trainer, event: Event) -> None:

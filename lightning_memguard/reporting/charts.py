@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_memguard.events import Sections
+from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.ranks import format_mib
+from lightning_memguard.units import format_bytes
 
 _BUCKETS = 500
 _MOST_RANKS = 6
 _MOST_LANES = 30
+_LONGEST_LABEL = 58
 _LINES = ["#2563eb", "#d97706", "#0f9488", "#9333ea", "#db2777", "#64748b"]
 _RED, _GREY = "#c62828", "#5b6472"
 _KINDS = {
@@ -46,10 +51,11 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Chart:
-    """A titled image, whose ``source`` is a data URL."""
+    """A titled image, whose ``source`` is a data URL. ``description`` says it in words."""
 
     title: str
     source: str
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,47 @@ def charts(samples: pd.DataFrame, events: pd.DataFrame) -> list[Chart]:
                 _draw(figure, panel, columns, samples, events, axis)
                 drawn.append(Chart(_title(panel, columns, samples), _data_url(figure)))
     return drawn
+
+
+def breakdown_charts(breakdowns: Mapping[int, Sections], *, name_ranks: bool) -> list[Chart]:
+    """For each rank that gave up, a bar for each kind, layer and tensor that held its memory."""
+    drawn = []
+    for rank, sections in list(breakdowns.items())[:_MOST_RANKS]:
+        rows = [
+            (index, _shortened(title) if row == 0 else "", _shortened(name), size)
+            for index, (title, section) in enumerate(sections.items())
+            for row, (name, size) in enumerate(section)
+        ][:_MOST_LANES]
+        with _figure() as figure, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # A layer can be named in any script.
+            _draw_bars(figure, rows)
+            source = _data_url(figure)
+        title = f"What held the memory when it ran out{f' on rank {rank}' if name_ranks else ''}"
+        words = "; ".join(f"{name}: {format_bytes(size)}" for _, _, name, size in rows)
+        drawn.append(Chart(title, source, words))
+    return drawn
+
+
+def _shortened(name: str) -> str:
+    name = printable(" ".join(name.split()))
+    return name if len(name) <= _LONGEST_LABEL else f"…{name[1 - _LONGEST_LABEL :]}"
+
+
+def _draw_bars(figure: Figure, rows: list[tuple[int, str, str, int]]) -> None:
+    places = [row + 0.6 * section for row, (section, *_) in enumerate(rows)]
+    sections, titles, names, sizes = zip(*rows, strict=True)
+    figure.set_figheight(0.22 * (places[-1] + 1.4))
+    axes = figure.add_axes((0.52, 0, 0.47, 1))
+    colours = [_LINES[section % len(_LINES)] for section in sections]
+    bars = axes.barh(places, [float(size) for size in sizes], 0.7, color=colours)
+    axes.bar_label(bars, [format_bytes(size) for size in sizes], padding=4)
+    axes.set(xlim=(0, max(sizes) * 1.18), ylim=(places[-1] + 0.7, -0.7), xticks=[])
+    axes.set_yticks(places, names)
+    axes.tick_params(axis="y", length=0, labelcolor="#1c2330")
+    axes.spines["bottom"].set_visible(False)
+    along = axes.get_yaxis_transform()
+    for place, title in zip(places, titles, strict=True):
+        axes.text(-1.1, place, title, transform=along, va="center", color=_GREY)
 
 
 def thin(x: pd.Series, y: pd.Series) -> tuple[np.ndarray, np.ndarray]:

@@ -13,11 +13,11 @@ import jinja2
 import pandas as pd
 
 from lightning_memguard.events import Event
-from lightning_memguard.reporting.charts import charts
+from lightning_memguard.reporting.charts import breakdown_charts, charts
 from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
-from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, load_run
+from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, breakdowns_in, load_run
 from lightning_memguard.reporting.verdict import WARNINGS, verdict
 
 _STAGES = {
@@ -61,14 +61,21 @@ def live_run(
     folder: Path | None,
 ) -> Run:
     """What a callback remembers, joined with its run files where there are any."""
-    remembered = pd.DataFrame(map(dataclasses.asdict, events), columns=EVENT_COLUMNS)
+    records = [dataclasses.asdict(event) for event in events]
+    remembered, breakdowns = pd.DataFrame(records, columns=EVENT_COLUMNS), breakdowns_in(records)
     if folder is not None:
         with contextlib.suppress(FileNotFoundError):
             stored = load_run(folder)
             samples = _union(stored.samples, history, ["rank", "time", "step"])
             all_events = _union(stored.events, remembered, ["time", "rank", "kind", "message"])
-            return Run(samples, all_events, stored.endings | endings, folder)
-    return Run(history, remembered, endings)
+            return Run(
+                samples,
+                all_events,
+                stored.endings | endings,
+                folder,
+                stored.breakdowns | breakdowns,
+            )
+    return Run(history, remembered, endings, None, breakdowns)
 
 
 def _union(first: pd.DataFrame, second: pd.DataFrame, key: list[str]) -> pd.DataFrame:
@@ -109,7 +116,10 @@ def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
         run=run,
         verdict=verdict(run, ranks),
         figures=_figures(run, ranks),
-        charts=charts(run.samples, run.events),
+        charts=[
+            *breakdown_charts(run.breakdowns, name_ranks=len(ranks) > 1),
+            *charts(run.samples, run.events),
+        ],
         stages={label: footprint[name] for name, label in _STAGES.items() if name in footprint},
         parts={label: footprint[name] for name, label in _PARTS.items() if name in footprint},
         on_device="device_allocated_mib" in run.samples,

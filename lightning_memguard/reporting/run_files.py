@@ -8,12 +8,12 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_memguard.events import Event
+from lightning_memguard.events import Event, Sections
 from lightning_memguard.reporting.errors import headline
 
 if TYPE_CHECKING:
@@ -127,12 +127,14 @@ class Run:
         endings: By rank, ``"finished"``, the error that ended it, or ``None`` where no end was
             recorded: the process was killed or is still running.
         folder: Where the files are.
+        breakdowns: By rank, what held the memory at its latest ``oom_fatal``.
     """
 
     samples: "pd.DataFrame"
     events: "pd.DataFrame"
     endings: dict[int, str | None]
     folder: Path | None = None
+    breakdowns: dict[int, Sections] = dataclasses.field(default_factory=dict)
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
@@ -171,7 +173,31 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         ),
         dict(sorted(endings.items())),
         home,
+        breakdowns_in(events),
     )
+
+
+def breakdowns_in(events: Iterable[Mapping[str, Any]]) -> dict[int, Sections]:
+    """By rank, the breakdown of the latest fatal event, if that has a sound one."""
+    latest = {event["rank"]: event for event in events if event["kind"] == "oom_fatal"}
+    return {
+        rank: {title: [(name, size) for name, size in rows] for title, rows in sections.items()}
+        for rank, event in sorted(latest.items())
+        if _is_breakdown(sections := event.get("breakdown", {}))
+    }
+
+
+def _is_breakdown(sections: Any) -> bool:
+    return (
+        isinstance(sections, dict)
+        and any(sections.values())
+        and all(isinstance(rows, list) and all(map(_is_row, rows)) for rows in sections.values())
+    )
+
+
+def _is_row(row: Any) -> bool:
+    is_pair = isinstance(row, list | tuple) and len(row) == 2
+    return is_pair and isinstance(row[0], str) and _is_integer(row[1]) and row[1] > 0
 
 
 def _find_run(folder: Path) -> Path:
