@@ -12,16 +12,18 @@ from typing_extensions import override
 from lightning_memguard._compat.loops import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
-from lightning_memguard.diagnosis.classify import classify
+from lightning_memguard.diagnosis.tracebacks import site_of
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import batches_done
-from lightning_memguard.trainer.fatal import Scene, give_account, silence_checkpoints
+from lightning_memguard.trainer.fatal import Scene, give_account, shortage_in, silence_checkpoints
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
+
+_SEE_THE_ERROR = "out of memory, and the run cannot go on. The error has the account."
 
 
 class OOMRecovery(GuardCallback):
@@ -169,7 +171,7 @@ class OOMRecovery(GuardCallback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         try:
-            if classify(exception) is not None:
+            if shortage_in(exception) is not None:
                 self._give_up(trainer, pl_module, exception)
         finally:
             self._close()
@@ -206,14 +208,15 @@ class OOMRecovery(GuardCallback):
         scene = Scene(leak=leak)
         if self._patches is not None:
             scene = self._patches.scene(error, leak)
-        # They would save half-updated weights, or wait at a barrier for ranks that do not come.
-        if scene.in_update or trainer.world_size > 1:
+        # They would save half-updated weights, wait for ranks that do not come, or fail again.
+        if scene.in_update or trainer.world_size > 1 or site_of(error) == "save":
             silence_checkpoints(trainer)
         if scene.in_update:
             self._half_updated = _versions(module)
         account = give_account(trainer, error, scene)
-        attach(error, account)
-        self._emit(trainer, "oom_fatal", account)
+        # Python prints the error last, where the user looks first, so that is the account's place.
+        shown = _SEE_THE_ERROR if attach(error, account.text) else None
+        self._emit(trainer, "oom_fatal", account.text, shown=shown, breakdown=account.breakdown)
 
     def _close(self) -> None:
         patches, self._patches = self._patches, None

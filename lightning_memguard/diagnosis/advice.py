@@ -11,6 +11,8 @@ from lightning_memguard.units import GIB, MIB, format_bytes
 
 # A dataset smaller than this is not what filled the memory.
 _NOTABLE_BYTES = 64 * MIB
+# For these, the remedies of a breakdown say the same with figures, and know what is already set.
+_EXPLAINED_SITES = ("optimizer", "save", "weights", "epoch_end", "loss")
 _LIST_PROCESSES = {"hip": "rocm-smi --showpids", "xpu": "xpu-smi ps"}
 
 
@@ -28,6 +30,9 @@ class RunFacts:
         pin_memory: The loader's setting.
         guarded: The run has MemGuard already, so neither that nor a smaller batch is a remedy.
         sample_too_large: One sample, longer than those that fitted, did not fit by itself.
+        remedies: What follows from the breakdown of the memory. It replaces the guesses.
+        sharded: The model is sharded already.
+        expandable_segments: The allocator has them already.
         memory_request: The line that asks the job's scheduler for more host memory.
     """
 
@@ -40,6 +45,9 @@ class RunFacts:
     pin_memory: bool | None = None
     guarded: bool = False
     sample_too_large: bool = False
+    remedies: tuple[str, ...] = ()
+    sharded: bool = False
+    expandable_segments: bool = False
     memory_request: str | None = None
 
 
@@ -65,7 +73,9 @@ def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
             "with torch.no_grad():  # gradients are enabled in evaluation, so every activation is "
             "kept; remove enable_grad() or set_grad_enabled(True) where it is not needed"
         )
-    yield from advise_for_site(message.site, on_host=on_host)
+    yield from facts.remedies
+    if not (facts.remedies and message.site in _EXPLAINED_SITES):
+        yield from advise_for_site(message.site, on_host=on_host)
     if on_host and (size := facts.dataset_host_bytes or 0) >= _NOTABLE_BYTES:
         yield (
             f'np.load(path, mmap_mode="r")  # the dataset holds {format_bytes(size)} in host '
@@ -89,7 +99,7 @@ def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
     elif cause == "too_large":
         yield from _too_large(message, facts)
     elif cause == "fragmentation":
-        yield from _defragment(sizes, device)
+        yield from _defragment(sizes, device, facts)
         if sizes.pooled:
             yield _find_neighbours(sizes, device)
         yield from _smaller_step(message, facts)
@@ -144,14 +154,16 @@ def _smaller_step(message: Message, facts: RunFacts) -> Iterator[str]:
 def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
     sizes, device = message.sizes, message.format.device
     yield from _smaller_step(message, facts)
-    if sizes.total and (sizes.requested or 0) > sizes.total / 2:
+    if sizes.total and (sizes.requested or 0) > sizes.total / 2 and not facts.remedies:
         yield _check_shapes(sizes)
     # These were too small to be the cause, but either alone would have let this request through.
     shares = shares_of(sizes)
     if shares.cache >= max(shares.shortfall, GIB // 2):
-        yield next(_defragment(sizes, device))
+        yield next(_defragment(sizes, device, facts))
     if shares.others >= max(shares.shortfall, GIB):
         yield _find_neighbours(sizes, device)
+    if facts.remedies:
+        return
     if facts.guarded:
         yield "lightning-memguard report DIR  # shows whether memory grew, or jumped in one step"
     elif _is_in_step(message):
@@ -159,7 +171,7 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
         yield "torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)  # for each block"
     if device == "mps":
         yield "export PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0  # lifts the cap, but can freeze the Mac"
-    else:
+    elif not facts.sharded:
         yield 'Trainer(strategy="fsdp", devices=2)  # if the weights and optimizer fill the GPU'
     if not facts.leak:
         yield "outputs.append(loss.detach())  # if it fails only after many steps, look for a leak"
@@ -167,11 +179,11 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
 
 
 def _maybe_crop(message: Message, facts: RunFacts) -> Iterator[str]:
-    if facts.guarded and _is_in_step(message) and not facts.sample_too_large:
+    if facts.guarded and _is_in_step(message) and not (facts.sample_too_large or facts.remedies):
         yield "If only the longest samples fail, crop them; if every batch does, shrink the model."
 
 
-def _defragment(sizes: Sizes, device: str) -> Iterator[str]:
+def _defragment(sizes: Sizes, device: str, facts: RunFacts) -> Iterator[str]:
     if device == "xpu":
         yield "torch.xpu.empty_cache()  # between phases that use tensors of different sizes"
         return
@@ -183,7 +195,7 @@ def _defragment(sizes: Sizes, device: str) -> Iterator[str]:
         yield f"{export}backend:native,expandable_segments:True  # in place of cudaMallocAsync"
     elif sizes.old_layout:
         yield f"{no_split}  # keeps large blocks whole; needs torch 1.10 or later"
-    else:
+    elif not facts.expandable_segments:
         yield f"{export}expandable_segments:True  # lets the cache's pieces join"
         yield f"{no_split}  # where expandable segments are not supported, as on Windows"
     yield "Pad batches to a few fixed lengths, so that cached blocks can be used again."
@@ -210,7 +222,7 @@ def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
     workers = list(_fewer_workers(facts, "each worker holds its own batches and copies"))
     unpin = "DataLoader(..., pin_memory=False)  # pinned batches cannot be paged out"
     pinning = [] if facts.pin_memory is False else [unpin]
-    if kind == "host" and (message.sizes.requested or 0) >= GIB:
+    if kind == "host" and (message.sizes.requested or 0) >= GIB and not facts.remedies:
         yield from _smaller_step(message, facts)
         yield _check_shapes(message.sizes)
     yield from pinning + workers if kind == "pinned" else workers + pinning

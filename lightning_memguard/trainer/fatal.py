@@ -1,28 +1,42 @@
 """When a run must end for lack of memory: saves what can be saved, and gives the account."""
 
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Set as AbstractSet
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
+from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_memguard._compat.allocator_settings import allocator_settings
 from lightning_memguard._compat.checkpoints import is_stream, keeps_position
 from lightning_memguard._compat.loops import active_loaders
 from lightning_memguard._compat.patch import Patch
+from lightning_memguard._compat.running_hook import running_batch
+from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
+from lightning_memguard.diagnosis.site_advice import PLACES
+from lightning_memguard.diagnosis.tracebacks import Site, site_of
 from lightning_memguard.recovery.batches.recorded import arrays_within
 from lightning_memguard.recovery.errors import describe, release_memory
 from lightning_memguard.recovery.fallbacks.offloading import Offloading
 from lightning_memguard.recovery.messages import STAGE_WORDS, describe_attempts
+from lightning_memguard.recovery.offloading.offloader import Offloader
 from lightning_memguard.recovery.result import RecoveryResult
-from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.trainer.account.evidence import Evidence, from_replay, from_traceback
+from lightning_memguard.trainer.account.remedies import remedies
+from lightning_memguard.trainer.account.spare_room import spare_room
+from lightning_memguard.trainer.checkpoint import can_save_alone, is_sharded, save_checkpoint
+from lightning_memguard.units import format_bytes
 
 _MAX_ARRAYS = 1_000_000
+_ROWS_SHOWN = 3
 _PLACE_WORDS = {
     "transfer": "the batch's transfer to the device",
     "loader": "the data loader",
@@ -46,6 +60,9 @@ class Scene:
         not_retried: Why this run's steps are not retried, if they are not.
         leak: What a leak detector has found.
         grad_in_eval: Whether gradients were enabled in an evaluation step that failed.
+        in_inference: Whether that step ran in inference mode.
+        has_longer_rows: Whether that step's rows are larger than those of all recent batches.
+        offload_dir: The option of that name.
     """
 
     result: RecoveryResult | None = None
@@ -58,32 +75,75 @@ class Scene:
     not_retried: str | None = None
     leak: str | None = None
     grad_in_eval: bool = False
+    in_inference: bool = False
+    has_longer_rows: bool = False
+    offload_dir: str | None = None
 
 
-def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> str:
-    """Save the last completed step if that is safe, and say what happened and what to do."""
-    batch = [] if scene.batch_index is None else [f"batch {scene.batch_index}"]
-    shapes = ": ".join(filter(None, [*batch, scene.shapes]))
-    diagnosis = explain_run(error, _facts(trainer, scene))
+@dataclass(frozen=True)
+class Account:
+    """What the user is told.
+
+    Attributes:
+        text: The whole account.
+        breakdown: The names and bytes of its table, by section, for the report's chart.
+    """
+
+    text: str
+    breakdown: dict[str, list[tuple[str, int]]]
+
+
+def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> Account:
+    """Save the last completed step if that is safe, and say what happened and what to do.
+
+    Args:
+        trainer: The Trainer.
+        error: The exception that ends the run. ``shortage_in`` must find something in it.
+        scene: What recovery knows about it.
+    """
+    shortage = shortage_in(error) or error
+    site = "optimizer" if scene.in_update else site_of(error)
+    if site == "optimizer" and not scene.in_update:
+        site = None  # It was the clipping of gradients, and recovery knows that better.
+    # The frames hold what there is to see, and also the memory that saving needs.
+    evidence = _look(trainer, error, shortage)
+    batch = running_batch([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    saved = [_save(trainer, error, scene)] if trainer.state.fn == "fit" else []
+    offloader = Offloader(directory=scene.offload_dir) if _tried_offloading(scene) else None
+    # Only now, since the run's work matters more than its account.
+    if evidence is not None and scene.replay is not None:
+        with suppress(Exception):
+            evidence = from_replay(
+                trainer, scene.replay, _as_it_ran(scene, offloader), batch, evidence
+            )
+
+    found = explain_run(shortage, RunFacts())
+    requested_bytes = (found.requested if found else None) or 0
+    advice = remedies(trainer, evidence, site, requested_bytes) if evidence else ()
+    diagnosis = explain_run(shortage, _facts(trainer, scene, evidence, advice))
     # A worker can be killed for other reasons.
     is_sure = diagnosis and not diagnosis.ambiguous and "DataLoader worker" not in str(error)
     what = "out of memory" if is_sure else "an error that may mean a lack of memory,"
-    lines = [f"{what} in {_phase(scene)}{f' ({shapes})' if shapes else ''}."]
-    if scene.result is not None:
-        lines += describe_attempts(scene.result).splitlines()
-        if any(failure.obstacle for failure in scene.result.failures) and not scene.in_update:
-            is_watched = any(Offloading.name in f.plan.enabled for f in scene.result.failures)
-            if not is_watched and scene.stage == "train":
-                lines.append("OOMRecovery(offload='always') recovers without a second run.")
-    elif scene.not_retried:
-        lines.append(f"It was not retried: {scene.not_retried}.")
-    elif not scene.in_update:
-        lines.append("It struck where a step cannot safely be run again.")
-    if trainer.state.fn == "fit":
-        lines.append(_save(trainer, error, scene))
+    lines = [f"{what} {_phase(scene, site, evidence)}{_batch(scene, site)}."]
+    if evidence is not None:
+        lines += [*_where(evidence), *_what_held_it(evidence, scene, offloader)]
+    lines += [*_attempts(scene, site), *saved]
     if diagnosis is not None:
         lines.append(str(diagnosis))
-    return "\n".join(lines)
+    return Account("\n".join(lines), evidence.breakdown.sections() if evidence else {})
+
+
+def shortage_in(error: BaseException) -> BaseException | None:
+    """The out-of-memory error behind an exception, if there is one.
+
+    When ``torch.save`` runs out, closing its archive fails too, and that error hides the first.
+    """
+    if classify(error) is not None:
+        return error
+    hidden = error.__context__ if site_of(error) == "save" else None
+    while hidden is not None and classify(hidden) is None:
+        hidden = hidden.__context__
+    return hidden
 
 
 def silence_checkpoints(trainer: Trainer) -> None:
@@ -93,22 +153,107 @@ def silence_checkpoints(trainer: Trainer) -> None:
         patches.append(Patch(callback, "on_exception", lambda *_, p=patches: p.pop().remove()))
 
 
-def _phase(scene: Scene) -> str:
-    stage, stage_word = scene.stage, STAGE_WORDS.get(scene.stage)
+def _look(trainer: Trainer, error: BaseException, shortage: BaseException) -> Evidence | None:
+    """``None`` if tensors are beside the point, or if looking at them fails."""
+    oom = classify(shortage)
+    if oom is None or oom.device == "shm":
+        return None
+    device = torch.device("cpu") if oom.device == "cpu" else trainer.strategy.root_device
+    with suppress(Exception), spare_room():  # There may be no memory left even for this.
+        return from_traceback(trainer, error, device)
+    return None
+
+
+@contextmanager
+def _as_it_ran(scene: Scene, offloader: Offloader | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Without it, a step that failed despite offloading would fail earlier, for another reason.
+        if offloader is not None:
+            stack.enter_context(offloader)
+        # The error has left Lightning's evaluation loop, which had switched gradients off.
+        if scene.stage != "train" and not scene.grad_in_eval:
+            stack.enter_context(torch.inference_mode() if scene.in_inference else torch.no_grad())
+        yield
+
+
+def _tried_offloading(scene: Scene) -> bool:
+    failures = scene.result.failures if scene.result else ()
+    return any(Offloading.name in failure.plan.enabled for failure in failures)
+
+
+def _phase(scene: Scene, site: Site | None, evidence: Evidence | None) -> str:
+    stage_word = STAGE_WORDS.get(scene.stage)
+    if site in ("optimizer", "save", "load", "weights") and scene.result is None:
+        return PLACES[site]
     if scene.in_update:
-        return "the optimizer's update"
+        return PLACES["optimizer"]
     if scene.result is not None and scene.result.memory_failures:
-        return stage_word or scene.result.memory_failures[-1].phase
+        return f"in {stage_word or scene.result.memory_failures[-1].phase}"
     place = next((word for key, word in _PLACE_WORDS.items() if key in scene.places), None)
+    if place is None and evidence is not None and evidence.hook is not None:
+        return f"in {evidence.hook}"
     if place and stage_word:
-        return f"{place} during {stage_word}"
-    return place or stage_word or ("training" if stage else "set-up")
+        return f"in {place} during {stage_word}"
+    return f"in {place or stage_word or ('training' if scene.stage else 'set-up')}"
+
+
+def _batch(scene: Scene, site: Site | None) -> str:
+    """The batch is named only where it has a part in the failure."""
+    if scene.result is None and site in ("optimizer", "save", "load", "weights", "epoch_end"):
+        return ""
+    index = [] if scene.batch_index is None else [f"batch {scene.batch_index}"]
+    words = ": ".join(filter(None, [*index, scene.shapes]))
+    return f" ({words})" if words else ""
+
+
+def _where(evidence: Evidence) -> Iterator[str]:
+    if (wanted := evidence.wanted) is not None and wanted.shape is not None:
+        size = format_bytes(wanted.size_bytes)
+        shape = f"{' x '.join(map(str, wanted.shape)) or 'a scalar'} {wanted.dtype}"
+        place = f"{wanted.layer}, {shape}" if wanted.layer else f"{shape}, outside any layer"
+        yield f"No room for: {place} ({size}, the result of {wanted.source})."
+    elif wanted is not None or evidence.layer:
+        yield f"It struck in {wanted or evidence.layer}."
+    if evidence.line is not None:
+        yield f"At {evidence.line}"
+
+
+def _what_held_it(evidence: Evidence, scene: Scene, offloader: Offloader | None) -> Iterator[str]:
+    breakdown = evidence.breakdown
+    if not breakdown.total_bytes:
+        return
+    held = f"{format_bytes(breakdown.total_bytes)} on {evidence.device}"
+    if evidence.device.type == "cpu":
+        process = format_bytes(evidence.process_bytes)
+        held = f"{format_bytes(breakdown.total_bytes)} of host memory (the process has {process})"
+    if scene.result is not None and not evidence.is_replayed:
+        yield f"Without the failed step's own tensors, which are gone, the run holds {held}."
+    else:
+        moved = offloader.offloaded_bytes if offloader else 0
+        offloaded = f", with {format_bytes(moved)} offloaded" if moved else ""
+        yield f"At that moment{offloaded}, the run held {held}."
+    yield from breakdown.table(_ROWS_SHOWN)
+
+
+def _attempts(scene: Scene, site: Site | None) -> Iterator[str]:
+    if scene.result is not None:
+        yield from describe_attempts(scene.result).splitlines()
+        has_obstacle = any(failure.obstacle for failure in scene.result.failures)
+        if (
+            has_obstacle
+            and scene.stage == "train"
+            and not _tried_offloading(scene)
+            and not scene.in_update
+        ):
+            yield "OOMRecovery(offload='always') recovers without a second run."
+    elif scene.not_retried and site in (None, "loss"):
+        yield f"It was not retried: {scene.not_retried}."
+    elif not scene.in_update:
+        yield "Nothing was tried: only a step's forward and backward passes can be run again."
 
 
 def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
-    earlier = getattr(trainer.checkpoint_callback, "last_model_path", "") or getattr(
-        trainer.checkpoint_callback, "best_model_path", ""
-    )
+    earlier = _earlier_checkpoint(trainer)
     instead = f" Resume from {earlier}." if earlier else ""
     if scene.in_update:
         return f"Some weights may be half updated, so no checkpoint was saved.{instead}"
@@ -118,7 +263,7 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
         last = instead or " No earlier checkpoint is known."
         return f"One rank cannot save a sharded run alone, so no checkpoint was saved.{last}"
     try:
-        traceback.clear_frames(error.__traceback__)
+        _clear_frames(error)
         release_memory(trainer.strategy.root_device)
         fetched = trainer.training and bool(scene.places & {"transfer", "loader"})
         path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
@@ -135,7 +280,29 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     )
 
 
-def _facts(trainer: Trainer, scene: Scene) -> RunFacts:
+def _earlier_checkpoint(trainer: Trainer) -> str | None:
+    """Lightning notes a checkpoint's path before it writes the file, which may have failed."""
+    for name in ("last_model_path", "best_model_path"):
+        if path := getattr(trainer.checkpoint_callback, name, ""):
+            with suppress(OSError):
+                if url_to_fs(path)[0].exists(path):
+                    return str(path)
+    return None
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _facts(
+    trainer: Trainer, scene: Scene, evidence: Evidence | None, advice: tuple[str, ...]
+) -> RunFacts:
+    # A leak's own message says the same, with figures from long before.
+    names_holder = evidence is not None and any(
+        holder.name in line for holder in evidence.holders for line in advice
+    )
     loaders = active_loaders(trainer)
     on_host, on_device = _dataset_bytes(getattr(loader, "dataset", None) for loader in loaders)
     return RunFacts(
@@ -143,12 +310,16 @@ def _facts(trainer: Trainer, scene: Scene) -> RunFacts:
         dataset_host_bytes=on_host or None,
         dataset_device_bytes=on_device or None,
         in_optimizer_step=scene.in_update,
-        leak=scene.leak,
+        leak=None if names_holder else scene.leak,
         num_workers=max((getattr(loader, "num_workers", 0) for loader in loaders), default=None),
         pin_memory=any(getattr(loader, "pin_memory", False) for loader in loaders)
         if loaders
         else None,
         guarded=True,
+        sample_too_large=scene.has_longer_rows,
+        remedies=advice,
+        sharded=is_sharded(trainer),
+        expandable_segments="expandable_segments:True" in allocator_settings().replace(" ", ""),
     )
 
 

@@ -1,5 +1,7 @@
 """Joins recovery to a Trainer for one run, and takes it out again."""
 
+import math
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -24,6 +26,7 @@ from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.result import RecoveryResult
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
+from lightning_memguard.recovery.step_profile import StepProfile
 from lightning_memguard.trainer.allocator_pressure import AllocatorPressure
 from lightning_memguard.trainer.ddp import DDPSync
 from lightning_memguard.trainer.fatal import Scene
@@ -63,7 +66,7 @@ class TrainerPatches:
         self._not_retried: dict[str, str] = {}
         self._told: set[object] = set()
         self._closure_calls = 0
-        self._has_resumed = self._had_grad = False
+        self._has_resumed = self._had_grad = self._was_in_inference = False
         self.latest: RecoveryResult | None = None
         device = trainer.strategy.root_device
         self._pressure = AllocatorPressure(device)
@@ -218,6 +221,7 @@ class TrainerPatches:
             self.latest = result._replace(output=None)
             if result.plan is None:
                 self._had_grad = torch.is_grad_enabled()
+                self._was_in_inference = torch.is_inference_mode_enabled()
                 raise _last_error(result)
             shapes, index = engine.profile.describe_shapes(), loops.batch_index(self._trainer)
             for message in messages_for(result, step.stage, shapes, index):
@@ -269,6 +273,7 @@ class TrainerPatches:
         stage = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
         result = self.latest if self.latest is not None and self.latest.plan is None else None
         has_batch = engine is not None and not places & {"transfer", "loader"}
+        folder = self._options.offload_dir
         return Scene(
             result=result,
             replay=engine.replay if engine and result else None,
@@ -279,8 +284,16 @@ class TrainerPatches:
             in_update=in_update,
             not_retried=self._not_retried.get(stage),
             leak=leak,
+            in_inference=self._was_in_inference,
+            has_longer_rows=bool(result and engine and _has_longer_rows(engine.profile)),
+            offload_dir=None if folder is None else os.fspath(folder),
             grad_in_eval=result is not None and stage != "train" and self._had_grad,
         )
+
+
+def _has_longer_rows(profile: StepProfile) -> bool:
+    widths = [math.prod(shape[1:]) for _, shape in profile.shapes]
+    return len(widths) > 1 and widths[-1] > max(widths[:-1])
 
 
 def _last_error(result: RecoveryResult) -> Exception:

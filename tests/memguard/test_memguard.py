@@ -168,7 +168,7 @@ def test_a_fatal_oom_reaches_the_files_and_the_summary(capsys, tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         short_trainer(guard).fit(OutOfMemory(rows=0))
     told = capsys.readouterr().err
-    assert told.index(guard.events[-1].message) < told.index("Summary: fit ended by OutOfMemory")
+    assert told.index("the run cannot go on") < told.index("Summary: fit ended by OutOfMemory")
     assert "1 oom_fatal" in told
     run = load_run(tmp_path)
     assert run.events["kind"].iloc[-1] == "oom_fatal"

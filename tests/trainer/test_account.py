@@ -1,0 +1,321 @@
+"""The account of a fatal OOM says where it struck, what held the memory, and what follows."""
+
+import contextlib
+import gc
+import html
+import io
+import re
+import traceback
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_memguard import MemGuard, OOMRecovery, load_run
+from lightning_memguard.probes.data_cap import host_cap, prepare_host
+from lightning_memguard.reporting.page import write_report
+from lightning_memguard.units import MIB
+from tests.support import simulated_cuda
+from tests.support.isolation import run_isolated, run_on_simulated_cuda
+from tests.support.trainers import quiet_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:You're resuming", "ignore:.*no `val_dataloader`")
+
+FLOATS_IN_A_MIB = MIB // 4
+
+
+class Small(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Linear(8, 8)
+
+    def training_step(self, batch, index):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Wide(Small):
+    """It has `layers` MiB of weights."""
+
+    def __init__(self, layers=8, **adam):
+        super().__init__()
+        self.adam = adam
+        self.net = nn.Sequential(nn.Linear(8, 512), *(nn.Linear(512, 512) for _ in range(layers)))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 1e-4, **self.adam)
+
+
+def batches(count, rows=4):
+    return DataLoader(torch.linspace(0, 1, count * rows * 8).view(-1, 8), rows)
+
+
+def account_of(guard):
+    (message,) = (event.message for event in guard.events if event.kind == "oom_fatal")
+    return message
+
+
+def advice(account):
+    return [line.strip() for line in account.partition("best first:\n")[2].splitlines()]
+
+
+def die_on_the_device(limit_mib, make, loaders=None, recovery=None, call="fit", **options):
+    guard = OOMRecovery(**{"amp": False, **(recovery or {})})
+    with simulated_cuda.memory().capped(limit_mib * MIB), pytest.raises(torch.OutOfMemoryError):
+        getattr(quiet_trainer(guard, **options), call)(make(), *(loaders or [batches(3)]))
+    return account_of(guard)
+
+
+def on_the_device(*args, **kwargs):
+    return run_on_simulated_cuda(die_on_the_device, *args, **kwargs)
+
+
+class KeepsLogits(Small):
+    def __init__(self):
+        super().__init__()
+        self.logits = []
+
+    def validation_step(self, batch, index):
+        self.logits.append(self.net(batch)[:, :1].repeat(1, FLOATS_IN_A_MIB // 4))
+
+    test_step = validation_step
+
+
+@pytest.mark.parametrize("call", ["fit", "test"])
+def test_outputs_that_pile_up_in_a_few_batches(call):
+    loaders = [batches(2), batches(20)] if call == "fit" else [batches(20)]
+    account = on_the_device(7.2, KeepsLogits, loaders, call=call)
+    assert re.search(r"7 MiB +\d+%  kept by your objects", account)
+    assert "saved activations" not in account
+    assert advice(account)[0].startswith("KeepsLogits.logits holds 7 MiB in 7 tensors")
+    assert "crop" not in account
+
+
+class Joins(KeepsLogits):
+    def on_validation_epoch_end(self):
+        torch.cat(self.logits)
+
+
+def test_a_cat_at_the_end_of_an_epoch():
+    account = on_the_device(8, Joins, [batches(2), batches(5)])
+    first, line, *_ = account.splitlines()
+    assert first.endswith("out of memory in Joins.on_validation_epoch_end.")
+    assert re.fullmatch(r"At .*test_account\.py:\d+: torch\.cat\(self\.logits\)", line)
+    assert "Tried" not in account
+    assert "Nothing was tried" in account
+    assert advice(account)[0].startswith("Joins.logits holds 5 MiB")
+
+
+class Pixels(Small):
+    def __init__(self):
+        super().__init__()
+        self.auroc = torchmetrics.classification.BinaryAUROC(validate_args=False)
+
+    def validation_step(self, batch, index):
+        scores = torch.rand(FLOATS_IN_A_MIB // 4, device=self.device)
+        self.auroc.update(scores, (scores > 0.5).long())
+
+    def on_validation_epoch_end(self):
+        self.auroc.compute()
+
+
+def test_a_metric_that_is_computed_at_the_end_of_an_epoch():
+    account = on_the_device(8, Pixels, [batches(2), batches(8)])
+    assert "It struck in auroc." in account
+    assert re.match(r"Pixels\.auroc holds 6 MiB.*BinaryAUROC\(thresholds=", advice(account)[0])
+
+
+def wide_without_foreach():
+    return Wide(foreach=False)
+
+
+def test_the_optimizers_state_against_its_temporaries():
+    state, temporaries = on_the_device(28, Wide), on_the_device(36, Wide)
+    assert advice(state)[0].startswith("Adam's state does not fit")
+    assert "fused" not in state
+    assert advice(temporaries)[0].startswith("Adam(..., fused=True)  # or foreach=False")
+    assert re.search(r"16.1 MiB +\d+%  optimizer state", temporaries)
+
+
+def test_an_option_that_is_set_is_not_advised():
+    assert "foreach" not in on_the_device(33, wide_without_foreach)
+    account = on_the_device(2, Wide, precision="bf16-true")
+    assert advice(account)[0].startswith("The weights do not fit: they take 4.02 MiB")
+    assert "bf16" not in account
+
+
+def test_weights_that_do_not_fit_the_device():
+    account = on_the_device(4, Wide)
+    assert "while the weights were moved" in account.splitlines()[0]
+    assert re.match(
+        r"The weights do not fit: they take 8.03 MiB.*bf16-true.*fsdp", advice(account)[0]
+    )
+
+
+def fine_tune():
+    model = Wide()
+    loaded = {"state_dict": {name: value.cuda() for name, value in model.state_dict().items()}}
+    model.load_state_dict(loaded["state_dict"])
+    return die_on_the_device(20, lambda: model)
+
+
+def test_a_loaded_checkpoint_that_stays_alive_in_the_callers_variable():
+    account = run_on_simulated_cuda(fine_tune)
+    assert advice(account)[0].startswith("fine_tune().loaded holds 8.03 MiB, a loaded checkpoint")
+
+
+class LanguageModel(Small):
+    """Its blocks alone would not fit either, were their activations not offloaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Embedding(8, 64)
+        self.mix = nn.Linear(64, 64)
+        self.lm_head = nn.Linear(64, 4000, bias=False)
+
+    def training_step(self, tokens, index):
+        hidden = self.mix(self.net(tokens))
+        for _ in range(60):
+            hidden = hidden.sin()
+        return F.cross_entropy(self.lm_head(hidden).flatten(0, 1), tokens.flatten())
+
+
+def test_logits_that_dominate_one_long_row():
+    texts = [torch.ones(length, dtype=torch.long) for length in (8, 9, 1024)]
+    account = on_the_device(12, LanguageModel, [DataLoader(texts, 1)])
+    assert "No room for: lm_head, 1 x 1024 x 4000 float32 (15.6 MiB, the result of mm)." in account
+    assert "offloading" in re.search("Tried: .*", account)[0]
+    assert "micro-batches" not in re.search("Tried: .*", account)[0]
+    assert advice(account)[0].startswith("The logits of lm_head")
+    assert advice(account)[-1].startswith("Shorten or crop")
+
+
+class Manual(LanguageModel):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+
+def test_a_step_that_cannot_run_again_claims_no_figures_for_its_own_tensors():
+    account = on_the_device(12, Manual, [DataLoader([torch.ones(1024, dtype=torch.long)], 1)])
+    assert "Without the failed step's own tensors" in account
+    assert "self.lm_head(hidden)" in account
+
+
+class CapAt(pl.Callback):
+    def __init__(self, stack, step, mib):
+        self.stack, self.step, self.mib = stack, step, mib
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            gc.collect()
+            self.stack.enter_context(host_cap(self.mib * MIB))
+
+
+def die_while_saving(folder):
+    prepare_host()
+    guard, free, resumed = OOMRecovery(), Wide(16), Wide(16)
+    options = {"max_epochs": 2, "default_root_dir": folder, "accelerator": "cpu"}
+    quiet_trainer(**options).fit(free, batches(3))
+    with pytest.raises((RuntimeError, MemoryError)), contextlib.ExitStack() as stack:  # noqa: PT012
+        callbacks = guard, CapAt(stack, 3, 24), ModelCheckpoint(save_last=True)
+        quiet_trainer(*callbacks, enable_checkpointing=True, **options).fit(Wide(16), batches(3))
+    (path,) = Path(folder).rglob("*.ckpt")
+    quiet_trainer(OOMRecovery(), **options).fit(resumed, batches(3), ckpt_path=path)
+    torch.testing.assert_close(resumed.state_dict(), free.state_dict(), rtol=0, atol=0)
+    return account_of(guard), str(path)
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using")
+def test_running_out_while_lightning_saves_a_checkpoint_loses_nothing(tmp_path):
+    account, path = run_isolated(die_while_saving, str(tmp_path))
+    assert account.splitlines()[0].endswith("out of memory while a checkpoint was saved.")
+    assert f"ckpt_path={path!r}" in account
+    assert advice(account)[0].startswith("Lightning builds a checkpoint (48.1 MiB) in host memory")
+
+
+class KeepsGraphs(Small):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.losses.append(
+            (self.net(batch).mean() * torch.ones(FLOATS_IN_A_MIB // 2)).square().sum()
+        )
+
+
+def die_of_small_allocations():
+    prepare_host()
+    guard = OOMRecovery(amp=False)
+    with pytest.raises((RuntimeError, MemoryError)), contextlib.ExitStack() as stack:
+        quiet_trainer(guard, CapAt(stack, 2, 48), accelerator="cpu").fit(
+            KeepsGraphs(), batches(200)
+        )
+    return account_of(guard)
+
+
+def test_holders_are_found_with_no_host_memory_left():
+    first = advice(run_isolated(die_of_small_allocations))[0]
+    assert re.match(r"KeepsGraphs\.losses holds .* with their graphs\. Store tensor\.detach", first)
+
+
+class Doomed(Small):
+    def __init__(self):
+        super().__init__()
+        self.add_module("<b>$x$", nn.Linear(256, 256))
+        self.outputs = [torch.ones(FLOATS_IN_A_MIB)]
+
+    def on_train_epoch_end(self):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+
+
+@pytest.mark.cpu_only
+def test_the_account_is_printed_once(capsys):
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        quiet_trainer(MemGuard()).fit(Doomed(), batches(2))
+    uncaught = io.StringIO()
+    traceback.print_exception(raised.value, file=uncaught)
+    printed = capsys.readouterr().err
+    assert "The error has the account" in printed
+    assert (printed + uncaught.getvalue()).count("By kind:") == 1
+
+
+@pytest.mark.cpu_only
+def test_the_report_draws_the_breakdown_also_from_run_files(tmp_path):
+    guard = MemGuard()
+    with pytest.raises(torch.OutOfMemoryError):
+        quiet_trainer(guard).fit(Doomed(), batches(2))
+    run = load_run(tmp_path)
+    assert list(run.events.columns) == ["kind", "step", "message", "rank", "time"]
+    for page in (guard.report("live.html"), write_report(run, "stored.html")):
+        text = Path(page).read_text()
+        (described,) = re.findall(
+            r'when it ran out</h2>\s*<img alt="([^"]*)" src="data:image/svg', text
+        )
+        assert "kept by your objects: 1 MiB" in described
+        assert "<b>$x$" in html.unescape(described)
+        assert "<b>" not in text
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "damage", ["3", "[]", '{"a":[["b",-1]]}', '{"a":[[1,1]]}', '{"a":{"b":1}}']
+)
+def test_a_damaged_breakdown_costs_only_its_chart(tmp_path, damage):
+    (tmp_path / "events-rank0.jsonl").write_text(
+        '{"format":"lightning-memguard","version":1,"rank":0}\n'
+        f'{{"kind":"oom_fatal","step":1,"message":"full","rank":0,"time":1,"breakdown":{damage}}}\n'
+    )
+    text = write_report(load_run(tmp_path), None).read_text()
+    assert "ran out of memory at step 1" in text
+    assert "<img" not in text
