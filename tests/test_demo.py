@@ -44,13 +44,20 @@ def test_plain_lightning_dies_and_the_guarded_run_ends_on_the_same_weights(
 ):
     status, output = run_isolated(demo, tmp_path, timeout=200, **options)
     assert status == 0, output
-    opening, free, plain, guarded, closing = output.split("\n\n")
+    opening, transformer, batch_norm = output.split("\n\n")
     assert cap in opening
-    assert "Died at step 7" in plain
-    assert error in plain
-    assert "step 7: out of memory" in guarded
-    assert guarded.splitlines()[-1] == free.splitlines()[-1]
-    assert float(re.search(r"weights: (\S+)", closing)[1]) < 1e-10
+    shown = {transformer: r"as \d+ micro-batches", batch_norm: r"whole, with .* offloaded"}
+    if "simulates" in opening:
+        assert "Left out" in batch_norm
+        del shown[batch_norm]
+    for text, how in shown.items():
+        _, free, plain, guarded, closing = re.split(r"^(?:\d\.|Largest) ", text, flags=re.MULTILINE)
+        assert "Died at step 7" in plain
+        assert error in plain
+        assert re.search(f"step 7: out of memory .*{how}.* The update is unchanged", guarded)
+        assert guarded.splitlines()[-1] == free.splitlines()[-1]
+        assert float(re.search(r"weights: (\S+)", closing)[1]) < 1e-10
+    assert "Peak memory" not in output
     assert [path for path in tmp_path.rglob("*") if "torchinductor" not in path.name] == []
 
 

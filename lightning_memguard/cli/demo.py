@@ -1,4 +1,4 @@
-"""``lightning-memguard demo``: one training run without a cap, under one, and with MemGuard."""
+"""``lightning-memguard demo``: two models, each without a cap, under one, and with MemGuard."""
 
 import argparse
 import gc
@@ -18,7 +18,14 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard.callbacks.memguard import MemGuard
 from lightning_memguard.cli.demo_caps import Cap, choose_cap
-from lightning_memguard.cli.demo_model import ROWS, STEPS, NextCharacter, make_batches
+from lightning_memguard.cli.demo_model import (
+    ROWS,
+    STEPS,
+    BatchNormMlp,
+    NextCharacter,
+    Transformer,
+    make_batches,
+)
 from lightning_memguard.diagnosis.classify import classify
 
 _SAME_WEIGHTS = 1e-10
@@ -32,43 +39,56 @@ class _Ending:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Train three times. The status is 0 if the runs went as MemGuard promises."""
+    """Train each model three times. The status is 0 if the runs went as MemGuard promises."""
     logging.disable(logging.INFO)
     # Lightning's tips on workers and unused accelerators.
     warnings.filterwarnings("ignore", module="lightning")
     batches, cap = make_batches(), choose_cap()
     lengths = sorted(batch.shape[1] for batch in batches)
     _say(
-        f"A small transformer learns Python's help topics: {STEPS} batches of {ROWS} paragraphs, "
+        f"Two small models learn Python's help topics: {STEPS} batches of {ROWS} paragraphs, "
         "in float64.",
         f"Most batches are about {lengths[STEPS // 2]} characters wide, the widest {lengths[-1]}. "
         + cap.description,
     )
+    _say("", "A transformer, whose batch can be split into micro-batches")
+    results = [_compare(Transformer, batches, cap)]
+    _say("", "An MLP with BatchNorm, which no split can serve: it needs offloading")
+    if cap.is_real:
+        results.append(_compare(BatchNormMlp, batches, cap))
+    else:
+        _say("Left out, since only a real cap notices the memory that offloading frees.")
+    return int(not all(results))
 
+
+def _compare(kind: type[NextCharacter], batches: list[Tensor], cap: Cap) -> bool:
+    """Whether plain Lightning dies under the cap, and MemGuard ends on the uncapped weights."""
     # It comes first so that the libraries have made their own allocations before any cap.
-    _say("", "1. No cap, for reference")
-    uncapped = _train(batches, cap, capped=False)
-    _say("", "2. Capped: Trainer()")
-    plain = _train(batches, cap, capped=True)
-    _say("", "3. Capped: Trainer(callbacks=[MemGuard()])")
-    guarded = _train(batches, cap, MemGuard(summary=False), capped=True)
+    _say("1. No cap, for reference")
+    uncapped = _train(kind, batches, cap, capped=False)
+    _say("2. Capped: Trainer()")
+    plain = _train(kind, batches, cap, capped=True)
+    _say("3. Capped: Trainer(callbacks=[MemGuard()])")
+    # The summary's peak is the whole process's, and so would be the uncapped run's.
+    guarded = _train(kind, batches, cap, MemGuard(summary=False), capped=True)
     if not (uncapped.finished and guarded.finished):
-        return 1
+        return False
 
     distance = (guarded.weights - uncapped.weights).abs().max().item()
-    moved = (uncapped.weights - _weights(_new_model())).abs().max().item()
+    moved = (uncapped.weights - _weights(_new_model(kind))).abs().max().item()
     _say(
-        "",
-        f"Largest difference from the uncapped run's weights: {distance:.1e} "
-        f"(training moved them by up to {moved:.2f}).",
+        f"Largest difference from the uncapped run's weights: {distance:.2g} "
+        f"(training moved them by up to {moved:.2f})."
     )
-    return int(plain.finished or not distance < _SAME_WEIGHTS)
+    return not plain.finished and distance < _SAME_WEIGHTS
 
 
-def _train(batches: list[Tensor], cap: Cap, *callbacks: Callback, capped: bool) -> _Ending:
+def _train(
+    kind: type[NextCharacter], batches: list[Tensor], cap: Cap, *callbacks: Callback, capped: bool
+) -> _Ending:
     # What an earlier run still held would be freed under the cap, and so widen it.
     gc.collect()
-    model, finished = _new_model(), True
+    model, finished = _new_model(kind), True
     loader: DataLoader[Tensor] = DataLoader(batches, batch_size=None)  # type: ignore[arg-type]
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(
@@ -98,9 +118,9 @@ def _train(batches: list[Tensor], cap: Cap, *callbacks: Callback, capped: bool) 
     return _Ending(finished, _weights(model))
 
 
-def _new_model() -> NextCharacter:
+def _new_model(kind: type[NextCharacter]) -> NextCharacter:
     torch.manual_seed(0)
-    return NextCharacter().double()
+    return kind().double()
 
 
 def _weights(model: NextCharacter) -> Tensor:

@@ -23,16 +23,18 @@ class Cap:
         accelerator: Where the model must run.
         description: What the user is told.
         on: Makes the context in which a model is capped.
+        is_real: Whether it is a limit on the allocator.
     """
 
     accelerator: str
     description: str
     on: Callable[[nn.Module], AbstractContextManager[object]]
+    is_real: bool = True
 
 
 def choose_cap() -> Cap:
     """Pick the cap, and prepare the process for it."""
-    real = f"A real memory cap leaves it {format_bytes(_HEADROOM_BYTES)}"
+    real = f"A real memory cap leaves them {format_bytes(_HEADROOM_BYTES)}"
     if torch.cuda.is_available():
         return Cap("cuda", f"{real} of the GPU.", lambda _: cuda_cap(_HEADROOM_BYTES))
     if can_cap_host() and _is_host_cap_enforced():
@@ -43,6 +45,7 @@ def choose_cap() -> Cap:
         "No memory cap can be set here, so the demo simulates one: "
         f"over {_SIMULATED_CHARACTERS:,} characters at once raise an error.",
         lambda model: model.register_forward_pre_hook(_refuse_large),
+        is_real=False,
     )
 
 

@@ -1,4 +1,4 @@
-"""The demo's model and batches. They know nothing of MemGuard."""
+"""The demo's models and batches. They know nothing of MemGuard."""
 
 import random
 
@@ -14,6 +14,7 @@ STEPS, ROWS = 12, 16
 _LONG_STEPS = (7, 10)
 _USUAL_CHARACTERS, _MOST_CHARACTERS = 96, 768
 _PADDING, _ALPHABET, _WIDTH = 0, 128, 64
+_CONTEXT, _DEPTH = 4, 16
 
 
 def make_batches() -> list[Tensor]:
@@ -31,7 +32,22 @@ def make_batches() -> list[Tensor]:
 
 
 class NextCharacter(LightningModule):
-    """A small causal transformer."""
+    """Trains a ``forward`` that gives the logits of each character's successor."""
+
+    @override
+    def training_step(self, batch: Tensor) -> Tensor:
+        logits, targets = self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
+        loss = nn.functional.cross_entropy(logits, targets, ignore_index=_PADDING)
+        self.log("loss", loss)
+        return loss
+
+    @override
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
+
+
+class Transformer(NextCharacter):
+    """Its rows are independent, so micro-batches give the whole batch's gradient."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,13 +69,23 @@ class NextCharacter(LightningModule):
         logits: Tensor = self.head(hidden)
         return logits
 
-    @override
-    def training_step(self, batch: Tensor) -> Tensor:
-        logits, targets = self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
-        loss = nn.functional.cross_entropy(logits, targets, ignore_index=_PADDING)
-        self.log("loss", loss)
-        return loss
+
+class BatchNormMlp(NextCharacter):
+    """Reads the last few characters. Micro-batches would change BatchNorm's statistics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(_ALPHABET, _WIDTH // _CONTEXT)
+        self.layers = nn.Sequential()
+        for _ in range(_DEPTH):
+            self.layers += nn.Sequential(
+                nn.Linear(_WIDTH, _WIDTH, bias=False), nn.BatchNorm1d(_WIDTH), nn.ReLU()
+            )
+        self.head = nn.Linear(_WIDTH, _ALPHABET)
 
     @override
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=3e-3)
+    def forward(self, text: Tensor) -> Tensor:
+        contexts = nn.functional.pad(text, (_CONTEXT - 1, 0)).unfold(1, _CONTEXT, 1)
+        hidden = self.layers(self.characters(contexts).reshape(-1, _WIDTH))
+        logits: Tensor = self.head(hidden.view(*text.shape, _WIDTH))
+        return logits
