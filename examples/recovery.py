@@ -1,4 +1,4 @@
-"""One long batch runs out of memory. MemGuard runs it in pieces, and the weights are the same.
+"""One long batch runs out of memory. MemGuard runs it as micro-batches, to the same weights.
 
 The memory cap is real, and needs Linux. In your own run, the one line to add is `MemGuard()`.
 """
