@@ -12,9 +12,15 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    name: ${{ matrix.torch }}, Python ${{ matrix.python }}
     strategy:
+      # A new release of torch must not hide the other results.
+      fail-fast: false
       matrix:
-        python: ["3.10", "3.13"]
+        include:
+          - { python: "3.10", torch: torch==2.6.0 } # The oldest that are supported.
+          - { python: "3.11", torch: torch==2.13.0 } # The Makefile's, which the simulated GPU needs.
+          - { python: "3.13", torch: torch } # What `pip install` gives a user today.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,5 +28,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: .ci/run
         env:
+          TORCH: ${{ matrix.torch }}
           # The CPU build of torch is a tenth of the size.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
