@@ -42,6 +42,7 @@ class Case:
     ranks: int = 1
     stateful: bool = False
     ragged: bool = False
+    manual: bool = False
     # The step's length that the case stands for. Only cases that have one are counted.
     usual_s: float | None = None
 
@@ -53,6 +54,7 @@ CASES = [
     Case("DDP", 50, 64, 16, ranks=2, usual_s=0.01),
     Case("BatchNorm, dropout and a metric", 25, 64, 48, stateful=True, usual_s=0.01),
     Case("changing shapes", 50, 64, 48, ragged=True, usual_s=0.01),
+    Case("manual optimization", 50, 64, 48, steps=1000, manual=True, usual_s=0.01),
     Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
     Case("2 workers", 50, 64, 48, workers=2),
     Case("20 workers", 50, 64, 48, workers=20),
@@ -71,6 +73,7 @@ class Model(pl.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.case, self.turns = case, turns
+        self.automatic_optimization = not case.manual
         self.net = nn.Sequential(*(m for _ in range(case.layers) for m in layer(case)))
         if case.stateful:
             self.error = MeanAbsoluteError()
@@ -87,6 +90,10 @@ class Model(pl.LightningModule):
             self.error.update(output.detach(), batch[1])
         if self.case.logs:
             self.log("loss", loss)
+        if self.case.manual:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
         return loss
 
     def configure_optimizers(self):

@@ -177,7 +177,7 @@ def added_memory(folder):
     guarded = run("pairs_by_memguard", 2, folder, capped=False)
     print(
         f"\nAdded peak memory while recovering: {guarded.peak_mib - by_hand.peak_mib:+.0f} MiB "
-        "against a hand-written loop on the same pieces. A copy of the weights is 312 MiB."
+        "against a hand-written loop on the same micro-batches. A copy of the weights is 312 MiB."
     )
 
 

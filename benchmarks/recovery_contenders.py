@@ -58,18 +58,18 @@ class FineTune(pl.LightningModule):
 
 
 class SplitByHand(FineTune):
-    """The loop that a retry library needs: manual optimization, and pieces weighted by tokens.
+    """The loop that a retry library needs: manual optimization, with weights by tokens.
 
-    `retrying` wraps a function of (rows in a piece, batch) into a function of the batch.
+    `retrying` wraps a function of (rows in a micro-batch, batch) into a function of the batch.
     """
 
     def __init__(self, job, retrying):
         super().__init__(job)
         self.automatic_optimization = False
-        self.accumulate = retrying(self.in_pieces)
+        self.accumulate = retrying(self.in_micro_batches)
         self.last_size = None
 
-    def in_pieces(self, batch_size, batch):
+    def in_micro_batches(self, batch_size, batch):
         self.last_size = batch_size
         self.zero_grad()
         counts = (batch["labels"][:, 1:] != -100).sum(1)
@@ -133,10 +133,10 @@ def torch_max_mem(job):
     # It knows only the wording that the CPU allocator has on Windows.
     api.ADDITIONAL_OOM_ERROR_INFIXES.add("DefaultCPUAllocator: can't allocate memory")
 
-    def retrying(in_pieces):
+    def retrying(in_micro_batches):
         @api.maximize_memory_utilization(q=1, safe_devices=["cpu"])
         def accumulate(batch, batch_size=ROWS):
-            in_pieces(batch_size, batch)
+            in_micro_batches(batch_size, batch)
 
         return accumulate
 
@@ -146,19 +146,19 @@ def torch_max_mem(job):
 def split_by_hand(job, retrying):
     module = SplitByHand(job, retrying)
     job.fit(module)
-    return f"hand-written loop, ends on pieces of {module.last_size}"
+    return f"hand-written loop, ends on micro-batches of {module.last_size}"
 
 
 def pairs_by_hand(job):
-    """The least memory that pieces of two rows can take."""
-    return split_by_hand(job, lambda in_pieces: lambda batch: in_pieces(2, batch))
+    """The least memory that micro-batches of two rows can take."""
+    return split_by_hand(job, lambda in_micro_batches: lambda batch: in_micro_batches(2, batch))
 
 
 def pairs_by_memguard(job):
-    """MemGuard, led to the same pieces by errors that come before any memory is taken.
+    """MemGuard, led to the same micro-batches by errors that come before any memory is taken.
 
     A real failure would fill the cap, and so hide what recovery itself adds. One more error strikes
-    in the middle of the second piece's backward pass, where the gradients are partly written.
+    in the middle of the second one's backward pass, where the gradients are partly written.
     """
     passes = []
 
@@ -172,6 +172,10 @@ def pairs_by_memguard(job):
         if passes.count(job.trainer.global_step) == 2:
             raise torch.OutOfMemoryError("out of memory (simulated)")
 
+    def arm(module, args, output):
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(interrupt)
+
     job.model.register_forward_pre_hook(refuse_large, with_kwargs=True)
-    job.model.transformer.h[0].ln_1.weight.register_hook(interrupt)
+    job.model.transformer.h[0].ln_1.register_forward_hook(arm)
     return memguard(job)

@@ -45,7 +45,7 @@ class OperatorMode(TorchDispatchMode):
         self._handler = handler
         self._disguise: tuple[int, type, dict[str, Any]] | None = None
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-            _register_with_higher_order_operators()
+            _register_with_higher_order_operators(type(self))
 
     def disguise_next_alias(self, tensor: Tensor, kind: type, attributes: dict[str, Any]) -> None:
         """Give a class and attributes to the alias that autograd makes of an unpacked tensor.
@@ -91,14 +91,14 @@ class OperatorMode(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _register_with_higher_order_operators() -> None:
+def _register_with_higher_order_operators(kind: type[OperatorMode]) -> None:
     """Older versions of torch want a rule for each such operator and each class of mode."""
 
     def rule(operator: Any, mode: OperatorMode, /, *args: Any, **kwargs: Any) -> Any:
         return mode.__torch_dispatch__(operator, (), args, kwargs)
 
     for operator in torch._ops._higher_order_ops.values():
-        operator.python_key_table.setdefault(OperatorMode, functools.partial(rule, operator))
+        operator.python_key_table.setdefault(kind, functools.partial(rule, operator))
 
 
 def is_ordinary(kind: type[Tensor]) -> bool:

@@ -5,26 +5,17 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_memguard._compat.dispatch import OperatorMode, resume_autocast
 
 Operation = Callable[..., Any]
 
 
-class OperationFilter(TorchDispatchMode):
+class OperationFilter(OperatorMode):
     """Sends each operation through ``handle``, by its namespace and name."""
 
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise ``torch.compile`` skips each frame that it meets, and does so for good."""
-        return True
-
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        super().__init__(self._call)
 
     def handle(
         self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
@@ -32,11 +23,12 @@ class OperationFilter(TorchDispatchMode):
         """Run the operation called ``name``, such as ``aten::randn``."""
         raise NotImplementedError
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = func.name() if is_higher_order(func) else func._schema.name
-        return self.handle(name, func, args, kwargs or {})
+    def _call(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if is_higher_order(operation):
+            return self.handle(operation.name(), operation, args, kwargs)
+        if operation.namespace != "aten":
+            resume_autocast()  # A custom operator's own code would otherwise run without it.
+        return self.handle(operation._schema.name, operation, args, kwargs)
 
 
 def is_higher_order(function: object) -> bool:

@@ -39,6 +39,14 @@ def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
+def is_compiled(root: nn.Module) -> bool:
+    """Whether ``torch.compile`` has been applied to a module or to one inside it."""
+    return getattr(root, "_compiler_ctx", None) is not None or any(
+        type(module).__name__ == "OptimizedModule" or getattr(module, "_compiled_call_impl", None)
+        for module in root.modules()
+    )
+
+
 def is_metric(module: nn.Module) -> bool:
     """Whether a module is a torchmetrics metric, or a collection of them."""
     return any(

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from typing_extensions import override
 from lightning_memguard._compat.loops import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
+from lightning_memguard.callbacks.host_guard import HostGuard
 from lightning_memguard.diagnosis.tracebacks import site_of
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
@@ -199,7 +201,9 @@ class OOMRecovery(GuardCallback):
     def _begin(self, trainer: Trainer, stage: Stage) -> None:
         if self._patches is None:
             emit = partial(self._emit, trainer)
-            self._patches = TrainerPatches(trainer, self._options, self._state, emit)
+            limits = (g._limit_bytes for g in guards_of(trainer) if isinstance(g, HostGuard))
+            options = replace(self._options, host_limit_bytes=next(limits, None))
+            self._patches = TrainerPatches(trainer, options, self._state, emit)
         self._patches.begin(stage)
 
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:

@@ -42,7 +42,7 @@ class Engine:
 
     def __init__(self, step: Step, options: Options, state: RecoveryState) -> None:
         self._step, self._options, self._state = step, options, state
-        self._tracking = Tracking(step.module)
+        self._tracking = Tracking(step.module, is_strict=options.strict)
         self.profile = StepProfile()
         self.replay: Callable[[Callable[[Exception], None]], None] | None = None
         self._fallbacks = [kind(step, options, state, self.profile) for kind in FALLBACKS]

@@ -22,3 +22,5 @@ class Options:
     min_micro_batch: int = 1
     split_batch: SplitBatch | None = None
     loss_weight: LossWeight | None = None
+    # The `limit` of the Trainer's HostGuard, which offloading must not pass either.
+    host_limit_bytes: int | None = None

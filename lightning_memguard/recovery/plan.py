@@ -14,6 +14,7 @@ class Plan:
         max_cost: The most elements that a micro-batch may have.
         allows_inexact: Whether a split may stand although its check fails or cannot be made.
         trims_padding: Whether each micro-batch is cut down to its own longest row.
+        keeps_compile: Whether micro-batches run what ``torch.compile`` has made.
         parks_gradients: Whether earlier batches' gradients wait in host memory or a file.
         keeps_last_state: Whether tensors that the step stores on the module are left unmerged.
         loss_scale: The factor that keeps float16 gradients from underflowing.
@@ -24,6 +25,7 @@ class Plan:
     max_cost: float = math.inf
     allows_inexact: bool = False
     trims_padding: bool = False
+    keeps_compile: bool = False
     parks_gradients: bool = False
     keeps_last_state: bool = False
     loss_scale: float = 1.0

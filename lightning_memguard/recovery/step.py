@@ -65,6 +65,7 @@ class Step(Protocol):
         draws_batches: Whether it is given an iterator, and draws its batches itself.
         unrepeatable: Why the step can never be run twice, as under FSDP.
         has_backward_hooks: Whether user code runs between the forward and the backward pass.
+        clears_all_gradients: Whether this batch's backward pass surely starts from none.
         is_mixed_precision: Whether the loop runs ``forward`` under autocast.
     """
 
@@ -79,6 +80,7 @@ class Step(Protocol):
     draws_batches: bool = False
     unrepeatable: str | None = None
     has_backward_hooks: bool = False
+    clears_all_gradients: bool = False
     is_mixed_precision: bool = False
 
     def forward(self, batch: Any) -> Any:

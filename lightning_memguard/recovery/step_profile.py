@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from lightning_memguard.recovery.checks.schedule import CheckSchedule
+from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.reductions.outcomes import Rules
 from lightning_memguard.recovery.result import Caveat
 
@@ -16,9 +17,9 @@ class StepProfile:
         rules: How the values of the step's micro-batches merge.
         schedule: Which splits need a check.
         split_caveat: Why the latest split was not exact, or could not be shown to be.
+        split_plan: The plan under which that was found.
         inexact_size: The size of the micro-batches for which a check has said so.
         stores_tensors: Whether the step rebinds tensors on the module, such as attention maps.
-        needs_compile: Whether it has an operator that is right only under ``torch.compile``.
         must_run_once: Whether running a batch twice has turned out to change the result.
         dropped: The fallbacks that have raised an error of their own, with the reason.
         seconds_per_element: The latest timings of each combination of fallbacks.
@@ -28,9 +29,9 @@ class StepProfile:
     rules: Rules = field(default_factory=Rules)
     schedule: CheckSchedule = field(default_factory=CheckSchedule)
     split_caveat: Caveat | None = None
+    split_plan: Plan = field(default_factory=Plan)
     inexact_size: float | None = None
     stores_tensors: bool = False
-    needs_compile: bool = False
     must_run_once: bool = False
     dropped: dict[str, str] = field(default_factory=dict)
     seconds_per_element: dict[frozenset[str], deque[float]] = field(default_factory=dict)

@@ -119,7 +119,7 @@ class DDPSync(GradientSync):
         self._has_collectives = self._has_collectives or not self._logs.is_logging or None
 
     @override
-    def ledger(self, parameters: Sequence[Tensor]) -> Ledger:
+    def ledger(self, parameters: Sequence[Tensor], *, are_cleared: bool) -> Ledger:
         wrapper = self._wrapper
         # With these, version counters do not show how far a backward pass has come.
         if not (
@@ -127,7 +127,7 @@ class DDPSync(GradientSync):
             or wrapper.find_unused_parameters
             or wrapper.static_graph
         ):
-            return VersionLedger(parameters)
+            return VersionLedger(parameters, are_cleared=are_cleared)
         if self._hooks is None or self._parameters is not parameters:
             self.close()
             self._hooks, self._parameters = HookLedger(parameters), parameters  # type: ignore[assignment]

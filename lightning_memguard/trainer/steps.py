@@ -87,12 +87,17 @@ class LoopStep(Step):
 
 
 class Optimized:
-    """The parameters, optimizers and schedulers of a fit. Listing them at each step is slow."""
+    """The parameters, optimizers and schedulers of a fit. Listing them at each step is slow.
+
+    Attributes:
+        is_all_cleared: Whether ``zero_grad`` leaves no trainable parameter with a gradient.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._count = trainer, -1
         self.parameters: list[Tensor] = []
         self.helpers: dict[str, object] = {}
+        self.is_all_cleared = False
 
     def refresh(self, *, force: bool = False) -> None:
         """List them anew, if asked to or if an optimizer has gained parameters."""
@@ -104,6 +109,10 @@ class Optimized:
             self._count = count
             self.parameters = list(
                 dict.fromkeys([*trainer.lightning_module.parameters(), *optimized])
+            )
+            others = set(self.parameters) - set(optimized)
+            self.is_all_cleared = not any(p.requires_grad for p in others) and all(
+                type(each).zero_grad is Optimizer.zero_grad for each in trainer.optimizers
             )
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             self.helpers = {f"optimizer {i}": each for i, each in enumerate(trainer.optimizers)}
@@ -125,6 +134,11 @@ class TrainingStep(LoopStep):
         self._rest, self._optimizer = rest, optimizer
         self._zero_grad = self.parts.zero_grad(batch_idx, optimizer)
         self._optimized.refresh()
+        self.clears_all_gradients = (
+            self._zero_grad is not None
+            and self._optimized.is_all_cleared
+            and not self.has_backward_hooks
+        )
 
     @override
     def new_epoch(self) -> None:

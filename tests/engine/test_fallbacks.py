@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -165,6 +166,22 @@ def test_earlier_gradients_are_parked_where_two_sets_do_not_fit():
 def test_strict_keeps_the_masks_of_dropout():
     make = partial(Deep, body=partial(mlp, middle=nn.Dropout))
     assert_same_weights(*compare_loops(make, batches(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("start", "strict", "is_told"), [(0, False, False), (3, True, False), (3, False, True)]
+)
+def test_numpy_s_draws_are_repeated_too_or_that_is_told(start, strict, is_told):
+    class Mixes(Deep):
+        def forward(self, x):
+            return super().forward(x + np.random.rand() * x.flip(0) if self.mixes else x)
+
+        def training_step(self, batch, index):
+            self.mixes = index >= start
+            return super().training_step(batch, index)
+
+    limited, free = compare_loops(Mixes, batches(4), start=3, strict=strict)
+    assert ("random_split" in limited.kinds, max(limited.gaps(free)) > 0) == (is_told, is_told)
 
 
 def test_strict_stops_where_only_an_inexact_step_is_left():

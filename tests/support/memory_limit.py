@@ -18,6 +18,12 @@ class MemoryLimit(TorchDispatchMode):
         failures: How many operators have failed.
     """
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __init__(self, limit_bytes=math.inf):
         super().__init__()
         self.limit_bytes, self.live_bytes, self.peak_bytes, self.failures = limit_bytes, 0, 0, 0

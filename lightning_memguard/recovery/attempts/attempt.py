@@ -47,7 +47,9 @@ class Attempt(NamedTuple):
 
     def gradient_store(self) -> Store | None:
         """Where earlier batches' gradients wait during this attempt, if they leave the device."""
-        return Store(self.options.offload_dir) if self.plan.parks_gradients else None
+        if not self.plan.parks_gradients:
+            return None
+        return Store(self.options.offload_dir, host_limit_bytes=self.options.host_limit_bytes)
 
 
 class Completed(NamedTuple):

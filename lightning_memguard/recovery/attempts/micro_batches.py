@@ -46,7 +46,6 @@ class MicroBatchRun:
         weights: The weights that their losses have had.
         has_backward: Whether any has had a backward pass.
         has_custom_backward: Whether a graph has held a custom autograd function.
-        needs_compile: Whether one has called an operator that is right only when compiled.
         stores_tensors: Whether they rebind tensors on the module.
     """
 
@@ -66,7 +65,7 @@ class MicroBatchRun:
         self.caveats: list[Caveat] = []
         self.weights = RunningWeights(sum(part.size for part in parts))
         self.has_backward = self.has_custom_backward = False
-        self.needs_compile = self.stores_tensors = False
+        self.stores_tensors = False
 
     @property
     def losses(self) -> list[Sample]:
@@ -77,10 +76,9 @@ class MicroBatchRun:
         """One micro-batch's forward and backward pass."""
         attempt, step = self._attempt, self._attempt.step
         with attempt.around_forward():
-            output, outcome, changes, logs, needs_compile = self._runner.run(part)
+            output, outcome, changes, logs = self._runner.run(part)
         self.outcomes.append(outcome)
         self.caveats += outcome.caveats
-        self.needs_compile |= needs_compile
         self.changes |= without_values(changes)
         self.logs |= {key: call.replaced(None, 0) for key, call in logs.items()}
         stored = stored_tensors(changes)

@@ -156,7 +156,9 @@ class AttemptRunner:
             if step.runs_backward and not self._transaction.why_run_once():
                 with step.sync.alone(step.parameters()) as parameters, forced_eager():
                     whole = self.splitter.whole
-                    runner = ForwardRunner(step, self._transaction, whole, parameters, None)
+                    runner = ForwardRunner(
+                        step, self._transaction, whole, parameters, None, is_eager=False
+                    )
                     dry_runs = DryRuns(runner, attempt.around_forward, same_draws=False)
                     found.append(check_repeatability(dry_runs, whole))
             else:

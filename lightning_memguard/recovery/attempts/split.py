@@ -1,7 +1,7 @@
 """Runs a batch as micro-batches, checks the split, and merges what they have produced."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -65,6 +65,7 @@ class SplitAttempt:
                 parameters,
                 attempt.options.loss_weight,
                 keeps_stored=not attempt.plan.keeps_last_state,
+                is_eager=not attempt.plan.keeps_compile,
             )
             completed = self._run_and_check(runner)
             if isinstance(completed, Caveat) or not step.runs_backward:
@@ -118,27 +119,18 @@ class SplitAttempt:
         for part in self._parts:
             if self._reject(run.caveats):
                 return run
-            with self._without_compile():
+            with forced_eager() if runner.is_eager else nullcontext():  # Backward may recompute.
                 run.run(part)
             self._profile.stores_tensors |= run.stores_tensors
-            if run.needs_compile and not self._profile.needs_compile:
-                # Uncompiled, flex_attention gives no gradient to what its `score_mod` captures.
-                self._profile.needs_compile = True
-                self._attempt.gradient.restart()
-                self._attempt.transaction.roll_back()
-                return self._run_micro_batches(runner, rule)
         run.finish()
         return run
-
-    def _without_compile(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._profile.needs_compile else forced_eager()
 
     def _reject(self, caveats: Sequence[Caveat]) -> Caveat | None:
         """The caveat for which to try another plan, if there is one."""
         caveat = worst(caveats)
         if caveat is None or caveat.level < self._refused:
             return None
-        self._profile.split_caveat = caveat
+        self._profile.split_caveat, self._profile.split_plan = caveat, self._attempt.plan
         return None if self._attempt.plan.allows_inexact else caveat
 
     def _check(self, runner: ForwardRunner, run: MicroBatchRun, is_random: bool) -> Finding:
@@ -163,7 +155,7 @@ class SplitAttempt:
             sizes=self._state.search(f"{step.stage} check", Plan()),
             is_new=profile.schedule.is_new(run.outcomes),
         )
-        with self._without_compile():
+        with forced_eager() if runner.is_eager else nullcontext():
             finding = check.run()
         # Keep the earlier rule of a value that was zero on these rows, or was not there.
         rules = Rules(dict(finding.rules.by_path), set(finding.rules.unexplained))

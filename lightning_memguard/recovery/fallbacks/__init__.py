@@ -8,25 +8,27 @@ from lightning_memguard.recovery.fallbacks.expandable_segments import Expandable
 from lightning_memguard.recovery.fallbacks.fallback import Fallback
 from lightning_memguard.recovery.fallbacks.last_state import LastState
 from lightning_memguard.recovery.fallbacks.micro_batches import (
+    AdaptedMicroBatches,
     InexactMicroBatches,
     MicroBatches,
-    TrimmedMicroBatches,
 )
 from lightning_memguard.recovery.fallbacks.mixed_precision import MixedPrecision
 from lightning_memguard.recovery.fallbacks.offloading import FasterOffloading, Offloading
 from lightning_memguard.recovery.fallbacks.parked_gradients import ParkedGradients
 from lightning_memguard.recovery.fallbacks.retry import ConfirmFailure, WaitAndRetry
 from lightning_memguard.recovery.fallbacks.skip import Skip
+from lightning_memguard.recovery.fallbacks.uncompiled import Uncompiled
 
 FALLBACKS: list[type[Fallback]] = [
     # These end on the same weights, and the cheaper come first.
     ExpandableSegments,
     MicroBatches,
-    TrimmedMicroBatches,
+    AdaptedMicroBatches,
     ParkedGradients,
     FasterOffloading,
     ActivationCheckpointing,
     Offloading,
+    Uncompiled,
     WaitAndRetry,
     # These change the result, and say so.
     InexactMicroBatches,

@@ -16,6 +16,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat.modules import (
     buffers_of,
+    is_compiled,
     is_metric,
     keeps_statistics,
 )
@@ -58,6 +59,8 @@ class ActivationCheckpointing(Fallback):
             reason = "recompute=False"
         elif not self._blocks:
             reason = "the model has no repeated blocks in a Sequential or ModuleList"
+        elif is_compiled(self.step.module):
+            reason = "it would recompile the model, which changes its dropout masks"
         elif has_cudnn_dropout(self.step.module):
             reason = "cuDNN's recurrent layers would draw other dropout masks"
         else:

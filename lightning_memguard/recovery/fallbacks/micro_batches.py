@@ -1,10 +1,11 @@
 """Gradient accumulation over smaller micro-batches."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from typing_extensions import override
 
 from lightning_memguard.recovery.batches.splitting import Splitter
+from lightning_memguard.recovery.eager import NeedsCompileError
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Cause, Level, Unavailable
@@ -28,22 +29,36 @@ class MicroBatches(Fallback):
         return f"micro-batches of {splitter.describe(plan)}"
 
 
-class TrimmedMicroBatches(Fallback):
-    """For a step that raises on micro-batches, since it takes ``lengths.max()`` for their width."""
+@dataclass
+class AdaptedMicroBatches(Fallback):
+    """For a step that raises on plain micro-batches, tries what may mend that.
 
-    name = "trimmed micro-batches"
+    An operator such as ``flex_attention`` needs ``torch.compile`` on. A step that takes
+    ``lengths.max()`` for its batch's width needs the padding trimmed.
+    """
+
+    name = "adapted micro-batches"
+
+    _needs_compile: bool = field(default=False, init=False)
 
     @override
     def propose(self, situation: Situation) -> Proposal:
-        if MicroBatches.name not in situation.dropped or self.profile.split_caveat is not None:
+        self._needs_compile |= any(
+            isinstance(f.error, NeedsCompileError) for f in situation.failures
+        )
+        if MicroBatches.name not in situation.dropped:
             return None
-        if situation.splitter.trimmed is None:
+        if not self._needs_compile and situation.splitter.trimmed is None:
             return Unavailable("if the step needs its batch laid out in some way, pass split_batch")
-        return _smaller(situation, replace(situation.plan, trims_padding=True))
+        plan = replace(
+            situation.plan, keeps_compile=self._needs_compile, trims_padding=not self._needs_compile
+        )
+        return None if self.profile.split_caveat is not None else _smaller(situation, plan)
 
     @override
     def describe(self, plan: Plan, splitter: Splitter) -> str:
-        return f"micro-batches of {splitter.describe(plan)} with their padding trimmed"
+        how = "compiled" if plan.keeps_compile else "with their padding trimmed"
+        return f"micro-batches of {splitter.describe(plan)} {how}"
 
 
 class InexactMicroBatches(Fallback):
@@ -66,7 +81,11 @@ class InexactMicroBatches(Fallback):
                 return Unavailable(failure.caveat.reason)
         if caveat.level is Level.INEXACT and (doubt := situation.splitter.layout_doubt()):
             return Unavailable(doubt)
-        return _smaller(situation, replace(situation.plan, allows_inexact=True))
+        how = self.profile.split_plan
+        plan = replace(
+            situation.plan, trims_padding=how.trims_padding, keeps_compile=how.keeps_compile
+        )
+        return _smaller(situation, replace(plan, allows_inexact=True))
 
     @override
     def describe(self, plan: Plan, splitter: Splitter) -> str:

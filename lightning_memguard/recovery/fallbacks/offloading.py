@@ -91,7 +91,11 @@ class Offloading(Fallback):
             yield
 
     def _watch(self, stack: ExitStack) -> None:
-        self._offloader = Offloader(directory=self.options.offload_dir, budget_bytes=self._budget)
+        self._offloader = Offloader(
+            directory=self.options.offload_dir,
+            budget_bytes=self._budget,
+            host_limit_bytes=self.options.host_limit_bytes,
+        )
         stack.enter_context(self._offloader)
 
     def _watch_if_large(self, stack: ExitStack, batch: Any) -> None:

@@ -37,7 +37,8 @@ class BatchGradient:
     def backward_in_place(self, loss: Tensor) -> None:
         """The loop's own backward pass, ready for ``take_back``."""
         self.has_begun = True
-        self.ledger = self._step.sync.ledger(self._step.parameters())
+        step = self._step
+        self.ledger = step.sync.ledger(step.parameters(), are_cleared=step.clears_all_gradients)
         self._step.backward(loss)
 
     def take_back(self) -> None:

@@ -38,10 +38,16 @@ class Ledger(Protocol):
 
 
 class VersionLedger:
-    """Counts additions by the gradients' version counters, which needs no hook."""
+    """Counts additions by the gradients' version counters, which needs no hook.
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters, self._before = parameters, gradient_versions(parameters)
+    Args:
+        parameters: The parameters.
+        are_cleared: Whether they are known to have no gradients, which saves looking at each.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], *, are_cleared: bool = False) -> None:
+        self._parameters = parameters
+        self._before = [None] * len(parameters) if are_cleared else gradient_versions(parameters)
 
     def received(self) -> Counts:
         counts = Counts()

@@ -34,9 +34,9 @@ class GradientSync:
         """The context of a training step's forward pass, in which its collectives are noted."""
         return nullcontext()
 
-    def ledger(self, parameters: Sequence[Tensor]) -> Ledger:
+    def ledger(self, parameters: Sequence[Tensor], *, are_cleared: bool) -> Ledger:
         """Start counting what a backward pass with the other ranks adds to each gradient."""
-        return VersionLedger(parameters)
+        return VersionLedger(parameters, are_cleared=are_cleared)
 
     def interrupt(
         self, error: Exception, output: Any, parameters: Sequence[Tensor], ledger: Ledger | None

@@ -38,14 +38,12 @@ class ForwardPass(NamedTuple):
         outcome: All of its values, without.
         changes: Where on the module those values go. Metrics are left out.
         logs: Its held calls of ``self.log``.
-        needs_compile: Whether it has called an operator that is right only when compiled.
     """
 
     output: Any
     outcome: Outcome
     changes: Changes
     logs: LogCalls
-    needs_compile: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,7 @@ class ForwardRunner:
         parameters: Those that the step reads.
         loss_weight: The user's option.
         keeps_stored: Whether tensors that the step rebinds on the module are among the values.
+        is_eager: Whether ``torch.compile`` has been switched off around it.
     """
 
     step: Step
@@ -67,13 +66,14 @@ class ForwardRunner:
     parameters: Sequence[Tensor]
     loss_weight: LossWeight | None
     keeps_stored: bool = True
+    is_eager: bool = True
 
     def run(
         self, part: MicroBatch, on_values: Callable[[dict[str, Any]], None] | None = None
     ) -> ForwardPass:
         """Run the step. ``on_values`` sees the very tensors that the outcome is made of."""
         step, batch, given = self.step, fresh_copy(part.data()), self._given_weight(part)
-        trace = ForwardTrace()
+        trace = ForwardTrace(is_forced_eager=self.is_eager)
         # The trace turns off attention's fast path, and a prediction has no mean to weigh.
         tracing = nullcontext() if step.stage == "predict" else trace
         with step.logs.holding() as logs, step.sync.no_collectives(), tracing:
@@ -106,7 +106,7 @@ class ForwardRunner:
             trace.fingerprint(self.parameters, *logs, *changes),
             tuple(self._caveats(trace, changes, part)),
         )
-        return ForwardPass(output, outcome, changes, logs, trace.needs_compile)
+        return ForwardPass(output, outcome, changes, logs)
 
     def _given_weight(self, part: MicroBatch) -> float | None:
         if not callable(self.loss_weight):

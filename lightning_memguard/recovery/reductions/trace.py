@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_memguard._compat.modes import is_higher_order
+from lightning_memguard.recovery.eager import NeedsCompileError
 from lightning_memguard.recovery.reductions.denominators import Denominators, flat
 from lightning_memguard.recovery.reductions.outcomes import Fingerprint
 
 _EXITS = frozenset({"tolist", "numpy", "__array__"})
+_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook"}
 # Whether these are called depends on autocast and on `no_grad`, and not on the data.
 _BOOKKEEPING = frozenset(
     {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "detach", "clone"}
@@ -22,19 +24,22 @@ _BOOKKEEPING = frozenset(
 class ForwardTrace(TorchFunctionMode):
     """Cheap enough for every micro-batch.
 
+    Args:
+        is_forced_eager: Whether ``torch.compile`` is off, so that an operator that needs it raises.
+
     Attributes:
         denominators: What each reduction divides by.
         batch_norm: The tensors of the first BatchNorm that has used its batch's statistics.
         has_hook: Whether the pass has put a hook on a tensor's gradient.
         has_run_backward: Whether it has started a backward pass of its own.
-        needs_compile: Whether it has called an operator such as ``flex_attention``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_forced_eager: bool) -> None:
         super().__init__()
+        self._is_forced_eager = is_forced_eager
         self.denominators = Denominators()
         self.batch_norm: set[int] | None = None
-        self.has_hook = self.has_run_backward = self.needs_compile = False
+        self.has_hook = self.has_run_backward = False
         self._path: list[object] = []
         self._functions: set[str] = set()
         self._read: set[int] = set()
@@ -54,9 +59,11 @@ class ForwardTrace(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return result
+            return func(*args, **kwargs)
+        if self._is_forced_eager and is_higher_order(func):
+            raise NeedsCompileError(func.name())
+        result = func(*args, **kwargs)
         name, path, read = getattr(func, "__name__", ""), self._path, self._read
         path.append(name)
         for argument in flat((*args, *kwargs.values())):
@@ -69,7 +76,7 @@ class ForwardTrace(TorchFunctionMode):
                 read.add(id(argument))
         if isinstance(result, Tensor | tuple) and name != "size":
             self._functions.add(name)
-        if name in _NOTABLE or is_higher_order(func):
+        if name in _NOTABLE:
             self._note(name, args, kwargs)
         if args and isinstance(result, Tensor | float | int):
             self.denominators.note(name, args, kwargs, result)
@@ -84,10 +91,5 @@ class ForwardTrace(TorchFunctionMode):
             self.has_run_backward |= kwargs.get("inputs") is None
         elif name == "register_hook":
             self.has_hook = True
-        elif name in _EXITS:
-            self._leaves_torch = True
         else:
-            self.needs_compile = True
-
-
-_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook"}
+            self._leaves_torch = True

@@ -8,20 +8,32 @@ from torch import Tensor, nn
 
 
 class RandomState:
-    """The state of Python's, NumPy's and torch's generators, on the CPU and on one device."""
+    """The state of Python's, NumPy's and torch's generators, on the CPU and on one device.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+    Args:
+        device: The device.
+        only_torch: Leave out the first two, which take most of the time, until ``complete``.
+    """
+
+    def __init__(self, device: torch.device, *, only_torch: bool = False) -> None:
+        self._device, self.is_complete = device, False
+        if not only_torch:
+            self.complete()
         self._torch: list[Tensor] = [torch.get_rng_state()]
         if device.type != "cpu":
             self._torch.append(torch.get_device_module(device).get_rng_state(device))
+
+    def complete(self) -> None:
+        """Take Python's and NumPy's state as it is now, if that was left out."""
+        if not self.is_complete:
+            self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+            self.is_complete = True
 
     def restore(self) -> None:
         """Make the same draws again."""
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        now = RandomState(self._device)._torch
+        now = RandomState(self._device, only_torch=True)._torch
         torch.set_rng_state(self._torch[0])
         # Setting a CUDA generator, even to its own state, reseeds cuDNN's dropout.
         if len(now) > 1 and not torch.equal(now[1], self._torch[1]):
@@ -29,7 +41,7 @@ class RandomState:
 
     def has_moved(self) -> bool:
         """Whether anything was drawn since."""
-        now = RandomState(self._device)
+        now = RandomState(self._device, only_torch=True)
         return self.has_moved_outside_torch() or not all(map(torch.equal, self._torch, now._torch))
 
     def has_moved_outside_torch(self) -> bool:

@@ -19,6 +19,7 @@ class Tracking:
     Attributes:
         is_surveying: Whether the next step is a survey.
         edits_batch: Whether the step has been seen to edit its batch in place.
+        draws_outside_torch: Whether to record Python's and NumPy's generators at every step.
         modules: Every module, as of the last survey.
         parameters: Every parameter, as of the last survey.
         watched: The modules to record at every step.
@@ -28,9 +29,10 @@ class Tracking:
         changed_in_forward: The names of those that the step itself changes.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, *, is_strict: bool) -> None:
         self._root, self._surveys = root, 0
         self.is_surveying, self.edits_batch = True, False
+        self.draws_outside_torch = is_strict
         self.modules: list[nn.Module] = []
         self.parameters: list[Tensor] = []
         self.watched: dict[str, TrackedModule] = {}

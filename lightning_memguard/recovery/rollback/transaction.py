@@ -60,7 +60,8 @@ class Transaction:
     def _record(self, batch: Any, copy: bool) -> None:
         step, tracking = self._step, self._tracking
         self.batch = RecordedBatch(batch, copy=copy, on_host=not tracking.edits_batch)
-        self.random = RandomState(step.device)
+        self._has_all_draws = tracking.is_surveying or tracking.draws_outside_torch
+        self.random = RandomState(step.device, only_torch=not self._has_all_draws)
         self._is_wide = False
         if tracking.is_surveying:
             self.record_everything()
@@ -80,6 +81,7 @@ class Transaction:
     def record_everything(self) -> None:
         """Before a survey or a fallback: record every module, not only those known to change."""
         if not self._is_wide:
+            self.random.complete()
             self._snapshot = self._take_snapshot(self._tracking.list_modules())
             # A step that runs its own optimizer is right to change the trainable parameters.
             named = self._step.module.named_parameters()
@@ -119,6 +121,7 @@ class Transaction:
         self._step.logs.roll_back()
         self._modes.restore()
         self._note(self._snapshot.roll_back())
+        self.random.complete()
         self.random.restore()
         changed = self._samples.changed() if self._samples is not None else {}
         self._tracking.watch_parameters(changed, in_forward=not self.has_run_hooks)
@@ -164,6 +167,11 @@ class Transaction:
         """After a batch that has run more than once: what was done twice as a result."""
         changes = self.changes()
         self._note(changes)
+        if self.random.has_moved_outside_torch():
+            self._tracking.draws_outside_torch = True
+            if not self._has_all_draws and self._watched_at_failure is not None:
+                reason = "the step has begun to draw from Python's or NumPy's random generator"
+                self._unrecorded[""] = Caveat(Level.RANDOM, reason)
         if self._samples is not None and self._watched_at_failure is not None:
             # Nothing was looking at these during the first attempt, which may have changed them.
             changed = self._samples.changed()
@@ -205,6 +213,7 @@ class Transaction:
             tracking.edits_batch = tracking.edits_batch or self.batch.was_edited()
             if tracking.is_surveying:
                 tracking.watch(self.changes())
+                tracking.draws_outside_torch |= self.random.has_moved_outside_torch()
                 if self._samples is not None:
                     tracking.watch_parameters(
                         self._samples.changed(), in_forward=not self.has_run_hooks
