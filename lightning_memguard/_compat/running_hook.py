@@ -11,6 +11,7 @@ _CALLERS = {
     "_call_lightning_datamodule_hook": "",
     "_call_strategy_hook": "",
 }
+_LOOP_STEPS = ("advance", "_evaluation_step", "_predict_step")
 
 
 def running_hook(frames: Sequence[FrameType]) -> str | None:
@@ -30,5 +31,5 @@ def running_hook(frames: Sequence[FrameType]) -> str | None:
 
 def running_batch(frames: Sequence[FrameType]) -> Any:
     """The batch that Lightning's loop was working on, if any."""
-    loops = (f for f in reversed(frames) if f.f_code.co_name in ("advance", "_evaluation_step"))
+    loops = (f for f in reversed(frames) if f.f_code.co_name in _LOOP_STEPS)
     return next((frame.f_locals["batch"] for frame in loops if "batch" in frame.f_locals), None)

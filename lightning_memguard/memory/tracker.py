@@ -59,6 +59,16 @@ class _Live:
     def call(self, kind: Kind) -> None:
         self.lifetime.allocation = replace(self.lifetime.allocation, kind=kind)
 
+    def learn_shape(self, view: Allocation) -> None:
+        """Plain bytes get their shape from a later view, as an offloaded activation's do."""
+        known = self.lifetime.allocation
+        if known.dtype == "uint8" != view.dtype and known.source.startswith("empty"):
+            known = replace(known, shape=view.shape, dtype=view.dtype, source="")
+            self.lifetime.allocation = known
+            if running_node_number() is not None:
+                self.call(Kind.ACTIVATIONS)
+                self.is_settled = True
+
 
 class MemoryTracker:
     """Follows the storages on one device, and keeps none of them alive.
@@ -161,6 +171,7 @@ class MemoryTracker:
         key = id(storage)
         if (live := self._live.get(key)) is not None:
             if live.lifetime.allocation.size_bytes == allocation.size_bytes:
+                live.learn_shape(allocation)
                 return live
             self._free(key)  # It was resized.
         lifetime = Lifetime(allocation, len(self.timeline.moments))

@@ -146,6 +146,7 @@ def test_the_optimizers_state_against_its_temporaries():
     assert re.search(r"16.1 MiB +\d+%  optimizer state", temporaries)
 
 
+@pytest.mark.slow
 def test_an_option_that_is_set_is_not_advised():
     assert "foreach" not in on_the_device(33, wide_without_foreach)
     account = on_the_device(2, Wide, precision="bf16-true")
@@ -199,6 +200,18 @@ def test_logits_that_dominate_one_long_row():
     assert advice(account)[-1].startswith("Shorten or crop")
 
 
+@pytest.mark.slow
+def test_logits_that_fail_in_the_backward_pass_are_seen_through_offloading():
+    account = on_the_device(
+        40, LanguageModel, [DataLoader([torch.ones(1024, dtype=torch.long)], 1)]
+    )
+    assert "uint8" not in account
+    assert re.search(r"15.6 MiB +\d+%  saved activations\n", account)
+    assert advice(account)[0].startswith(
+        "The logits of lm_head and the loss's copies of them need 46.9"
+    )
+
+
 class Manual(LanguageModel):
     def __init__(self):
         super().__init__()
@@ -236,11 +249,33 @@ def die_while_saving(folder):
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
+@pytest.mark.slow
 def test_running_out_while_lightning_saves_a_checkpoint_loses_nothing(tmp_path):
     account, path = run_isolated(die_while_saving, str(tmp_path))
     assert account.splitlines()[0].endswith("out of memory while a checkpoint was saved.")
     assert f"ckpt_path={path!r}" in account
     assert advice(account)[0].startswith("Lightning builds a checkpoint (48.1 MiB) in host memory")
+
+
+class Resumes(Wide):
+    def on_load_checkpoint(self, checkpoint):
+        self.loaded = checkpoint
+
+    def on_train_start(self):
+        if hasattr(self, "loaded"):
+            raise MemoryError
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoint_that_the_model_keeps_after_resuming():
+    guard, first = OOMRecovery(), quiet_trainer()
+    first.fit(Resumes(2), batches(1))
+    first.save_checkpoint("last.ckpt")
+    with pytest.raises(MemoryError):
+        quiet_trainer(guard, max_epochs=2).fit(Resumes(2), batches(1), ckpt_path="last.ckpt")
+    lines = "\n".join(advice(account_of(guard))[:2])
+    assert re.search(r"Resumes\.loaded holds .*, a loaded checkpoint", lines)
+    assert re.search(r"\(\)\.first holds .* Release it", lines)
 
 
 class KeepsGraphs(Small):
@@ -264,6 +299,7 @@ def die_of_small_allocations():
     return account_of(guard)
 
 
+@pytest.mark.slow
 def test_holders_are_found_with_no_host_memory_left():
     first = advice(run_isolated(die_of_small_allocations))[0]
     assert re.match(r"KeepsGraphs\.losses holds .* with their graphs\. Store tensor\.detach", first)

@@ -28,6 +28,7 @@ class Holder:
         name: As the user would write it, such as ``LitModel.outputs`` or ``main().checkpoint``.
         size_bytes: What it holds on the device that ran out.
         held: Its counts, and what kind of object it is.
+        has_attributes: Whether it is an object, such as an earlier Trainer, and no container.
         is_checkpoint: Whether it looks like a loaded checkpoint.
         is_dataset: Whether it is part of a loader's dataset.
     """
@@ -35,6 +36,7 @@ class Holder:
     name: str
     size_bytes: int
     held: Held
+    has_attributes: bool
     is_checkpoint: bool
     is_dataset: bool
 
@@ -85,6 +87,7 @@ def find_holders(
             "".join(path),
             round(snapshot.held[path].amounts[amount]),
             snapshot.held[path],
+            any(part[:-1] == path and part[-1].startswith(".") for part in snapshot.held),
             _is_checkpoint(path, snapshot),
             path[0] in dataset_names,
         )
@@ -101,8 +104,8 @@ def _named(name: str, attributes: dict[str, object]) -> object:
 
 
 def _outermost(path: Path, snapshot: HeapSnapshot) -> Path:
-    """A dict is one holder and so is a metric, whatever they consist of."""
-    path = tuple(takewhile(lambda part: not part.startswith("["), path))
+    """A dict is one holder and so is a metric, and an object's private parts are its own."""
+    path = (*path[:2], *takewhile(lambda part: not part.startswith(("[", "._")), path[2:]))
     prefixes = (path[:length] for length in range(1, len(path)))
     held = snapshot.held
     return next((each for each in prefixes if each in held and held[each].kind == "metric"), path)

@@ -1,7 +1,8 @@
 """Advice that follows from what held the memory. It names no option that is already set."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from lightning.pytorch import Trainer
@@ -59,11 +60,11 @@ def remedies(
         *(_for_the_step(trainer, evidence) if site in (None, "loss", "hook") else ()),
     ]
     found = [each for each in found if each.is_at_site or each.size_bytes >= least]
-    found += _for_holders(trainer, evidence, site, _LEAST_HOLDER_SHARE * in_use)
+    holders = list(_for_holders(trainer, evidence, site, _LEAST_HOLDER_SHARE * in_use))
     # A holder that outweighs the failed work is the cause, wherever the last straw fell.
-    most = max((each.size_bytes for each in found if each.is_at_site), default=0)
-    kept = max((holder.size_bytes for holder in evidence.holders), default=0)
-    found.sort(key=lambda each: (not each.is_at_site or kept > 2 * most, -each.size_bytes))
+    most = max((each.size_bytes for each in found + holders if each.is_at_site), default=math.inf)
+    found += [replace(h, is_at_site=True) if h.size_bytes > 2 * most else h for h in holders]
+    found.sort(key=lambda each: (not each.is_at_site, -each.size_bytes))
     return tuple(dict.fromkeys(each.text for each in found))[:_MOST_REMEDIES]
 
 
@@ -93,7 +94,7 @@ def _release(holder: Holder, holds: str, metric: Metric | None, device: torch.de
     if amounts.get("unviewed", 0) > holder.size_bytes / 2:
         return f"{holds}: slices, which keep their whole tensors alive. Store tensor.clone()."
     elsewhere = "write them to disk" if device.type == "cpu" else "store tensor.cpu()"
-    if count == 1 or not (count or amounts.get("arrays")):
+    if holder.has_attributes or count == 1 or not (count or amounts.get("arrays")):
         return f"{holds}. Release it if the run does not need it."
     return f"{holds}. Keep a running result in place of every output, or {elsewhere}."
 
