@@ -10,6 +10,7 @@ from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.fallbacks import mixed_precision as amp
 from lightning_memguard.units import MIB
 from tests.gpu.capped import CUDA, cap, free_and_capped, sized
+from tests.recovery.test_watched_steps import Gan, rows
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages
 
@@ -150,33 +151,9 @@ def test_only_strict_mode_keeps_dropout_s_masks(strict, event):
     assert (distance(model, free) == 0) is strict
 
 
-class Gan(Deep):
-    """The generator's step is the large one, and comes after the critic has stepped."""
-
-    def __init__(self):
-        super().__init__(batch_norm)
-        self.automatic_optimization = False
-        self.critic = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
-
-    def training_step(self, real, batch_idx):
-        for_generator, for_critic = self.optimizers()
-        with torch.no_grad():
-            fake = self.net(torch.randn_like(real))
-        self.update(for_critic, self.critic(fake).mean() - self.critic(real).mean())
-        self.update(for_generator, -self.critic(self.net(torch.randn_like(real))).mean())
-
-    def update(self, optimizer, loss):
-        optimizer.zero_grad()
-        self.manual_backward(loss)
-        optimizer.step()
-
-    def configure_optimizers(self):
-        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net, self.critic)]
-
-
 def test_manual_optimization_ends_on_the_same_bits():
-    guard = OOMRecovery()
-    free, model = free_and_capped(Gan, batches((ROWS, WIDTH), count=3), guard)
+    guard, data = OOMRecovery(), rows(*[sized(real=2**18, simulated=1024)] * 3)
+    free, model = free_and_capped(Gan, data, guard)
     assert set(kinds(guard)) == OFFLOADED
     assert distance(model, free) == 0
 
