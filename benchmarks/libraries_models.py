@@ -1,0 +1,169 @@
+"""The models of `libraries.py`, each trained as its library's users would.
+
+Each function takes the Trainer's callbacks. It sets what the library requires and the length of
+the run, and leaves the rest at the library's defaults. Imports are local, so that one library can
+be run without the others.
+"""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import numpy as np
+import pandas as pd
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+STEPS = 6
+SHORT_RUN = {"accelerator": "cpu", "max_epochs": 1, "limit_train_batches": STEPS}
+HORIZON, CONTEXT = 6, 24
+
+
+class Wrapper(pl.LightningModule):
+    """For the libraries whose models are plain modules."""
+
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def training_step(self, batch):
+        return self.loss(self.model, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(p for p in self.parameters() if p.requires_grad)
+
+
+def graph(nodes, labels):
+    from torch_geometric.data import Data
+
+    edges = torch.randint(nodes, (2, 4 * nodes))
+    return Data(x=torch.randn(nodes, 16), edge_index=edges, y=torch.randint(4, (labels,)))
+
+
+def geometric_gin(callbacks):
+    from torch_geometric.data.lightning import LightningDataset
+    from torch_geometric.nn import GIN, global_mean_pool
+
+    def loss(model, batch):
+        return cross_entropy(
+            global_mean_pool(model(batch.x, batch.edge_index), batch.batch), batch.y
+        )
+
+    graphs = [graph(nodes, 1) for nodes in torch.randint(20, 60, (32 * STEPS,)).tolist()]
+    trainer = pl.Trainer(callbacks=callbacks, **SHORT_RUN)
+    trainer.fit(Wrapper(GIN(16, 64, 3, 4), loss), LightningDataset(graphs, batch_size=32))
+
+
+def geometric_gcn(callbacks):
+    from torch_geometric.loader import DataLoader
+    from torch_geometric.nn import GCN
+
+    def loss(model, batch):
+        return cross_entropy(model(batch.x, batch.edge_index), batch.y)
+
+    loader = DataLoader([graph(2000, 2000)] * STEPS)
+    pl.Trainer(callbacks=callbacks, **SHORT_RUN).fit(Wrapper(GCN(16, 64, 4, 4), loss), loader)
+
+
+def series(count=40, days=120):
+    """Noisy weekly waves, in long format."""
+    time = np.tile(np.arange(days), count)
+    level = np.repeat(np.random.uniform(5, 20, count), days)
+    wave = 1 + 0.3 * np.sin(2 * np.pi * time / 7) + 0.05 * np.random.randn(count * days)
+    return pd.DataFrame(
+        {
+            "unique_id": np.repeat([f"s{number}" for number in range(count)], days),
+            "time": time,
+            "ds": pd.Timestamp("2020-01-01") + pd.to_timedelta(time, unit="D"),
+            "y": (level * wave).astype("float32"),
+        }
+    )
+
+
+def forecasting(name, callbacks):
+    import pytorch_forecasting
+
+    data = pytorch_forecasting.TimeSeriesDataSet(
+        series(),
+        time_idx="time",
+        target="y",
+        group_ids=["unique_id"],
+        max_encoder_length=CONTEXT,
+        min_encoder_length=CONTEXT // 2,
+        max_prediction_length=HORIZON,
+        static_categoricals=["unique_id"],
+        time_varying_known_reals=["time"],
+        time_varying_unknown_reals=["y"],
+    )
+    model = getattr(pytorch_forecasting, name).from_dataset(data)
+    trainer = pl.Trainer(callbacks=callbacks, limit_val_batches=1, **SHORT_RUN)
+    trainer.fit(model, data.to_dataloader(), data.to_dataloader(train=False))
+
+
+def gluonts_deepar(callbacks):
+    from gluonts.dataset.pandas import PandasDataset
+    from gluonts.torch import DeepAREstimator
+
+    data = PandasDataset.from_long_dataframe(
+        series().drop(columns="time"), item_id="unique_id", timestamp="ds", target="y", freq="D"
+    )
+    options = {"callbacks": callbacks, **SHORT_RUN}
+    DeepAREstimator(freq="D", prediction_length=HORIZON, trainer_kwargs=options).train(data)
+
+
+def neuralforecast(name, callbacks):
+    from neuralforecast import NeuralForecast, models
+
+    model = getattr(models, name)(
+        h=HORIZON, input_size=CONTEXT, max_steps=STEPS, accelerator="cpu", callbacks=callbacks
+    )
+    NeuralForecast([model], freq="D").fit(series().drop(columns="time"), val_size=HORIZON)
+
+
+def tabular(name, callbacks):
+    from pytorch_tabular import TabularModel, config, models
+
+    rows, numbers = 80 * STEPS, [f"x{number}" for number in range(12)]
+    frame = pd.DataFrame(np.random.randn(rows, len(numbers)), columns=numbers)
+    frame["kind"] = np.random.choice(list("abcde"), rows)
+    frame["label"] = (frame["x0"] + frame["x1"] > 0).astype(int)
+    TabularModel(
+        data_config=config.DataConfig(["label"], numbers, ["kind"]),
+        model_config=getattr(models, f"{name}Config")(task="classification"),
+        optimizer_config=config.OptimizerConfig(),
+        trainer_config=config.TrainerConfig(accelerator="cpu", max_epochs=1),
+    ).fit(frame, callbacks=callbacks)
+
+
+def peft_lora(name, callbacks):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+    config = AutoConfig.for_model(name, vocab_size=256, intermediate_size=128, **sizes)
+    model = get_peft_model(
+        AutoModelForCausalLM.from_config(config), LoraConfig(task_type="CAUSAL_LM")
+    )
+    ids = torch.randint(256, (8 * STEPS, 48))
+    masks = torch.arange(48) < torch.randint(12, 49, (len(ids), 1))
+    rows = [
+        {"input_ids": row, "attention_mask": mask.long(), "labels": row.masked_fill(~mask, -100)}
+        for row, mask in zip(ids, masks, strict=True)
+    ]
+    module = Wrapper(model, lambda model, batch: model(**batch).loss)
+    pl.Trainer(callbacks=callbacks, **SHORT_RUN).fit(module, DataLoader(rows, batch_size=8))
+
+
+MODELS = {
+    "PyTorch Geometric GIN, 32 graphs": geometric_gin,
+    "PyTorch Geometric GCN, one graph": geometric_gcn,
+    "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer"),
+    "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR"),
+    "GluonTS DeepAR": gluonts_deepar,
+    "NeuralForecast NHITS": partial(neuralforecast, "NHITS"),
+    "NeuralForecast LSTM": partial(neuralforecast, "LSTM"),
+    "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer"),
+    "pytorch-tabular GANDALF": partial(tabular, "GANDALF"),
+    "peft LoRA, Llama": partial(peft_lora, "llama"),
+    "peft LoRA, GPT-2": partial(peft_lora, "gpt2"),
+}
