@@ -1,7 +1,8 @@
-"""Under ``ddp_spawn`` and ``ddp_fork``, carries results from rank 0 back to the parent process."""
+"""Lightning's launchers: the ranks that they start, and results on their way back to the parent."""
 
 import os
 import pickle
+import subprocess
 import tempfile
 import uuid
 import warnings
@@ -10,6 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
+
+
+def launched_ranks(trainer: Trainer) -> list["subprocess.Popen[bytes]"]:
+    """The other ranks, if this is rank 0 and ``strategy="ddp"`` has started them."""
+    processes = getattr(trainer.strategy.launcher, "procs", ())
+    return [process for process in processes if isinstance(process, subprocess.Popen)]
 
 
 class ReturnAddress:

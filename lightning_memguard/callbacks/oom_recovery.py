@@ -22,6 +22,7 @@ from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import batches_done
 from lightning_memguard.trainer.fatal import Scene, give_account, shortage_in, silence_checkpoints
+from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit, spare_other_ranks
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
 
@@ -135,6 +136,7 @@ class OOMRecovery(GuardCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         check_lightning(trainer)
+        spare_other_ranks()
         self._close()
         if self._module is not None and self._module() is not pl_module:
             self._state, self._half_updated = RecoveryState(), None
@@ -217,6 +219,7 @@ class OOMRecovery(GuardCallback):
             silence_checkpoints(trainer)
         if scene.in_update:
             self._half_updated = _versions(module)
+        end_other_ranks_at_exit(trainer)
         account = give_account(trainer, error, scene)
         # Python prints the error last, where the user looks first, so that is the account's place.
         shown = _SEE_THE_ERROR if attach(error, account.text) else None
