@@ -20,6 +20,15 @@ def version_of(array: Any) -> int | None:
     return count
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """CUDA graphs overwrite their earlier outputs, which then raise whenever they are read."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:
     """Each parameter's gradient and its version."""
     return [None if (grad := p.grad) is None else (grad, grad._version) for p in parameters]

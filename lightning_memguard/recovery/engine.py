@@ -166,7 +166,11 @@ class Engine:
         started: float,
     ) -> RecoveryResult:
         runner.commit(plan, completed)
-        if not (active or history.failures or completed.caveats):
+        if runner.unrecorded and not self.profile.must_run_once:
+            self.profile.must_run_once = True
+            reason = f"a step that runs out of memory cannot be run again: {runner.unrecorded}"
+            history.unavailable["a second run"] = Unavailable(reason, is_notable=True)
+        elif not (active or history.failures or completed.caveats):
             return RecoveryResult(completed.output, plan)
         if history.failures:
             timings = self.profile.seconds_per_element.setdefault(

@@ -143,7 +143,7 @@ class RecoveryResult(NamedTuple):
     @property
     def is_routine(self) -> bool:
         """Whether the batch ran just as it would have without recovery."""
-        return not (self.failures or self.effects or self.caveats)
+        return not (self.failures or self.effects or self.caveats or self.unavailable)
 
     @property
     def memory_failures(self) -> list[Failure]:

@@ -20,7 +20,7 @@ class StepProfile:
         split_plan: The plan under which that was found.
         inexact_size: The size of the micro-batches for which a check has said so.
         stores_tensors: Whether the step rebinds tensors on the module, such as attention maps.
-        must_run_once: Whether running a batch twice has turned out to change the result.
+        must_run_once: Whether a second run of a batch has turned out to differ, or to fail.
         dropped: The fallbacks that have raised an error of their own, with the reason.
         seconds_per_element: The latest timings of each combination of fallbacks.
         shapes: The cost and the largest tensor's shape of the latest batches.

@@ -56,6 +56,7 @@ class AttemptRunner:
     Attributes:
         cost: The batch's element count.
         splitter: Cuts the batch.
+        unrecorded: Why no record could be made, of a step that could otherwise run again.
     """
 
     def __init__(
@@ -72,10 +73,9 @@ class AttemptRunner:
         step.sync.begin_batch()
         self._transaction = transaction = Transaction(step, tracking, batch)
         self._gradient = BatchGradient(step)
-        self.cost, self.splitter = (
-            transaction.batch.cost,
-            Splitter(step, options, transaction.batch),
-        )
+        self.cost = transaction.batch.cost
+        self.splitter = Splitter(step, options, transaction.batch)
+        self.unrecorded = None if step.unrepeatable else transaction.irreversible
         profile.shapes.append((self.cost, transaction.batch.shape))
         self._runs, self._is_alone, self._has_run_backward = 0, False, False
         self._errors: set[str] = set()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
-from lightning_memguard._compat.tensors import flatten, version_of
+from lightning_memguard._compat.tensors import flatten, is_readable, version_of
 from lightning_memguard.recovery.batches.tree import detached
 from lightning_memguard.recovery.errors import can_retry
 from lightning_memguard.recovery.rollback.changes import ABSENT, Change, Changes
@@ -134,7 +134,7 @@ class Snapshot:
     def _record_tensor(self, place: Place, tensor: Tensor) -> None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
             return
-        if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        if tensor.is_nested or tensor.is_meta or tensor.is_quantized or not is_readable(tensor):
             return
         is_wanted = place[2] in self._large or (self._all_metrics and place[1] == "metric")
         if is_wanted or tensor.numel() <= _SMALL_TENSOR:
@@ -225,11 +225,12 @@ class Snapshot:
             if version_of(tensor) != version:
                 yield name, Change(owner, role, "edit", tensor, None, ABSENT, tensor)
         for group, flat in zip(self._copied.values(), self._copies, strict=True):
-            if len(group) > 1 and _is_equal(flat, [entry[1] for entry in group]):
+            tensors = [entry[1] for entry in group]
+            if len(group) > 1 and all(map(is_readable, tensors)) and _is_equal(flat, tensors):
                 continue
             olds = torch.split(flat, [entry[2].numel() for entry in group])
             for ((owner, role, name), tensor, shape), old in zip(group, olds, strict=True):
-                if tensor.shape != shape or not _is_equal(old, [tensor]):
+                if is_readable(tensor) and (tensor.shape != shape or not _is_equal(old, [tensor])):
                     yield name, Change(owner, role, "edit", tensor, None, old.view(shape), tensor)
 
 
@@ -251,7 +252,8 @@ def _has_grown(old: Any, new: Any) -> bool:
     """Whether ``new`` is ``torch.cat([old, ...])``."""
     if not (type(old) is type(new) is Tensor and old.ndim and new.ndim and len(new) > len(old) > 0):
         return False
-    return old.device == new.device and old.dtype == new.dtype and torch.equal(new[: len(old)], old)
+    is_comparable = old.device == new.device and old.dtype == new.dtype and is_readable(old)
+    return is_comparable and torch.equal(new[: len(old)], old)
 
 
 def _by_name(changes: Iterable[tuple[str, Change]]) -> Changes:
