@@ -38,6 +38,24 @@ def test_expandable_segments_come_before_halving_and_keep_the_user_s_settings(se
     assert "expandable segments" in guard.events[0].message
 
 
+def test_a_trailing_comma_in_the_user_s_settings_is_dropped(settings):
+    settings[0] += ","
+    assert_exact(Net, Fragmented(settings))
+    assert settings[1:] == ["max_split_size_mb:128,expandable_segments:True"]
+
+
+def test_they_are_switched_off_again_where_the_driver_lacks_them(settings, monkeypatch):
+    def empty(*args, real=torch.empty, **kwargs):
+        if "expandable_segments:True" in settings[-1]:
+            raise RuntimeError("CUDA driver error: operation not supported")
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    guard, *_ = assert_exact(Net, Fragmented(settings))
+    assert settings[2:] == ["max_split_size_mb:128,expandable_segments:False"]
+    assert "micro-batches" in guard.events[0].message
+
+
 def test_a_user_who_has_switched_them_off_is_obeyed(settings):
     settings[0] = "expandable_segments:False"
     assert_exact(Net, Fragmented(settings))
