@@ -11,7 +11,16 @@ from tests.monitor.models import Model, loader
 from tests.support.trainers import quiet_trainer
 
 MANUAL = (Path(__file__).parents[2] / "docs/metrics.md").read_text(encoding="utf-8")
-BUNDLED, ONE_BY_ONE = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+(BUNDLED,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+ONE_BY_ONE = """
+trainer:
+  callbacks:
+    - {class_path: lightning_memguard.MemoryMonitor, init_args: {run_files: false}}
+    - {class_path: lightning_memguard.OOMRecovery, init_args: {min_micro_batch: 2}}
+    - {class_path: lightning_memguard.LeakDetector, init_args: {min_growth: 64MiB}}
+    - {class_path: lightning_memguard.HostGuard, init_args: {limit: 64GiB}}
+    - {class_path: lightning_memguard.StallWatchdog, init_args: {timeout: 900}}
+"""
 
 
 class Configured(Model):
