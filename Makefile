@@ -4,21 +4,25 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 OLDEST := $(VENV)/oldest-lightning
 # Modules are compiled when they are first used, not at install time, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-install test-gpu test-simulated lint benchmarks
+.PHONY: demo test test-quick test-oldest test-install test-gpu test-simulated lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-memguard demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+test-quick: $(VENV)/.installed-dev
+	$(PYTEST) -m "not slow" tests/engine tests/offloading/test_offloader.py tests/test_layers.py
 
 test-oldest: $(VENV)/.installed-dev
 	test -d $(OLDEST) || $(PIP) --no-deps --target $(OLDEST) lightning==2.4.0 pytorch-lightning==2.4.0
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal \
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) \
 		-m "not slow" $(sort $(wildcard tests/recovery/test_*.py tests/test_contract_*.py))
 
 test-install: $(VENV)/.installed-dev
@@ -29,9 +33,10 @@ test-gpu:
 	$(PYTHON) -m pytest -m "gpu or real_gpu" --durations 5 tests/gpu tests/explain tests/test_demo.py
 	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 3 --case "100 tensors" --case "short step"
 
-# The same tests at a small size, on tests/support/simulated_cuda. A leak needs too many steps.
+# Those at a small size and recovery's, on tests/support/simulated_cuda. A leak needs too many steps.
 test-simulated: $(VENV)/.installed-dev
-	$(BIN)/pytest --quiet --simulated-cuda tests/gpu --ignore tests/gpu/test_leaks.py
+	$(PYTEST) --simulated-cuda -m "not slow" tests/engine tests/recovery tests/gpu \
+		--ignore tests/gpu/test_leaks.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -43,6 +48,8 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/lasting_pressure.py
+	$(BIN)/python benchmarks/offloading.py
 	$(BIN)/python benchmarks/leaks.py
 	$(BIN)/python benchmarks/explain.py
 	$(BIN)/python benchmarks/instructions.py
