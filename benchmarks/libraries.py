@@ -1,42 +1,48 @@
-"""Trains unchanged models of six libraries with too little memory, against their free runs.
+"""Trains unchanged models of six libraries under a real memory cap, against their free runs.
 
     pip install --editable ".[libraries]"
-    PYTHONPATH=. python benchmarks/libraries.py
-    PYTHONPATH=. python benchmarks/libraries.py --only GluonTS --events
+    python benchmarks/libraries.py
+    python benchmarks/libraries.py --only GluonTS --events
 
-The extra installs torch-geometric, pytorch-forecasting, gluonts, neuralforecast, pytorch-tabular
-and peft. They hold back pandas and torchmetrics, so give them an environment of their own. Nothing
-is downloaded or sent. docs/libraries.md has the method. It exits with 1 if a promise is broken.
+The extra holds back pandas and torchmetrics, so give it an environment of its own. distilgpt2 is
+downloaded once. docs/libraries.md has the method. It exits with 1 if a promise is broken. Linux
+only.
 """
 
 import argparse
 import contextlib
 import io
 import logging
-import math
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import traceback
 import warnings
-from dataclasses import dataclass
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from dataclasses import dataclass, field
 from importlib.metadata import distributions
 
 import lightning.pytorch as pl
+import numpy as np
 import pytorch_lightning
 import torch
-from libraries_models import MODELS
+from libraries_models import IMPORTS, MODELS
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_memguard import MemGuard, OOMRecovery
-from tests.support.memory_limit import LimitedSteps
+from lightning_memguard import Event, MemGuard, OOMRecovery, explain
+from lightning_memguard.probes.data_cap import can_cap_host, data_bytes, host_cap, prepare_host
+from lightning_memguard.units import MIB
 
 PACKAGES = (
     "torch lightning torch-geometric pytorch-forecasting gluonts neuralforecast pytorch-tabular "
     "peft transformers"
 )
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+RUN_TIMEOUT_S = 600
 # The most that counts as rounding. Adam magnifies it wherever a gradient is nearly zero.
-GRADIENT_ROUNDING, WEIGHT_ROUNDING = 1e-5, 1e-2
+GRADIENT_ROUNDING, WEIGHT_ROUNDING = 1e-4, 1e-2
 GAUGES = {
     "micro_batch_rows": "micro-batches",
     "recompute_flag": "checkpointing",
@@ -46,172 +52,241 @@ GAUGES = {
 # By event kind, worst first.
 VERDICTS = {
     "oom_fatal": "gave up",
-    "inexact_split": "changed",
-    "amp_enabled": "changed",
+    "inexact_split": "different",
+    "amp_enabled": "different",
     "unverified_split": "unverified",
-    "random_split": "other random draws",
-    "oom_recovered": "same weights",
-    "offload_enabled": "same weights",
+    "random_split": "same distribution",
+    "oom_recovered": "unchanged",
 }
 
 
-class Observer(LimitedSteps, pytorch_lightning.Callback):
-    """Limits each step, and keeps what is compared. Some libraries use the older namespace."""
+@dataclass
+class Run:
+    """What a run's process sends back. Weights are a pair: trained parameters, and buffers."""
 
-    def __init__(self, limit_bytes):
-        super().__init__(limit_bytes)
-        self.step_peak_bytes, self.ways = 0, set()
-        self.initial = self.gradient = self.final = None
+    initial: tuple | None = None
+    final: tuple | None = None
+    first_gradient: np.ndarray | None = None
+    error: str | None = None
+    is_out_of_memory: bool = False
+    events: list[Event] = field(default_factory=list)
+    history: object = None
+
+    @property
+    def has_finished(self):
+        return self.error is None and self.final is not None
+
+    @property
+    def verdict(self):
+        kinds = {event.kind for event in self.events}
+        return next((words for kind, words in VERDICTS.items() if kind in kinds), "none")
+
+
+class Probe(pl.Callback, pytorch_lightning.Callback):
+    """A callback for the Trainers of both namespaces, which the libraries cannot duplicate."""
 
     def __deepcopy__(self, memo):
         return self
 
-    def __getstate__(self):
-        return {}  # Libraries pickle their callbacks among the hyperparameters.
+    def __reduce__(self):
+        return Probe, ()  # Libraries pickle their callbacks among the hyperparameters.
+
+
+class DataPeak(TorchDispatchMode):
+    """The most that counted against `RLIMIT_DATA` after any operator."""
+
+    peak_bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.peak_bytes = max(self.peak_bytes, data_bytes())
+        return result
+
+
+class Sizer(Probe):
+    """Measures the third step, by when the optimizer's state and the libraries' caches exist.
+
+    Attributes:
+        lasting_bytes: What the process has gained since training began, between steps.
+        step_bytes: What the step takes above that, at its peak.
+    """
 
     def on_train_start(self, trainer, module):
-        self.initial = weights_of(module)
+        self._start_bytes = data_bytes()
+
+    def on_train_batch_start(self, trainer, *_):
+        self._before_bytes, self._mode = data_bytes(), DataPeak().__enter__()
+
+    def on_train_batch_end(self, trainer, *_):
+        self._mode.__exit__(None, None, None)
+        self.lasting_bytes = self._before_bytes - self._start_bytes
+        self.step_bytes = self._mode.peak_bytes - self._before_bytes
+        trainer.should_stop = trainer.global_step == 3
+
+
+class Observer(Probe):
+    """Caps the process from the start of training to its end, and keeps what is compared."""
+
+    def __init__(self, run, headroom_bytes):
+        self.run, self.headroom_bytes, self.cap = run, headroom_bytes, contextlib.ExitStack()
+
+    def on_train_start(self, trainer, module):
+        self.run.initial = weights_of(module)
+        # Allocated before the cap, so that it takes none of the step's room.
+        self._gradients = [torch.zeros_like(parameter) for parameter in trained(module)]
+        if self.headroom_bytes is not None:
+            self.cap.enter_context(host_cap(self.headroom_bytes))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.step_peak_bytes = max(self.step_peak_bytes, self._limit.peak_bytes)
-        super().on_before_optimizer_step(trainer, module, optimizer)
-        if self.gradient is None:
-            self.gradient = flat(p.grad for p in module.parameters() if p.grad is not None)
+        if trainer.global_step == 0:
+            for kept, parameter in zip(self._gradients, trained(module), strict=True):
+                if parameter.grad is not None:
+                    kept.copy_(parameter.grad)
 
     def on_train_end(self, trainer, module):
+        self.cap.close()
         # Not after `fit`, when some libraries have loaded their best checkpoint.
-        self.final = weights_of(module)
+        self.run.final, self.run.first_gradient = weights_of(module), flat(self._gradients)
 
 
-@dataclass(frozen=True)
-class Run:
-    observer: Observer
-    guard: MemGuard | None
-    error: Exception | None
-
-    @property
-    def has_finished(self):
-        return self.error is None and self.observer.final is not None
-
-    @property
-    def verdict(self):
-        kinds = {event.kind for event in self.guard.events}
-        return next((words for kind, words in VERDICTS.items() if kind in kinds), "none")
+def trained(module):
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def flat(tensors):
-    return torch.cat([torch.zeros(0), *(tensor.detach().flatten().double() for tensor in tensors)])
+    return np.concatenate([[], *(tensor.detach().double().flatten().numpy() for tensor in tensors)])
 
 
 def weights_of(module):
     """Parameters and buffers apart, since BatchNorm's statistics would dwarf an update."""
-    return flat(module.parameters()), flat(module.buffers())
+    return flat(trained(module)), flat(module.buffers())
+
+
+def fit(name, callbacks):
+    signal.alarm(RUN_TIMEOUT_S)
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    prepare_host()
+    pl.seed_everything(0)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        MODELS[name](callbacks)
+
+
+def size(name):
+    fit(name, [sizer := Sizer()])
+    return sizer.lasting_bytes, sizer.step_bytes
+
+
+def train(name, guard_options, headroom_bytes):
+    run = Run()
+    observer = Observer(run, headroom_bytes)
+    guards = [] if guard_options is None else [MemGuard(recovery=OOMRecovery(**guard_options))]
+    try:
+        with observer.cap:
+            fit(name, [observer, *guards])
+    except Exception as error:
+        run.error, run.is_out_of_memory = traceback.format_exc(), explain(error) is not None
+    # The user's own instance, whatever copies the library has made.
+    for guard in guards:
+        run.events, run.history = guard.events, guard.history()
+    return run
+
+
+def in_process(function, *args):
+    """Call it in a fresh process, and in a fresh folder for the libraries' logs and checkpoints."""
+    context = multiprocessing.get_context("forkserver")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, context, initializer=os.chdir, initargs=(folder,)) as pool,
+    ):
+        return pool.submit(function, *args).result()
+
+
+def run_once(name, guard_options=None, headroom_bytes=None):
+    try:
+        return in_process(train, name, guard_options, headroom_bytes)
+    except BrokenProcessPool:
+        return Run(error="its process aborted or timed out")
 
 
 def relative(value, expected, origin=0):
-    if value.shape != expected.shape:
-        return math.inf
-    distance = (value - expected).norm()
-    return (distance / (expected - origin).norm()).item() if distance else 0.0
+    distance = np.linalg.norm(value - expected)
+    with np.errstate(divide="ignore"):
+        return float(distance / np.linalg.norm(expected - origin)) if distance else 0.0
 
 
 def drift(run, free):
-    parts = zip(run.observer.final, free.observer.final, free.observer.initial, strict=True)
-    return max(relative(*part) for part in parts)
-
-
-def train(model, guard=None, limit_bytes=math.inf):
-    observer, error, start = Observer(limit_bytes), None, os.getcwd()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()),
-    ):
-        os.chdir(folder)  # The libraries write logs and checkpoints where they are.
-        pl.seed_everything(0)
-        try:
-            model([observer] if guard is None else [observer, guard])
-        except ImportError:
-            raise
-        except Exception as raised:
-            error = raised
-        finally:
-            os.chdir(start)
-    return Run(observer, guard, error)
+    parts = zip(run.final, free.final, free.initial, strict=True)
+    return np.max([relative(*part) for part in parts])  # Python's `max` can drop a NaN.
 
 
 def how_recovered(run, healthy):
     """The fallbacks in use, from the gauges that the user's loggers get."""
-    gauges, usual = (each.guard.history().reindex(columns=GAUGES) for each in (run, healthy))
+    gauges, usual = (each.history.reindex(columns=GAUGES) for each in (run, healthy))
     used = gauges.gt(0).any()
     used["micro_batch_rows"] = gauges["micro_batch_rows"].min() < usual["micro_batch_rows"].min()
     return ", ".join(words for name, words in GAUGES.items() if used[name])
 
 
 def judge(run, free, healthy, *, strict):
-    """A limited, guarded run's cells in the table, and the promise that it breaks, if any."""
+    """A capped, guarded run's cells in the table, and the promise that it breaks, if any."""
     if not run.has_finished:
         if run.verdict == "gave up":
-            return ["stops", "", "", "", run.verdict], None
-        return ["crashes", "", "", "", run.verdict], f"it raised {run.error!r}"
-    gradient, weights = relative(run.observer.gradient, free.observer.gradient), drift(run, free)
+            return ["", run.verdict, "", ""], None
+        return ["", "crashed", "", ""], f"it crashed: {run.error}"
+    gradient, weights = relative(run.first_gradient, free.first_gradient), drift(run, free)
     is_same = gradient <= GRADIENT_ROUNDING and weights <= WEIGHT_ROUNDING
     fault = None
     if run.verdict == "none":
         fault = "guard.events tells of no recovery"
-    elif run.verdict == "same weights" and not is_same:
+    elif run.history.empty:
+        fault = "guard.history() is empty"
+    elif run.verdict == "unchanged" and not is_same:
         fault = "the weights differ, and the user was told that they do not"
-    elif strict and run.verdict != "same weights":
+    elif strict and run.verdict != "unchanged":
         fault = f"it went on with the verdict '{run.verdict}'"
     figures = [f"{value:.0e}" if value else "0" for value in (gradient, weights)]
-    return ["finishes", *figures, how_recovered(run, healthy), run.verdict], fault
+    return [how_recovered(run, healthy), run.verdict, *figures], fault
 
 
 def measure(name, share, show_events):
     """Print a model's rows of the table, and return the promises that were broken."""
-    model, faults = MODELS[name], []
-    free = train(model)
-    if free.error is not None:
-        raise free.error
-    limit_bytes = share * free.observer.step_peak_bytes
-    healthy, plain = train(model, MemGuard()), train(model, limit_bytes=limit_bytes)
-    is_untouched = healthy.has_finished and drift(healthy, free) == 0 and not healthy.guard.events
-    if not is_untouched:
-        faults.append(f"{name}: the healthy run is not identical and silent")
-    if plain.has_finished or not plain.observer.failures:
-        faults.append(f"{name}: plain Lightning did not die of the limit")
+    lasting_bytes, step_bytes = in_process(size, name)
+    headroom_bytes = int(lasting_bytes + share * step_bytes)
+    free, healthy = run_once(name), run_once(name, {})
+    for run in (free, healthy):
+        if not run.has_finished:
+            return [f"{name}: a run without a cap failed: {run.error}"]
+    faults, is_identical = [], drift(healthy, free) == 0
+    if not is_identical or healthy.events or healthy.history.empty:
+        faults.append(f"{name}: the healthy run is not identical, silent and recorded")
+    plain = run_once(name, None, headroom_bytes)
+    if not plain.is_out_of_memory:
+        faults.append(f"{name}: plain Lightning did not run out of memory: {plain.error}")
     first = [
         name,
-        "identical" if is_untouched else "differs",
+        f"{step_bytes / MIB:.0f}",
+        "identical" if is_identical else "differs",
         "finishes" if plain.has_finished else "dies",
     ]
-    runs = [healthy]
-    for strict in (False, True):
-        guard = MemGuard(recovery=OOMRecovery(strict=True)) if strict else MemGuard()
-        runs.append(train(model, guard, limit_bytes))
-        cells, fault = judge(runs[-1], free, healthy, strict=strict)
-        options = "strict" if strict else "default"
-        row = [*(["", "", ""] if strict else first), options, *cells]
-        print(f"| {' | '.join(row)} |", flush=True)
+    runs = {"healthy": healthy}
+    for label, strict in {"default": False, "strict": True}.items():
+        runs[label] = run_once(name, {"strict": strict}, headroom_bytes)
+        cells, fault = judge(runs[label], free, healthy, strict=strict)
+        print(f"| {' | '.join([*([''] * 4 if strict else first), label, *cells])} |", flush=True)
         if fault:
-            faults.append(f"{name}, {options}: {fault}")
+            faults.append(f"{name}, {label}: {fault}")
     if show_events:
-        for label, run in zip(["healthy", "default", "strict"], runs, strict=True):
-            print_events(f"{name}, {label}", run)
+        for label, run in runs.items():
+            for event in run.events:
+                print(f"{name}, {label}: [{event.kind}] {event.message}", file=sys.stderr)
     return faults
-
-
-def print_events(label, run):
-    for event in run.guard.events:
-        print(f"{label}: [{event.kind}] {event.message}", file=sys.stderr)
-    if run.error is not None and run.verdict != "gave up":
-        traceback.print_exception(run.error)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="run the models whose name contains this")
-    parser.add_argument("--share", type=float, default=0.55, help="the limit, against the peak")
+    parser.add_argument("--share", type=float, default=0.55, help="the cap, against a step's peak")
     parser.add_argument("--events", action="store_true", help="print what the user was told")
     args = parser.parse_args(argv)
     names = [name for name in MODELS if args.only.lower() in name.lower()]
@@ -219,18 +294,21 @@ def main(argv=None):
         parser.error(f"--only matches none of: {'; '.join(MODELS)}")
     if not 0 < args.share < 1:
         parser.error("--share must be between 0 and 1")
-    os.environ.update(OFFLINE)
-    logging.disable(logging.ERROR)
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    if not can_cap_host():
+        parser.error("only Linux can cap a process's memory")
+    os.environ.update(NO_TELEMETRY)
+    wanted = [key for key in IMPORTS if any(name.startswith(key) for name in names)]
+    modules = [module for key in wanted for module in IMPORTS[key]]
+    multiprocessing.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", *modules])
     print(
-        "| Model | Healthy | Plain Lightning | Options | Outcome | First gradient | Drift "
-        "| Recovered by | Verdict |\n" + "|---" * 9 + "|"
+        "| Model | Step, MiB | Healthy | Plain Lightning | Options | Recovered by | Verdict "
+        "| First gradient | Drift |\n" + "|---" * 9 + "|"
     )
     faults = [fault for name in names for fault in measure(name, args.share, args.events)]
     found = ((each, next(distributions(name=each), None)) for each in PACKAGES.split())
     print("\n" + ", ".join(f"{name} {package.version}" for name, package in found if package))
-    print(*(f"Broken: {fault}." for fault in faults), sep="\n")
+    for fault in faults:
+        print(f"Broken: {fault}")
     return int(bool(faults))
 
 

@@ -1,8 +1,9 @@
 """The models of `libraries.py`, each trained as its library's users would.
 
-Each function takes the Trainer's callbacks. It sets what the library requires and the length of
-the run, and leaves the rest at the library's defaults. Imports are local, so that one library can
-be run without the others.
+Each function takes the Trainer's callbacks. It sets what the library requires, the length of the
+run and the batch size, and leaves the rest at the library's defaults. Batches are large enough for
+a step to dwarf Python's own allocations, which count against the cap too. Imports are local, so
+that one library can be run without the others.
 """
 
 from functools import partial
@@ -49,9 +50,9 @@ def geometric_gin(callbacks):
             global_mean_pool(model(batch.x, batch.edge_index), batch.batch), batch.y
         )
 
-    graphs = [graph(nodes, 1) for nodes in torch.randint(20, 60, (32 * STEPS,)).tolist()]
+    graphs = [graph(nodes, 1) for nodes in torch.randint(20, 60, (512 * STEPS,)).tolist()]
     trainer = pl.Trainer(callbacks=callbacks, **SHORT_RUN)
-    trainer.fit(Wrapper(GIN(16, 64, 3, 4), loss), LightningDataset(graphs, batch_size=32))
+    trainer.fit(Wrapper(GIN(16, 128, 4, 4), loss), LightningDataset(graphs, batch_size=512))
 
 
 def geometric_gcn(callbacks):
@@ -61,11 +62,11 @@ def geometric_gcn(callbacks):
     def loss(model, batch):
         return cross_entropy(model(batch.x, batch.edge_index), batch.y)
 
-    loader = DataLoader([graph(2000, 2000)] * STEPS)
+    loader = DataLoader([graph(20_000, 20_000)] * STEPS)
     pl.Trainer(callbacks=callbacks, **SHORT_RUN).fit(Wrapper(GCN(16, 64, 4, 4), loss), loader)
 
 
-def series(count=40, days=120):
+def series(count=160, days=120):
     """Noisy weekly waves, in long format."""
     time = np.tile(np.arange(days), count)
     level = np.repeat(np.random.uniform(5, 20, count), days)
@@ -80,7 +81,7 @@ def series(count=40, days=120):
     )
 
 
-def forecasting(name, callbacks):
+def forecasting(name, batch_size, callbacks):
     import pytorch_forecasting
 
     data = pytorch_forecasting.TimeSeriesDataSet(
@@ -97,33 +98,41 @@ def forecasting(name, callbacks):
     )
     model = getattr(pytorch_forecasting, name).from_dataset(data)
     trainer = pl.Trainer(callbacks=callbacks, limit_val_batches=1, **SHORT_RUN)
-    trainer.fit(model, data.to_dataloader(), data.to_dataloader(train=False))
+    trainer.fit(model, *(data.to_dataloader(train, batch_size) for train in (True, False)))
 
 
-def gluonts_deepar(callbacks):
+def gluonts(name, callbacks):
+    from gluonts import torch as estimators
     from gluonts.dataset.pandas import PandasDataset
-    from gluonts.torch import DeepAREstimator
 
     data = PandasDataset.from_long_dataframe(
         series().drop(columns="time"), item_id="unique_id", timestamp="ds", target="y", freq="D"
     )
     options = {"callbacks": callbacks, **SHORT_RUN}
-    DeepAREstimator(freq="D", prediction_length=HORIZON, trainer_kwargs=options).train(data)
+    getattr(estimators, f"{name}Estimator")(
+        freq="D", prediction_length=HORIZON, batch_size=512, trainer_kwargs=options
+    ).train(data)
 
 
-def neuralforecast(name, callbacks):
+def neuralforecast(name, windows, callbacks):
     from neuralforecast import NeuralForecast, models
 
     model = getattr(models, name)(
-        h=HORIZON, input_size=CONTEXT, max_steps=STEPS, accelerator="cpu", callbacks=callbacks
+        h=HORIZON,
+        input_size=CONTEXT,
+        windows_batch_size=windows,
+        max_steps=STEPS,
+        accelerator="cpu",
+        callbacks=callbacks,
     )
     NeuralForecast([model], freq="D").fit(series().drop(columns="time"), val_size=HORIZON)
 
 
-def tabular(name, callbacks):
+def tabular(name, batch_size, callbacks):
     from pytorch_tabular import TabularModel, config, models
 
-    rows, numbers = 80 * STEPS, [f"x{number}" for number in range(12)]
+    # A fifth of the rows is held out for validation.
+    rows, numbers = batch_size * STEPS * 5 // 4, [f"x{number}" for number in range(12)]
     frame = pd.DataFrame(np.random.randn(rows, len(numbers)), columns=numbers)
     frame["kind"] = np.random.choice(list("abcde"), rows)
     frame["label"] = (frame["x0"] + frame["x1"] > 0).astype(int)
@@ -131,21 +140,30 @@ def tabular(name, callbacks):
         data_config=config.DataConfig(["label"], numbers, ["kind"]),
         model_config=getattr(models, f"{name}Config")(task="classification"),
         optimizer_config=config.OptimizerConfig(),
-        trainer_config=config.TrainerConfig(accelerator="cpu", max_epochs=1),
+        trainer_config=config.TrainerConfig(accelerator="cpu", max_epochs=1, batch_size=batch_size),
     ).fit(frame, callbacks=callbacks)
 
 
-def peft_lora(name, callbacks):
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM
+def peft_llama(callbacks):
+    from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
-    config = AutoConfig.for_model(name, vocab_size=256, intermediate_size=128, **sizes)
-    model = get_peft_model(
-        AutoModelForCausalLM.from_config(config), LoraConfig(task_type="CAUSAL_LM")
-    )
-    ids = torch.randint(256, (8 * STEPS, 48))
-    masks = torch.arange(48) < torch.randint(12, 49, (len(ids), 1))
+    sizes = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, intermediate_size=512, **sizes))
+    fit_lora(model, 256, callbacks)
+
+
+def peft_distilgpt2(callbacks):
+    from transformers import AutoModelForCausalLM
+
+    fit_lora(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train(), 16, callbacks)
+
+
+def fit_lora(model, tokens, callbacks):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+    ids = torch.randint(256, (8 * STEPS, tokens))
+    masks = torch.arange(tokens) < torch.randint(tokens // 4, tokens + 1, (len(ids), 1))
     rows = [
         {"input_ids": row, "attention_mask": mask.long(), "labels": row.masked_fill(~mask, -100)}
         for row, mask in zip(ids, masks, strict=True)
@@ -155,15 +173,25 @@ def peft_lora(name, callbacks):
 
 
 MODELS = {
-    "PyTorch Geometric GIN, 32 graphs": geometric_gin,
+    "PyTorch Geometric GIN": geometric_gin,
     "PyTorch Geometric GCN, one graph": geometric_gcn,
-    "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer"),
-    "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR"),
-    "GluonTS DeepAR": gluonts_deepar,
-    "NeuralForecast NHITS": partial(neuralforecast, "NHITS"),
-    "NeuralForecast LSTM": partial(neuralforecast, "LSTM"),
-    "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer"),
-    "pytorch-tabular GANDALF": partial(tabular, "GANDALF"),
-    "peft LoRA, Llama": partial(peft_lora, "llama"),
-    "peft LoRA, GPT-2": partial(peft_lora, "gpt2"),
+    "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer", 512),
+    "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR", 1024),
+    "GluonTS DeepAR": partial(gluonts, "DeepAR"),
+    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer"),
+    "NeuralForecast NHITS": partial(neuralforecast, "NHITS", 2048),
+    "NeuralForecast LSTM": partial(neuralforecast, "LSTM", 256),
+    "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer", 256),
+    "pytorch-tabular GANDALF": partial(tabular, "GANDALF", 16_384),
+    "peft LoRA, Llama": peft_llama,
+    "peft LoRA, distilgpt2": peft_distilgpt2,
+}
+# By the start of a model's name: what to import once, not in each run's process.
+IMPORTS = {
+    "PyTorch Geometric": ["torch_geometric"],
+    "pytorch-forecasting": ["pytorch_forecasting"],
+    "GluonTS": ["gluonts.torch"],
+    "NeuralForecast": ["neuralforecast"],
+    "pytorch-tabular": ["pytorch_tabular"],
+    "peft": ["peft", "transformers.models.llama.modeling_llama"],
 }
