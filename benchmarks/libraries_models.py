@@ -110,7 +110,7 @@ def gluonts(name, callbacks):
     )
     options = {"callbacks": callbacks, **SHORT_RUN}
     getattr(estimators, f"{name}Estimator")(
-        freq="D", prediction_length=HORIZON, batch_size=512, trainer_kwargs=options
+        freq="D", prediction_length=HORIZON, batch_size=256, trainer_kwargs=options
     ).train(data)
 
 
