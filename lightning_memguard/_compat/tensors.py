@@ -63,6 +63,11 @@ def identity_of(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def reserve_identity(tensor: Tensor) -> object:
+    """While the result lives, no later tensor gets this one's identity. It holds no data."""
+    return torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor of which it is a view."""
     return tensor._base

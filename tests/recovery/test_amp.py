@@ -143,9 +143,9 @@ def test_a_later_recovery_in_bf16_is_not_called_unchanged():
 
     guard = OOMRecovery()
     fit(single(HalfOnly(), Tightens), data(), guard)
-    first, second = messages(guard, "oom_recovered")
-    assert "rounding of mixed precision" in first
-    assert "rounding of mixed precision" in second
+    recoveries = messages(guard, "oom_recovered")
+    assert len(recoveries) > 1
+    assert all("rounding of mixed precision" in message for message in recoveries)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

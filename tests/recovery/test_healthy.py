@@ -72,7 +72,8 @@ def test_what_cannot_be_copied_does_not_harm_a_healthy_run():
         guard, model, free = OOMRecovery(), make(kind), make(kind)
         fit(model, None, guard)
         fit(free)
-        assert (distance(model, free), guard.events) == (0, [])
+        assert distance(model, free) == 0
+        assert [event.kind for event in guard.events] == ["notice"] * (kind is Odd)
     with pytest.raises(torch.OutOfMemoryError, match="cannot be copied"):
         fit(make(Odd, Limit(3)), None, OOMRecovery())
 
@@ -142,14 +143,15 @@ def test_the_model_and_the_strategy_can_be_copied_in_mid_run():
 
 
 @pytest.mark.parametrize(
-    "error",
+    ("kind", "text"),
     [
-        ValueError("CUDA out of memory"),
-        RuntimeError("CUDA error: an illegal memory access was encountered"),
-        KeyError("labels"),
+        (ValueError, "CUDA out of memory"),
+        (RuntimeError, "CUDA error: an illegal memory access was encountered"),
+        (KeyError, "labels"),
     ],
 )
-def test_any_other_error_passes_untouched_after_one_attempt(error):
+def test_any_other_error_passes_untouched_after_one_attempt(kind, text):
+    error = kind(text)
     attempts, args, guard = [], error.args, OOMRecovery()
 
     def loss(z, y):

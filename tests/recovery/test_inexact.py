@@ -80,7 +80,7 @@ class Adversarial(Net):
 CASES = {
     "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
     "2 other rows, such as negatives, not 10": partial(Net, loss=contrastive),
-    "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.square().mean().sqrt()),
+    "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.norm()),
     "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
     "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
     "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),

@@ -15,7 +15,7 @@ from lightning_memguard._compat.modes import (
     is_higher_order,
     named_arguments,
 )
-from lightning_memguard._compat.tensors import base_of, identity_of
+from lightning_memguard._compat.tensors import base_of, identity_of, reserve_identity
 from lightning_memguard.recovery.batches.tree import leaves
 from lightning_memguard.recovery.reductions.denominators import flat
 
@@ -70,7 +70,7 @@ class OperatorTrace(OperationFilter):
         self.results: set[int] = set()
         self.tolerance = _TOLERANCES[torch.float64]
         self._numbers: dict[int, int] = {}
-        self._count = 0
+        self._reserved: list[object] = []
         self._is_done = False
         return self
 
@@ -107,8 +107,8 @@ class OperatorTrace(OperationFilter):
         return Value(self._numbers.get(identity_of(tensor), 0), shape, tensor.dtype)
 
     def _new_value(self, tensor: Tensor) -> Value:
-        self._count += 1
-        self._numbers[identity_of(tensor)] = self._count
+        self._reserved.append(reserve_identity(tensor))
+        self._numbers[identity_of(tensor)] = len(self._reserved)
         return self._value(tensor)
 
 

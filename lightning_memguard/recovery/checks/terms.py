@@ -8,26 +8,24 @@ from lightning_memguard.recovery.reductions.rules import Rule, Sample, relative_
 
 def terms_add_up(rule: Rule, whole: Sample, parts: Sequence[Sample], tolerance: float) -> bool:
     """Whether each reduction in the loss is a sum or a mean of its parts, or is constant."""
-    parts = [part for part in parts if not part.is_blank]
-    if not parts or any(len(part.terms) != len(whole.terms) for part in parts):
+    weights = shares(rule, parts)
+    telling = [(part, w) for part, w in zip(parts, weights, strict=True) if not part.is_blank]
+    if not telling or any(len(part.terms) != len(whole.terms) for part, _ in telling):
         return True  # They cannot be matched up, as after a loop over the rows.
     for index, term in enumerate(whole.terms):
-        values = [part.terms[index].value for part in parts]
+        values = [part.terms[index].value for part, _ in telling]
         if term.value is None or not term.value.isfinite().all() or any(v is None for v in values):
             continue
-        counts = [part.terms[index].count for part in parts]
+        pairs = list(zip(values, telling, strict=True))
+        counted = [Sample(value, given=part.terms[index].count) for value, (part, _) in pairs]
+        # A part that has returned a plain zero may still have rows that count.
+        weighted = [Sample(value * weight) for value, (_, weight) in pairs if value is not None]
         candidates = [
-            (Rule("sum"), counts),
-            (Rule("same"), counts),
-            (Rule("given"), counts),
-            (Rule("given"), shares(rule, parts)),
+            (Rule("sum"), counted),
+            (Rule("same"), counted),
+            (Rule("given"), counted),
+            (Rule("sum"), weighted),
         ]
-        errors = (
-            relative_error(
-                how, term.value, [Sample(v, given=w) for v, w in zip(values, weights, strict=True)]
-            )
-            for how, weights in candidates
-        )
-        if not any(error <= tolerance for error in errors):
+        if all(relative_error(how, term.value, found) > tolerance for how, found in candidates):
             return False
     return True
