@@ -14,6 +14,9 @@ _WEIGHTING = {
     "given": "weighted by loss_weight",
     "sum": "with their losses summed",
 }
+_ESTIMATE_IN_TRAINING = (
+    " It is only an estimate, which affects training only if your code reads it."
+)
 _KINDS: dict[Level, EventKind] = {
     Level.ESTIMATE: "notice",
     Level.RANDOM: "random_split",
@@ -62,8 +65,8 @@ def messages_for(result: RecoveryResult, stage: Stage, batch: str, index: int) -
         text = _explain(about_weights, result, stage)
         yield Message(_KINDS[about_weights.level], text, (stage, about_weights.level))
     if estimate is not None and (about_weights is None or about_weights.level < Level.INEXACT):
-        unaffected = " It is only an estimate, and training is not affected." * (stage == "train")
-        text = f"in a batch that is split, {estimate.reason}.{unaffected} {estimate.remedy}"
+        effect = _ESTIMATE_IN_TRAINING * (stage == "train")
+        text = f"in a batch that is split, {estimate.reason}.{effect} {estimate.remedy}"
         yield Message("notice", text.rstrip(), (stage, Level.ESTIMATE))
     if result.has_recovered:
         failures = result.memory_failures
@@ -75,8 +78,13 @@ def messages_for(result: RecoveryResult, stage: Stage, batch: str, index: int) -
 def describe_attempts(result: RecoveryResult) -> str:
     """What was tried, and why nothing else was, a sentence a line."""
     lines = [f"Tried: {', '.join(result.tried)}."] if result.tried else []
-    lines += [f"{why.reason[0].upper()}{why.reason[1:]}." for why in result.unavailable]
+    lines += [f"{_sentence_case(why.reason)}." for why in result.unavailable]
     return "\n".join(lines)
+
+
+def _sentence_case(text: str) -> str:
+    """An option such as ``strict=True`` keeps its spelling."""
+    return text[0].upper() + text[1:] if text.split()[0].isalpha() else text
 
 
 def _verdict(result: RecoveryResult, stage: Stage) -> str:

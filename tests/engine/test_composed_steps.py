@@ -1,7 +1,9 @@
 """Steps composed of parts that couple rows: each ends on the free run's weights, or says so."""
 
+import io
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,6 +69,23 @@ def anneal(model, h):
     return 0
 
 
+def count_rows(model, h):
+    model.rows += len(h)
+    return (model.rows > 250) * h.mean()
+
+
+def keep_best(model, h):
+    loss = h.square().mean()
+    weighted, model.best = model.best * loss, min(model.best, loss.item())
+    return weighted
+
+
+def weigh_new(model, h):
+    key = len(model.seen)
+    model.seen.add(key)
+    return 0.1 * key * h.mean()
+
+
 LAYERS = {
     "mixup": lambda m, h: 0.7 * h + 0.3 * h.flip(0),
     "shuffled mixup": lambda m, h: 0.7 * h + 0.3 * h[torch.randperm(len(h))],
@@ -79,6 +98,7 @@ LAYERS = {
     "own generator": lambda m, h: h + 0.1 * torch.randn(h.shape, generator=m.noise).to(h.device),
     "loss in backward": lambda m, h: Attach.apply(h, 0.01 * balance(h)),
     "straight through": lambda m, h: h + (h.mean(0) - h.mean(0).detach()),
+    "gradient by size": lambda m, h: h.detach() + (h - h.detach()) * (len(h) / 44),
     "clipped gradient": lambda m, h: clipped_gradient(h),
     "iterator": lambda m, h: h * (1 + 0.01 * next(m.counter)),
 }
@@ -91,6 +111,13 @@ TERMS = {
     "stacked pairs": lambda m, h: F.softplus(h[: len(h) // 2] - h[-(len(h) // 2) :]).mean(),
     "other count": lambda m, h: h[h > 0.3].square().mean(),
     "only when many": lambda m, h: h.mean() if (h[:, 0, 0] > -9).sum() > 30 else 0,
+    "gradient of a sum": lambda m, h: 1e-3 * (h.sum() - h.sum().detach()),
+    "gradient of a number": lambda m, h: 1e-3 * (h.sum() - h.sum().item()),
+    "by position": lambda m, h: (h.mean((1, 2)) * torch.arange(len(h), device=h.device)).mean(),
+    "by frequency": lambda m, h: m.words((h[..., 0] > 0).long()).square().mean(),
+    "row count": count_rows,
+    "best loss": keep_best,
+    "set": weigh_new,
     "queue": enqueue,
     "teacher": follow,
     "schedule": anneal,
@@ -108,6 +135,8 @@ def composed(parts, loss="mean", zero_head=False):
             self.teacher = nn.Linear(WIDTH, 4).double().requires_grad_(False)
             self.queue, self.counter = torch.randn(64, WIDTH).double(), itertools.count()
             self.noise = torch.Generator().manual_seed(0)
+            self.words = nn.Embedding(2, 3, scale_grad_by_freq=True).double()
+            self.rows, self.best, self.seen = 0, 1.0, set()
             if zero_head:
                 nn.init.zeros_(self.last.weight)
 
@@ -155,6 +184,49 @@ def test_an_iterator_is_named_and_spared_by_watching_every_step(zero_head):
     limited, _ = compare_loops(composed({"iterator": 0}, zero_head=zero_head), batches(1))
     assert "offload='always'" in limited.said("inexact_split")
     assert_same_weights(*compare_loops(composed({"iterator": 0}), batches(), offload="always"))
+
+
+@pytest.mark.parametrize("offload", [True, False])
+@pytest.mark.parametrize(
+    ("name", "advance"),
+    [
+        ("counter", lambda model: next(model.counter)),
+        ("schedule.steps", lambda model: model.schedule.advance()),
+    ],
+)
+def test_what_the_step_advances_is_named_before_it_shows_in_the_loss(name, advance, offload):
+    class Schedule:
+        steps = 0
+
+        def advance(self):
+            self.steps += 1
+            return self.steps
+
+    class WarmsUp(Deep):
+        def __init__(self):
+            super().__init__()
+            self.counter, self.schedule = itertools.count(), Schedule()
+
+        def training_step(self, batch, index):
+            return super().training_step(batch, index) * (1 + (advance(self) > 100))
+
+    limited, _ = compare_loops(WarmsUp, batches(1), offload=offload)
+    assert f"advances {name}" in limited.said("unverified_split")
+    assert type(limited.module.counter) is itertools.count
+
+
+def test_an_open_file_and_a_number_that_is_only_set_are_no_cause_for_a_warning():
+    class Writes(Deep):
+        def __init__(self):
+            super().__init__()
+            self.file, self.status = io.StringIO(), SimpleNamespace(rows=0)
+
+        def training_step(self, batch, index):
+            self.status.rows = len(batch[0])
+            self.file.write("a step")
+            return super().training_step(batch, index)
+
+    assert_same_weights(*compare_loops(Writes, batches()))
 
 
 def test_the_event_says_what_changed_in_the_user_s_terms():

@@ -160,7 +160,7 @@ class AttemptRunner:
                         step, self._transaction, whole, parameters, None, is_eager=False
                     )
                     dry_runs = DryRuns(runner, attempt.around_forward, same_draws=False)
-                    found.append(check_repeatability(dry_runs, whole))
+                    found.append(check_repeatability(step.module, dry_runs, whole))
             else:
                 found.append(find_iterator(step.module))
             self._repeat_caveats = [caveat for caveat in found if caveat is not None]

@@ -1,6 +1,6 @@
 """Finds state that no rollback reaches, such as an iterator or a counter on a callback."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,11 @@ from typing_extensions import Self, override
 
 from lightning_memguard._compat.modes import Operation
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
+from lightning_memguard.recovery.checks.advancing import (
+    iterator_names,
+    noting_iterators,
+    numbers_in_objects,
+)
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.operators import OperatorTrace
 from lightning_memguard.recovery.reductions.rules import as_tensor
@@ -26,10 +31,9 @@ _UNREPEATABLE = Caveat(
 
 def find_iterator(module: nn.Module) -> Caveat | None:
     """For a step that cannot be run just to look at it, since it steps its own optimizer."""
-    for name, value in vars(module).items():
-        if isinstance(value, Iterator):
-            reason = f"the step ran twice, and may have advanced the iterator {name} each time"
-            return Caveat(Level.UNVERIFIED, reason, _UNREPEATABLE.remedy)
+    if names := iterator_names(module):
+        reason = f"the step ran twice, and may have advanced the iterator {names[0]} each time"
+        return Caveat(Level.UNVERIFIED, reason, _UNREPEATABLE.remedy)
     return None
 
 
@@ -50,11 +54,13 @@ class _LayerInputs(OperatorTrace):
         return super().handle(name, operation, args, kwargs)
 
 
-def check_repeatability(dry_runs: DryRuns, whole: MicroBatch) -> Caveat | None:
+def check_repeatability(module: nn.Module, dry_runs: DryRuns, whole: MicroBatch) -> Caveat | None:
     """Run the step twice from the same state, on a few rows if it accepts those."""
     for part in (whole.sample(_SAMPLE_ROWS), whole):
         traces = _LayerInputs(), _LayerInputs()
-        first = dry_runs.outcome(part, traces[0])
+        with noting_iterators(module) as advanced:
+            first = dry_runs.outcome(part, traces[0])
+        numbers = numbers_in_objects(module)
         second = first and dry_runs.outcome(part, traces[1])
         if first is None or second is None or first.loss is None or second.loss is None:
             continue
@@ -66,5 +72,9 @@ def check_repeatability(dry_runs: DryRuns, whole: MicroBatch) -> Caveat | None:
         tolerance = traces[0].tolerance
         if a.shape != b.shape or not torch.allclose(a, b, tolerance, tolerance / 100, True):
             return _UNREPEATABLE
+        advanced |= {name for name, _ in numbers_in_objects(module).items() - numbers.items()}
+        if advanced:
+            reason = f"each run of the step advances {min(advanced)}, which cannot be rolled back"
+            return Caveat(Level.UNVERIFIED, reason, _UNREPEATABLE.remedy)
         break
     return None

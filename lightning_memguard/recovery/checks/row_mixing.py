@@ -55,6 +55,7 @@ UNKNOWN = Mixing(False, "the step runs other operators on {rows}")
 _PAIRS = Mixing(True, "each row now sees {others}")
 _STATISTIC = Mixing(True, "a statistic of the batch is now taken over {rows}")
 _INDEXED = Mixing(False, "the step picks rows by index, now among {rows}")
+_POSITIONED = Mixing(False, "the step computes with each row's position, now among {rows}")
 _READ = Mixing(False, "the step reads a statistic into Python, which is now taken over {rows}")
 
 
@@ -108,6 +109,8 @@ class _Flow:
         self._unanimous: set[int] = set()
         # Results of `arange`, with which each row indexes itself.
         self._positions: set[int] = set()
+        # What is computed from a range that grows with the rows.
+        self._ranges: set[int] = set()
 
     def add(self, call: Call, other: Call, *, before_result: bool) -> None:
         """Take in one operator, as it ran on more rows and on fewer."""
@@ -124,6 +127,7 @@ class _Flow:
         for output, smaller in zip(call.outputs, other.outputs, strict=True):
             if output.shape != smaller.shape:
                 found = _STATISTIC if totals else self._in_two_dims(output, smaller)
+                found = found or self._by_position(call, output)
             else:
                 found = self._of_totals(call, totals)
                 if has_rows or totals:
@@ -141,6 +145,16 @@ class _Flow:
             call.name in _VIEWS and call.inputs[0].number in self._positions
         ):
             self._positions.add(output.number)
+
+    def _by_position(self, call: Call, output: Value) -> Mixing | None:
+        """A range may index the rows, or mask them. As a factor it starts anew in each part."""
+        inputs = () if call.name in _INDEXING else call.inputs
+        if call.name in ("arange", "linspace") or any(v.number in self._ranges for v in inputs):
+            if output.dtype.is_floating_point:
+                return _POSITIONED
+            if output.dtype != torch.bool:
+                self._ranges.add(output.number)
+        return None
 
     def _add_read(self, totals: list[Value], before_result: bool) -> None:
         for value in totals:

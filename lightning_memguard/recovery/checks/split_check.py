@@ -107,7 +107,8 @@ class SplitCheck:
             return Finding(rules, Caveat(Level.INEXACT, reason, remedy), words)
         caveat = None
         if self.is_new and self.runner.step.runs_backward:
-            caveat = check_repeatability(self.dry_runs, compared[0].group.together)
+            together = compared[0].group.together
+            caveat = check_repeatability(self.runner.step.module, self.dry_runs, together)
         caveat = caveat or self._check_gradients(rules, mixing, words, compared[0].trace.tolerance)
         caveat = caveat or self._find_doubt(rules, mixing, words, compared, is_whole=bool(whole))
         # A loss with no visible denominator may be a mean over tokens, once rows are padded.
@@ -115,7 +116,17 @@ class SplitCheck:
         knows_loss = self.outcomes[0].loss is None or (
             rule is not None and not self._is_opaque(rule)
         )
-        return Finding(rules, caveat, words, mixing is None and knows_loss)
+        is_independent = mixing is None and knows_loss and not self._counts_rows(rules)
+        return Finding(rules, caveat, words, is_independent)
+
+    def _counts_rows(self, rules: Rules) -> bool:
+        """Whether a number on the module follows the rows. Python can read it unseen."""
+        return any(
+            rules.by_path.get(path, Rule("sum")).kind != "same"
+            for outcome in self.outcomes
+            for path in outcome.starts
+            if outcome.hints.get(path) != "sum"  # A MeanMetric's state.
+        )
 
     def _compare_whole(self) -> _Comparison | None:
         """Without gradients no activation is saved, so the whole batch usually fits."""
@@ -201,7 +212,9 @@ class SplitCheck:
         self, rules: Rules, mixing: Mixing | None, words: str | None, tolerance: float
     ) -> Caveat | None:
         is_needed = self.has_custom_backward or (mixing is not None and mixing.is_sure)
-        if not self.runner.step.runs_backward or not (is_needed or (mixing and self.is_new)):
+        # Equal values say little about gradients where some of them are cut off from the graph.
+        is_wanted = mixing or any(outcome.fingerprint.cuts_graph for outcome in self.outcomes)
+        if not self.runner.step.runs_backward or not (is_needed or (is_wanted and self.is_new)):
             return None
         group, rule, agree = self._telling_group(), rules.by_path.get(LOSS), None
         if rule is None and (losses := [o.loss for o in self.outcomes if o.loss is not None]):
@@ -212,7 +225,7 @@ class SplitCheck:
         if agree is False:
             reason = cause or "the gradient of some rows together differs from their gradient apart"
             return Caveat(Level.INEXACT, reason)
-        if agree is None:
+        if agree is None and (mixing or self.has_custom_backward):
             cause = words if mixing else "the step has a custom autograd function"
             return Caveat(Level.UNVERIFIED, f"{cause}, and its gradients could not be compared")
         return None

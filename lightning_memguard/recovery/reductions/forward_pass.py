@@ -28,6 +28,9 @@ HOOK_CAVEAT = Caveat(
     "To clip gradients, use gradient_clip_val.",
 )
 _OWN_BACKWARD = Caveat(Level.INEXACT, "the step calls backward itself, rather than autograd.grad")
+_BY_FREQUENCY = Caveat(
+    Level.INEXACT, "an embedding with scale_grad_by_freq now counts words in each micro-batch"
+)
 
 
 class ForwardPass(NamedTuple):
@@ -125,6 +128,7 @@ class ForwardRunner:
             caveats.append(Caveat(Level.INEXACT, reason))
         if self.step.runs_backward:
             caveats += [_OWN_BACKWARD] * trace.has_run_backward + [HOOK_CAVEAT] * trace.has_hook
+            caveats += [_BY_FREQUENCY] * trace.scales_by_frequency
         return caveats
 
     def _batch_norm_caveat(self, tensors: set[int], part: MicroBatch) -> Caveat:

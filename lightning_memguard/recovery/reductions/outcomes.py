@@ -27,11 +27,14 @@ class Fingerprint(NamedTuple):
         path: A hash of the torch functions in their order, their flags and the parameters read.
         functions: The names of those that compute something.
         leaves_torch: Whether tensors went to NumPy or to lists, where they cannot be followed.
+        cuts_graph: Whether a detached value came back into the graph, as in a straight-through
+            estimator.
     """
 
     path: int = 0
     functions: frozenset[str] = frozenset()
     leaves_torch: bool = False
+    cuts_graph: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def find_rules(
         tolerance: The relative error that rounding explains.
         loss: The rules that the loss may follow.
     """
-    rules = Rules()
+    rules = Rules(unexplained=_moved_by_parts_alone(whole, parts))
     pending: list[tuple[Path, Any, Found]] = [((), whole.values, [(p, p.values) for p in parts])]
     while pending:
         path, node, found = pending.pop()
@@ -135,6 +138,17 @@ def find_rules(
         items = (children(node) or {}).items()
         pending += [((*path, key), child, entries_under(key, found)) for key, child in items]
     return rules
+
+
+def _moved_by_parts_alone(whole: Outcome, parts: Sequence[Outcome]) -> set[Path]:
+    """Numbers such as the best loss so far, which a part has changed and the whole has not."""
+    return {
+        path
+        for part in parts
+        for path in part.starts
+        if path[1] not in whole.values["state"] and path[1] in part.values["state"]
+        if not part.sample(path, part.values["state"][path[1]]).is_zero
+    }
 
 
 def _tells_nothing(whole: Sample, parts: Sequence[Sample]) -> bool:

@@ -13,11 +13,11 @@ from lightning_memguard.recovery.reductions.denominators import Denominators, fl
 from lightning_memguard.recovery.reductions.outcomes import Fingerprint
 
 _EXITS = frozenset({"tolist", "numpy", "__array__"})
-_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook"}
+_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook", "embedding", "embedding_bag"}
 # Whether these are called depends on autocast and on `no_grad`, and not on the data.
 _BOOKKEEPING = frozenset(
     {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "detach", "clone"}
-    | {"__get__", "empty", "view_as", "requires_grad_"}
+    | {"__get__", "empty", "view_as", "requires_grad_", "__deepcopy__"}
 )
 
 
@@ -32,6 +32,7 @@ class ForwardTrace(TorchFunctionMode):
         batch_norm: The tensors of the first BatchNorm that has used its batch's statistics.
         has_hook: Whether the pass has put a hook on a tensor's gradient.
         has_run_backward: Whether it has started a backward pass of its own.
+        scales_by_frequency: Whether an embedding divides its gradient by counts over the batch.
     """
 
     def __init__(self, *, is_forced_eager: bool) -> None:
@@ -39,11 +40,12 @@ class ForwardTrace(TorchFunctionMode):
         self._is_forced_eager = is_forced_eager
         self.denominators = Denominators()
         self.batch_norm: set[int] | None = None
-        self.has_hook = self.has_run_backward = False
+        self.has_hook = self.has_run_backward = self.scales_by_frequency = False
         self._path: list[object] = []
         self._functions: set[str] = set()
         self._read: set[int] = set()
-        self._leaves_torch = False
+        self._detached: set[int] = set()
+        self._leaves_torch = self._cuts_graph = False
 
     def has_read(self, tensor: Tensor) -> bool:
         """Whether a tensor that is older than the trace was used, if only for its shape."""
@@ -53,7 +55,8 @@ class ForwardTrace(TorchFunctionMode):
         """The way that the pass has taken."""
         read = tuple(map(self._read.__contains__, map(id, parameters)))
         path = hash((tuple(self._path), read, more))
-        return Fingerprint(path, frozenset(self._functions - _BOOKKEEPING), self._leaves_torch)
+        functions = frozenset(self._functions - _BOOKKEEPING)
+        return Fingerprint(path, functions, self._leaves_torch, self._cuts_graph)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -66,14 +69,19 @@ class ForwardTrace(TorchFunctionMode):
         result = func(*args, **kwargs)
         name, path, read = getattr(func, "__name__", ""), self._path, self._read
         path.append(name)
+        takes_detached = False
         for argument in flat((*args, *kwargs.values())):
             kind = type(argument)
             if kind is bool or kind is str:
                 path.append(argument)
-            elif kind is float:
+            elif kind is float or kind is int:
                 path.append(argument == 0)  # As when a term's weight starts to rise.
+                takes_detached |= bool(self.denominators.terms(argument))  # From `.item()`.
             else:
                 read.add(id(argument))
+                takes_detached |= id(argument) in self._detached and isinstance(argument, Tensor)
+        if isinstance(result, Tensor):
+            self._follow_detached(name, args, result, takes_detached=takes_detached)
         if isinstance(result, Tensor | tuple) and name != "size":
             self._functions.add(name)
         if name in _NOTABLE:
@@ -81,6 +89,18 @@ class ForwardTrace(TorchFunctionMode):
         if args and isinstance(result, Tensor | float | int):
             self.denominators.note(name, args, kwargs, result)
         return result
+
+    def _follow_detached(
+        self, name: str, args: Sequence[Any], result: Tensor, *, takes_detached: bool
+    ) -> None:
+        # The id may have been another tensor's.
+        self._detached.discard(id(result))
+        if result.requires_grad:
+            self._cuts_graph |= takes_detached
+        elif result.is_floating_point() and not (name.startswith("new_") or name.endswith("_like")):
+            source = args[0] if args else None
+            if takes_detached or (isinstance(source, Tensor) and source.requires_grad):
+                self._detached.add(id(result))
 
     def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if name == "batch_norm":
@@ -91,5 +111,7 @@ class ForwardTrace(TorchFunctionMode):
             self.has_run_backward |= kwargs.get("inputs") is None
         elif name == "register_hook":
             self.has_hook = True
+        elif name.startswith("embedding"):
+            self.scales_by_frequency |= bool(kwargs.get("scale_grad_by_freq"))
         else:
             self._leaves_torch = True

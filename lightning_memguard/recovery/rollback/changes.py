@@ -19,9 +19,9 @@ class Change:
     Attributes:
         owner: The name of the module that it belongs to, ending in a dot.
         role: What kind of state it is.
-        how: Whether a key was set, a tensor grown by ``cat`` or edited, a list extended or
-            rewritten, or a random generator drawn from.
-        target: The dict, list or tensor; for ``draw``, the function that sets the state.
+        how: Whether a key was set, a tensor grown by ``cat`` or edited, a list extended, a
+            list or a set rewritten, or a random generator drawn from.
+        target: The container or tensor; for ``draw``, the function that sets the state.
         key: For ``set`` and ``grow``, the key.
         old: The value before; absent for a new key, and for a tensor with no copy.
         new: The value after; for ``grow`` and ``extend``, the new entries.
@@ -48,6 +48,9 @@ class Change:
             self.target(value)
         elif value is self.target:
             return
+        elif isinstance(self.target, set):
+            self.target.clear()
+            self.target.update(value)
         elif self.how == "rewrite":
             self.target.clear()
             self.target.extend(value)

@@ -26,7 +26,7 @@ _SMALL_CONTAINER = 256
 _SMALL_QUEUE = 4096
 _DEPTH = 2
 _is_built_in = BUILT_IN_ATTRIBUTES.__contains__
-_WALKED = (list, dict, deque, np.ndarray, Tensor)
+_WALKED = (list, dict, set, deque, np.ndarray, Tensor)
 _PLAIN = frozenset({bool, int, float, str, type(None), tuple})
 
 # The name of a value's module, the value's role, and its own name.
@@ -56,6 +56,7 @@ class Snapshot:
         self._seen: set[int] = set()
         self._tables: list[tuple[Place, dict[Any, Any], dict[Any, Any], bool]] = []
         self._lists: list[tuple[Place, Any, int, list[Any] | None, Any]] = []
+        self._sets: list[tuple[Place, set[Any], set[Any]]] = []
         self._generators: list[tuple[Place, Any, Any]] = []
         self._watched: list[tuple[Place, Tensor, int | None]] = []
         self._copied: dict[Any, list[tuple[Place, Tensor, torch.Size]]] = {}
@@ -105,6 +106,10 @@ class Snapshot:
             self._record_tensor(place, value)
         elif isinstance(value, list | deque):
             self._record_list(place, value, depth)
+        elif isinstance(value, set):
+            if len(value) <= _SMALL_CONTAINER:
+                # Like a metric, it gathers entries from one micro-batch to the next.
+                self._sets.append(((owner, "metric", name), value, set(value)))
         elif isinstance(value, np.ndarray):
             if value.dtype.kind in "bif" and value.flags.carray and value.dtype.isnative:
                 self._record_tensor(place, torch.from_numpy(value))
@@ -199,6 +204,9 @@ class Snapshot:
                     yield name, Change(owner, role, "set", table, key, old, new)
 
     def _list_changes(self) -> Iterator[tuple[str, Change]]:
+        for (owner, role, name), members, old_members in self._sets:
+            if members != old_members:
+                yield name, Change(owner, role, "rewrite", members, None, old_members, set(members))
         for (owner, role, name), live, length, before, last in self._lists:
             pairs = enumerate(zip(before or (), live, strict=False))
             replaced = [index for index, (old, new) in pairs if old is not new]
