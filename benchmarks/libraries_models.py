@@ -85,7 +85,7 @@ def forecasting(name, batch_size, callbacks):
     import pytorch_forecasting
 
     data = pytorch_forecasting.TimeSeriesDataSet(
-        series(),
+        series(count=320),
         time_idx="time",
         target="y",
         group_ids=["unique_id"],
@@ -101,7 +101,7 @@ def forecasting(name, batch_size, callbacks):
     trainer.fit(model, *(data.to_dataloader(train, batch_size) for train in (True, False)))
 
 
-def gluonts(name, callbacks):
+def gluonts(name, batch_size, callbacks):
     from gluonts import torch as estimators
     from gluonts.dataset.pandas import PandasDataset
 
@@ -110,7 +110,7 @@ def gluonts(name, callbacks):
     )
     options = {"callbacks": callbacks, **SHORT_RUN}
     getattr(estimators, f"{name}Estimator")(
-        freq="D", prediction_length=HORIZON, batch_size=256, trainer_kwargs=options
+        freq="D", prediction_length=HORIZON, batch_size=batch_size, trainer_kwargs=options
     ).train(data)
 
 
@@ -176,9 +176,9 @@ MODELS = {
     "PyTorch Geometric GIN": geometric_gin,
     "PyTorch Geometric GCN, one graph": geometric_gcn,
     "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer", 512),
-    "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR", 1024),
-    "GluonTS DeepAR": partial(gluonts, "DeepAR"),
-    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer"),
+    "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR", 4096),
+    "GluonTS DeepAR": partial(gluonts, "DeepAR", 4096),
+    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer", 256),
     "NeuralForecast NHITS": partial(neuralforecast, "NHITS", 2048),
     "NeuralForecast LSTM": partial(neuralforecast, "LSTM", 256),
     "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer", 256),

@@ -1,6 +1,7 @@
 """Names what holds growing memory, by comparing two snapshots of the same objects."""
 
 import gc
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -84,7 +85,8 @@ def take_snapshot(
     collecting = gc.isenabled()
     gc.disable()  # A collection would run finalizers, and takes longer than the snapshot.
     try:
-        sizer = ObjectSizer([*owners, last, *modules.values()])
+        # Through the manager any logger reaches all others, and would be blamed for their records.
+        sizer = ObjectSizer([*owners, last, *modules.values(), logging.Logger.manager])
         with plain_tensors():
             sizer.measure(PREDICTIONS, predictions)
             for path, value in _search_roots(sizer, owners, last, modules, result, earlier):

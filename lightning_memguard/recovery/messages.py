@@ -65,8 +65,8 @@ def messages_for(result: RecoveryResult, stage: Stage, batch: str, index: int) -
         text = _explain(about_weights, result, stage)
         yield Message(_KINDS[about_weights.level], text, (stage, about_weights.level))
     if estimate is not None and (about_weights is None or about_weights.level < Level.INEXACT):
-        effect = _ESTIMATE_IN_TRAINING * (stage == "train")
-        text = f"in a batch that is split, {estimate.reason}.{effect} {estimate.remedy}"
+        consequence = _ESTIMATE_IN_TRAINING * (stage == "train")
+        text = f"in a batch that is split, {estimate.reason}.{consequence} {estimate.remedy}"
         yield Message("notice", text.rstrip(), (stage, Level.ESTIMATE))
     if result.has_recovered:
         failures = result.memory_failures
