@@ -134,6 +134,9 @@ class Observer(Probe):
         self.run.initial = weights_of(module)
         # Allocated before the cap, so that it takes none of the step's room.
         self._gradients = [torch.zeros_like(parameter) for parameter in trained(module)]
+        # tensorboardX starts a thread at its first write, and hangs later if there was no room.
+        for logger in trainer.loggers:
+            logger.log_metrics({"started": 1.0}, 0)
         if self.headroom_bytes is not None:
             self.cap.enter_context(host_cap(self.headroom_bytes))
 

@@ -101,7 +101,7 @@ def forecasting(name, batch_size, callbacks):
     trainer.fit(model, *(data.to_dataloader(train, batch_size) for train in (True, False)))
 
 
-def gluonts(name, batch_size, callbacks):
+def gluonts(name, horizon, callbacks):
     from gluonts import torch as estimators
     from gluonts.dataset.pandas import PandasDataset
 
@@ -110,7 +110,7 @@ def gluonts(name, batch_size, callbacks):
     )
     options = {"callbacks": callbacks, **SHORT_RUN}
     getattr(estimators, f"{name}Estimator")(
-        freq="D", prediction_length=HORIZON, batch_size=batch_size, trainer_kwargs=options
+        freq="D", prediction_length=horizon, batch_size=256, trainer_kwargs=options
     ).train(data)
 
 
@@ -169,7 +169,9 @@ def fit_lora(model, tokens, callbacks):
         for row, mask in zip(ids, masks, strict=True)
     ]
     module = Wrapper(model, lambda model, batch: model(**batch).loss)
-    pl.Trainer(callbacks=callbacks, **SHORT_RUN).fit(module, DataLoader(rows, batch_size=8))
+    # Lightning builds a checkpoint in host memory, and the frozen weights dwarf the step.
+    trainer = pl.Trainer(callbacks=callbacks, enable_checkpointing=False, **SHORT_RUN)
+    trainer.fit(module, DataLoader(rows, batch_size=8))
 
 
 MODELS = {
@@ -177,8 +179,8 @@ MODELS = {
     "PyTorch Geometric GCN, one graph": geometric_gcn,
     "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer", 512),
     "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR", 4096),
-    "GluonTS DeepAR": partial(gluonts, "DeepAR", 4096),
-    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer", 256),
+    "GluonTS DeepAR": partial(gluonts, "DeepAR", 48),
+    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer", HORIZON),
     "NeuralForecast NHITS": partial(neuralforecast, "NHITS", 2048),
     "NeuralForecast LSTM": partial(neuralforecast, "LSTM", 256),
     "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer", 256),

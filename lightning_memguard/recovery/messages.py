@@ -84,7 +84,7 @@ def describe_attempts(result: RecoveryResult) -> str:
 
 def _sentence_case(text: str) -> str:
     """An option such as ``strict=True`` keeps its spelling."""
-    return text[0].upper() + text[1:] if text.split()[0].isalpha() else text
+    return text if "=" in text.split()[0] else text[0].upper() + text[1:]
 
 
 def _verdict(result: RecoveryResult, stage: Stage) -> str:

@@ -100,6 +100,23 @@ def test_outputs_that_pile_up_in_a_few_batches(call):
     assert "crop" not in account
 
 
+class AsksForTooMuch(Small):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.zeros(FLOATS_IN_A_MIB)
+
+    def on_train_epoch_end(self):
+        torch.empty(2**50)
+
+
+def test_a_holder_that_is_small_beside_the_request_is_not_blamed():
+    guard = OOMRecovery()
+    with pytest.raises(RuntimeError, match="allocate"):
+        quiet_trainer(guard).fit(AsksForTooMuch(), batches(1))
+    assert advice(account_of(guard))
+    assert not any("table" in line for line in advice(account_of(guard)))
+
+
 class Joins(KeepsLogits):
     def on_validation_epoch_end(self):
         torch.cat(self.logits)

@@ -51,8 +51,8 @@ def remedies(
     in_use = evidence.breakdown.total_bytes
     if evidence.device.type == "cpu":
         in_use = max(in_use, evidence.process_bytes - _LIBRARY_BYTES)
-    wanted_bytes = evidence.wanted.size_bytes if evidence.wanted else requested_bytes
-    least = max(1, _LEAST_SHARE * (in_use + wanted_bytes))
+    needed = in_use + (evidence.wanted.size_bytes if evidence.wanted else requested_bytes)
+    least = max(1, _LEAST_SHARE * needed)
     found = [
         *_for_saving(trainer, site),
         *_for_optimizers(trainer, evidence, site),
@@ -60,7 +60,7 @@ def remedies(
         *(_for_the_step(trainer, evidence) if site in (None, "loss", "hook") else ()),
     ]
     found = [each for each in found if each.is_at_site or each.size_bytes >= least]
-    holders = list(_for_holders(trainer, evidence, site, _LEAST_HOLDER_SHARE * in_use))
+    holders = list(_for_holders(trainer, evidence, site, _LEAST_HOLDER_SHARE * needed))
     # A holder that outweighs the failed work is the cause, wherever the last straw fell.
     most = max((each.size_bytes for each in found + holders if each.is_at_site), default=math.inf)
     found += [replace(h, is_at_site=True) if h.size_bytes > 2 * most else h for h in holders]
