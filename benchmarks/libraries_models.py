@@ -180,7 +180,7 @@ MODELS = {
     "pytorch-forecasting TFT": partial(forecasting, "TemporalFusionTransformer", 512),
     "pytorch-forecasting DeepAR": partial(forecasting, "DeepAR", 4096),
     "GluonTS DeepAR": partial(gluonts, "DeepAR", 48),
-    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer", HORIZON),
+    "GluonTS TFT": partial(gluonts, "TemporalFusionTransformer", CONTEXT),
     "NeuralForecast NHITS": partial(neuralforecast, "NHITS", 2048),
     "NeuralForecast LSTM": partial(neuralforecast, "LSTM", 256),
     "pytorch-tabular FT-Transformer": partial(tabular, "FTTransformer", 256),
