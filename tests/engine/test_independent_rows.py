@@ -98,16 +98,28 @@ def test_dropout_gives_other_draws_and_says_so():
     assert "same distribution" in limited.said("oom_recovered")
 
 
-def test_under_lasting_pressure_only_a_sample_of_the_splits_is_checked():
+@pytest.mark.parametrize(
+    ("read", "checks"),
+    [
+        (lambda mask: False, 5),
+        (lambda mask: mask.sum() == mask.numel(), 5),
+        (lambda mask: mask.sum() > 0, 5),
+        # A whole batch can pass this threshold where none of its micro-batches does.
+        (lambda mask: mask.sum() > 10_000, 18),
+    ],
+    ids=["nothing", "all", "any", "a threshold"],
+)
+def test_under_lasting_pressure_a_sample_is_checked_unless_a_total_steers_the_step(read, checks):
     checked = set()
 
     class Notes(Deep):
         def training_step(self, batch, index):
             if not torch.is_grad_enabled():
                 checked.add(index)
+            bool(read(batch[0] > 0))
             return super().training_step(batch, index)
 
     limited, free = compare_loops(Notes, batches(18), share=0.7)
     assert_same_weights(limited, free)
     assert {0, 1, 2, 3} < checked
-    assert len(checked) == 5
+    assert len(checked) == checks

@@ -42,12 +42,14 @@ class Call(NamedTuple):
         inputs: Its tensor arguments, the main one first.
         outputs: Its results.
         dims: The dimensions of the main input that it works along or indexes.
+        number: Its second argument, if that is a Python integer.
     """
 
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     dims: tuple[int, ...]
+    number: int | None
 
 
 class OperatorTrace(OperationFilter):
@@ -96,7 +98,8 @@ class OperatorTrace(OperationFilter):
         outputs = tuple(map(self._new_value, _tensors((result, *bases))))
         if name not in READS or _is_called_by_user():
             dims = () if is_higher_order(operation) else _dims(name, operation, args, kwargs)
-            self.calls.append(Call(name.rstrip("_"), inputs, outputs, dims))
+            number = args[1] if len(args) > 1 and type(args[1]) is int else None
+            self.calls.append(Call(name.rstrip("_"), inputs, outputs, dims, number))
         for output in outputs:
             if output.dtype.is_floating_point and output.shape:
                 self.tolerance = max(self.tolerance, _TOLERANCES.get(output.dtype, HALF_TOLERANCE))

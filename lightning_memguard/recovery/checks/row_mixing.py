@@ -107,6 +107,8 @@ class _Flow:
         self._totals: set[int] = set()
         # Totals of `any` and `all`: if each micro-batch takes one branch on them, the batch does.
         self._unanimous: set[int] = set()
+        # Sums of booleans, and how many booleans went in, on more rows and on fewer.
+        self._counts: dict[int, tuple[int, int]] = {}
         # Results of `arange`, with which each row indexes itself.
         self._positions: set[int] = set()
         # What is computed from a range that grows with the rows.
@@ -134,10 +136,13 @@ class _Flow:
                     self._totals.add(output.number)
             if mixing := _surest([*inherited, own, found]):
                 self.mixed[output.number] = mixing
-            self._label(call, output, totals)
+            self._label(call, other, output, totals)
 
-    def _label(self, call: Call, output: Value, totals: list[Value]) -> None:
-        if call.name in ("any", "all") or (
+    def _label(self, call: Call, other: Call, output: Value, totals: list[Value]) -> None:
+        if call.name == "sum" and call.inputs[0].dtype == torch.bool and not output.shape:
+            sizes = math.prod(call.inputs[0].shape), math.prod(other.inputs[0].shape)
+            self._counts[output.number] = sizes
+        if self._is_any_or_all(call, other) or (
             totals and {v.number for v in totals} <= self._unanimous
         ):
             self._unanimous.add(output.number)
@@ -145,6 +150,12 @@ class _Flow:
             call.name in _VIEWS and call.inputs[0].number in self._positions
         ):
             self._positions.add(output.number)
+
+    def _is_any_or_all(self, call: Call, other: Call) -> bool:
+        """Also as ``mask.sum() > 0``, or as Hugging Face's ``mask.sum() == mask.numel()``."""
+        if call.name in ("eq", "ne", "gt", "lt") and call.inputs[0].number in self._counts:
+            return (call.number, other.number) in ((0, 0), self._counts[call.inputs[0].number])
+        return call.name in ("any", "all")
 
     def _by_position(self, call: Call, output: Value) -> Mixing | None:
         """A range may index the rows, or mask them. As a factor it starts anew in each part."""
