@@ -355,7 +355,9 @@ def test_the_report_draws_the_breakdown_also_from_run_files(tmp_path):
         (described,) = re.findall(
             r'when it ran out</h2>\s*<img alt="([^"]*)" src="data:image/svg', text
         )
-        assert "kept by your objects: 1 MiB" in described
+        # The total also counts host arrays that other tests in this process hold.
+        assert "kept by your objects: " in described
+        assert "Doomed.outputs: 1 MiB" in described
         assert "<b>$x$" in html.unescape(described)
         assert "<b>" not in text
 
