@@ -54,6 +54,7 @@ def rare_pairs(h):
 
 
 def enqueue(model, h):
+    model.queue = model.queue.to(h.device)
     loss = 0.1 * (h[:, 0] @ model.queue.T).logsumexp(1).mean()
     model.queue = torch.cat([h[:, 0].detach(), model.queue])[:64]
     return loss
@@ -143,7 +144,6 @@ def composed(parts, loss="mean", zero_head=False):
         def training_step(self, batch, index):
             used = [name for name, start in parts.items() if index >= start]
             h = self.first(batch[0])
-            self.queue = self.queue.to(h.device)
             for name in [name for name in used if name in LAYERS]:
                 h = LAYERS[name](self, h)
             h = self.body(h)
@@ -163,6 +163,14 @@ def assert_never_silent(limited, free):
 def test_while_an_exact_fallback_is_left_a_coupled_step_takes_it(part):
     limited, free = compare_loops(composed({part: 0}), batches(), strict=True, share=0.7)
     assert_same_weights(limited, free)
+
+
+@pytest.mark.parametrize("part", ["gradient by size", "gradient of a sum"])
+def test_gradients_that_do_not_fit_to_be_compared_earn_no_unchanged(part):
+    make, long_rows = composed({part: 0}), [[t.repeat_interleave(20, 1) for t in batches(1, 2)[0]]]
+    limited, _ = compare_loops(make, long_rows, offload=False, share=0.75)
+    assert "uses a detached value" in limited.said("unverified_split")
+    assert_same_weights(*compare_loops(make, long_rows, share=0.75))
 
 
 @pytest.mark.parametrize("part", PARTS)

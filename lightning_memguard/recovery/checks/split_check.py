@@ -225,8 +225,9 @@ class SplitCheck:
         if agree is False:
             reason = cause or "the gradient of some rows together differs from their gradient apart"
             return Caveat(Level.INEXACT, reason)
-        if agree is None and (mixing or self.has_custom_backward):
-            cause = words if mixing else "the step has a custom autograd function"
+        if agree is None:
+            means = "a custom autograd function" if self.has_custom_backward else "a detached value"
+            cause = words or f"the step uses {means}"
             return Caveat(Level.UNVERIFIED, f"{cause}, and its gradients could not be compared")
         return None
 
