@@ -147,6 +147,7 @@ def test_a_new_fallback_needs_only_a_place_in_the_list_and_a_broken_one_is_dropp
     assert "with the limit lifted" in limited.said("oom_recovered")
 
 
+@pytest.mark.slow
 def test_earlier_gradients_are_parked_where_two_sets_do_not_fit():
     class Heavy(Deep):
         def __init__(self):

@@ -112,8 +112,8 @@ class Gathers(Net):
         z = self(x)
         self.mean(token_mean(z, y))
         self.meter.update(z.mean().item(), len(x))
-        self.loose["sum"].update(z.sum())
-        self.all = torch.cat([self.all, z[:, 0, 0]])
+        self.loose["sum"].update(z.sum().cpu())
+        self.all = torch.cat([self.all, z[:, 0, 0].cpu()])
         self.by_loader[dataloader_idx].append(z if dataloader_idx else z.mean())
         self.padded += (y < 0).sum().item()
         for label in y[:, 0].tolist():
@@ -139,7 +139,7 @@ def test_what_a_step_gathers_on_the_module_counts_each_row_once():
         lambda z: z[:, 0, 0].squeeze(),
         lambda z: z.transpose(0, 1),
         lambda z: [{"scores": row[:1]} for row in z],
-        lambda z: pd.DataFrame(z[:, 0].numpy()),
+        lambda z: pd.DataFrame(z[:, 0].cpu().numpy()),
     ],
 )
 def test_predictions_of_single_rows_are_never_averaged(form):

@@ -164,7 +164,7 @@ class StartsOnce(Net):
 
     def forward(self, x):
         if not self.is_ready:
-            self.table, self.is_ready = torch.arange(3.0), True
+            self.table, self.is_ready = torch.arange(3.0, device=x.device), True
         return super().forward(x + self.table)
 
 
@@ -192,7 +192,8 @@ class EditsItsBatch(Net):
     [
         *(Regularised, Scheduled, QuasiNewton, KeepsZeros, Tied, Checkpointed, Reentrant),
         *(Unfrozen, EditsGradients, GradientPenalty, Annealed, SpectralNorm, ChangesItsLoss),
-        *(TakesTurns, Sparse, Lazy, StartsOnce, FlipsSwitches, EditsItsBatch),
+        *(TakesTurns, Lazy, StartsOnce, FlipsSwitches, EditsItsBatch),
+        pytest.param(Sparse, marks=pytest.mark.cpu_only),
     ],
 )
 def test_ways_to_train(make, phase, accumulate):

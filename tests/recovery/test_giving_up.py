@@ -54,7 +54,7 @@ class Doomed(Net):
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
         if self.trainer.training:
             self.strike("transfer")
-        return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_train_epoch_start(self):
         self.strike("epoch start")

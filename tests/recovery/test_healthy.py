@@ -200,7 +200,7 @@ class Manual(Net):
 class Iterating(Net):
     def training_step(self, dataloader_iter):
         batch, batch_idx, _ = next(dataloader_iter)
-        return super().training_step(batch, batch_idx)
+        return super().training_step([tensor.to(self.device) for tensor in batch], batch_idx)
 
 
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")

@@ -51,7 +51,7 @@ class Chatty(Net):
         self.outputs.append({"loss": loss, "z": z.detach()})
         self.by_name["first"].append(z[:, 0].detach())
         self.recent.append(loss.item())
-        self.total += loss.detach()
+        self.total += loss.detach().cpu()
         correct = (z.argmax(-1) == y).sum()
         return {"loss": loss, "z": z.detach(), "correct": correct, "n": len(x), "id": batch_idx + 9}
 

@@ -124,7 +124,7 @@ def as_loader(batches):
 
 
 def weights(module):
-    return torch.cat([value.flatten().double() for value in module.state_dict().values()])
+    return torch.cat([value.flatten().double().cpu() for value in module.state_dict().values()])
 
 
 def distance(a, b):
