@@ -1,6 +1,7 @@
 """Finds state that no rollback reaches, such as an iterator or a counter on a callback."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lightning_memguard.recovery.checks.advancing import (
 )
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.operators import OperatorTrace
+from lightning_memguard.recovery.reductions.outcomes import Outcome
 from lightning_memguard.recovery.reductions.rules import as_tensor
 from lightning_memguard.recovery.result import Caveat, Level
 
@@ -54,14 +56,32 @@ class _LayerInputs(OperatorTrace):
         return super().handle(name, operation, args, kwargs)
 
 
-def check_repeatability(module: nn.Module, dry_runs: DryRuns, whole: MicroBatch) -> Caveat | None:
+class TracedRun:
+    """A dry run with its operators. It is made when first needed, and checks can share it."""
+
+    def __init__(self, dry_runs: DryRuns, part: MicroBatch) -> None:
+        self._dry_runs, self.part, self.trace = dry_runs, part, _LayerInputs()
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        """``None`` if the rows do not fit, or the step raises."""
+        return self._dry_runs.outcome(self.part, self.trace)
+
+
+def run_on_sample(dry_runs: DryRuns, whole: MicroBatch) -> TracedRun:
+    """A run on the first few rows."""
+    return TracedRun(dry_runs, whole.sample(_SAMPLE_ROWS))
+
+
+def check_repeatability(
+    module: nn.Module, dry_runs: DryRuns, whole: MicroBatch, sample: TracedRun | None = None
+) -> Caveat | None:
     """Run the step twice from the same state, on a few rows if it accepts those."""
-    for part in (whole.sample(_SAMPLE_ROWS), whole):
-        traces = _LayerInputs(), _LayerInputs()
-        with noting_iterators(module) as advanced:
-            first = dry_runs.outcome(part, traces[0])
+    for run in (sample or run_on_sample(dry_runs, whole), TracedRun(dry_runs, whole)):
+        first, traces = run.outcome, (run.trace, _LayerInputs())
         numbers = numbers_in_objects(module)
-        second = first and dry_runs.outcome(part, traces[1])
+        with noting_iterators(module) as advanced:
+            second = first and dry_runs.outcome(run.part, traces[1])
         if first is None or second is None or first.loss is None or second.loss is None:
             continue
         a, b = (

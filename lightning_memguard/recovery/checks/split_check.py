@@ -9,7 +9,11 @@ from lightning_memguard.recovery.batches.micro_batch import Group, MicroBatch
 from lightning_memguard.recovery.checks.dry_runs import DryRuns, Setting
 from lightning_memguard.recovery.checks.gradients import gradients_agree
 from lightning_memguard.recovery.checks.operators import HALF_TOLERANCE, OperatorTrace
-from lightning_memguard.recovery.checks.repeatability import check_repeatability
+from lightning_memguard.recovery.checks.repeatability import (
+    TracedRun,
+    check_repeatability,
+    run_on_sample,
+)
 from lightning_memguard.recovery.checks.row_mixing import UNKNOWN, Mixing, find_mixing
 from lightning_memguard.recovery.checks.terms import terms_add_up
 from lightning_memguard.recovery.reductions.forward_pass import ForwardRunner
@@ -25,7 +29,7 @@ from lightning_memguard.recovery.reductions.rules import (
 from lightning_memguard.recovery.result import Caveat, Level
 from lightning_memguard.recovery.size_search import SizeSearch
 
-_TRACED_ROWS, _GRADIENT_ROWS = 2, 7
+_GRADIENT_ROWS = 7
 _NOT_A_MEAN = (
     "the loss of some rows together is neither the mean nor the sum of their losses apart, as "
     "with a contrastive loss, an early return, or terms that are averaged in different ways"
@@ -98,7 +102,9 @@ class SplitCheck:
         if not whole and LOSS not in rules.by_path and (group := self._telling_group()):
             compared += filter(None, [self._compare(group)])
             rules = self._find_rules(compared)
-        mixing = self._find_mixing(compared[0])
+        together = compared[0].group.together
+        sample = run_on_sample(self.dry_runs, together)
+        mixing = self._find_mixing(compared[0], sample)
         words = mixing.describe(self.parts[0].rows, self.runner.whole.rows) if mixing else None
         if not self._losses_agree(rules, compared):
             is_telling = mixing is not None and mixing is not UNKNOWN and mixing.is_sure
@@ -107,8 +113,7 @@ class SplitCheck:
             return Finding(rules, Caveat(Level.INEXACT, reason, remedy), words)
         caveat = None
         if self.is_new and self.runner.step.runs_backward:
-            together = compared[0].group.together
-            caveat = check_repeatability(self.runner.step.module, self.dry_runs, together)
+            caveat = check_repeatability(self.runner.step.module, self.dry_runs, together, sample)
         caveat = caveat or self._check_gradients(rules, mixing, words, compared[0].trace.tolerance)
         caveat = caveat or self._find_doubt(rules, mixing, words, compared, is_whole=bool(whole))
         # A loss with no visible denominator may be a mean over tokens, once rows are padded.
@@ -194,15 +199,14 @@ class SplitCheck:
                 return False
         return LOSS not in rules.unexplained
 
-    def _find_mixing(self, comparison: _Comparison) -> Mixing | None:
+    def _find_mixing(self, comparison: _Comparison, sample: TracedRun) -> Mixing | None:
         large, mixing = comparison.group.together, UNKNOWN
         # Two rows are cheap, but may take a shortcut, as where none of them is padded.
-        for small in (large.sample(_TRACED_ROWS), comparison.group.apart[0]):
-            if small.cost < large.cost and self.dry_runs.outcome(small, trace := OperatorTrace()):
-                ratio, anywhere = large.size / small.size, self.has_custom_backward
-                if (
-                    found := find_mixing(comparison.trace, trace, ratio, anywhere=anywhere)
-                ) is None:
+        for small in (sample, TracedRun(self.dry_runs, comparison.group.apart[0])):
+            if small.part.cost < large.cost and small.outcome:
+                ratio, anywhere = large.size / small.part.size, self.has_custom_backward
+                found = find_mixing(comparison.trace, small.trace, ratio, anywhere=anywhere)
+                if found is None:
                     return None
                 if (mixing := found) is not UNKNOWN:
                     break
