@@ -45,14 +45,6 @@ def test_saved_tensors_show_until_backward_frees_them():
     assert not any(isinstance(value, torch.Tensor) for value in saved_by(result.grad_fn))
 
 
-def test_the_tensors_on_a_storage_are_counted():
-    whole = torch.ones(4)
-    identity, _held = graphs.storage_of(whole)
-    assert graphs.tensors_on(identity) == 1
-    halves = whole.chunk(2)
-    assert graphs.tensors_on(identity) == 1 + len(halves)
-
-
 def test_each_recompilation_is_counted():
     before = compiled_graphs()
     compiled = torch.compile(lambda rows: rows + 1, backend="eager", dynamic=False)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard.recovery.fallbacks import retry
 from tests.support.memory_limit import LimitedSteps, MemoryLimit
-from tests.support.ranks import run_ranks
+from tests.support.ranks import needs_fsdp2, run_ranks
 from tests.support.steps import as_loader, kinds, messages, quick_collections
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
@@ -179,9 +179,7 @@ def one_rank_limited():
     return torch.equal(limited.weights, free.weights), limited.limit.failures > 0
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on a CPU"
-)
+@needs_fsdp2
 def test_fsdp():
     assert run_ranks(one_rank_limited) == [(True, False), (True, True)]
 

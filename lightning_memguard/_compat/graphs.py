@@ -27,11 +27,6 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, torch.UntypedStorage] | None:
     return storage._cdata, storage
 
 
-def tensors_on(identity: int) -> int:
-    """How many tensors share the storage from ``storage_of``, while the caller holds it."""
-    return int(torch._C._storage_Use_Count(identity)) - 1
-
-
 def node_of(tensor: torch.Tensor) -> Any:
     """A tensor's ``grad_fn``."""
     try:

@@ -19,6 +19,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_memguard._compat import graphs
+from lightning_memguard._compat.saved_tensors import tensors_on
 from lightning_memguard.leaks import objects
 
 Path = tuple[str, ...]
@@ -176,11 +177,7 @@ class ObjectSizer:
         self._storages.add(identity)
         if is_kept and storage.device.type != "meta":
             # Its siblings may show the rest, as the rows of an unbound batch do.
-            viewed = (
-                torch.numel(tensor)
-                * torch.Tensor.element_size(tensor)
-                * graphs.tensors_on(identity)
-            )
+            viewed = torch.numel(tensor) * torch.Tensor.element_size(tensor) * tensors_on(storage)
             self._total["unviewed"] += max(storage.nbytes() - viewed, 0)
         if storage.device.type == "cpu" and storage.is_shared():
             self._total["shared"] += storage.nbytes()

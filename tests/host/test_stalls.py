@@ -189,6 +189,8 @@ def deadlock_in_openmp(folder):
 
 @pytest.mark.skipif(not Path("/proc/self/syscall").exists(), reason="needs /proc/PID/syscall")
 def test_a_real_openmp_deadlock_is_named_and_aborted(tmp_path):
+    if "libgomp" not in Path("/proc/self/maps").read_text():
+        pytest.skip("only GNU's OpenMP deadlocks after a fork")
     run = Isolated(deadlock_in_openmp, tmp_path)
     try:
         run.process.join(100)

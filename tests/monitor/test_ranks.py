@@ -10,7 +10,7 @@ from lightning_memguard._compat import store
 from lightning_memguard.units import MIB
 from tests.monitor.models import Model, Reporter, loader
 from tests.support.isolation import run_isolated
-from tests.support.ranks import run_ranks
+from tests.support.ranks import needs_fsdp2, run_ranks
 from tests.support.trainers import quiet_trainer
 
 
@@ -78,6 +78,7 @@ def sharded_fit(root):
     return monitor._peaks(), monitor.events
 
 
+@needs_fsdp2
 def test_a_sharded_model_counts_this_ranks_shard(tmp_path):
     for peaks, events in run_ranks(sharded_fit, tmp_path):
         assert events == []

@@ -20,7 +20,7 @@ from tests.recovery.test_no_targets import Routed, routed_batches
 from tests.recovery.test_recompute import Deep
 from tests.support.isolation import run_isolated
 from tests.support.memory_limit import LimitedSteps
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ranks import free_port, needs_fsdp2, run_ranks
 from tests.support.steps import (
     EveryOperation,
     Limit,
@@ -364,7 +364,9 @@ def one_rank_capped(make):
     return all(map(torch.equal, free, capped)), results[1] - results[0], events
 
 
-@pytest.mark.parametrize("make", [Coupled, pytest.param(Sharded, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "make", [Coupled, pytest.param(Sharded, marks=[pytest.mark.slow, needs_fsdp2])]
+)
 def test_a_step_with_collectives_is_recovered_by_one_rank_alone(make):
     first, second = run_ranks(one_rank_capped, make)
     assert first[:2] == second[:2] == (True, 0)
@@ -386,6 +388,7 @@ def sharded_and_doomed():
 
 
 @pytest.mark.slow
+@needs_fsdp2
 def test_a_sharded_run_that_gives_up_names_its_last_checkpoint():
     (account,) = run_ranks(sharded_and_doomed)[0]
     assert "One rank cannot save a sharded run alone" in account

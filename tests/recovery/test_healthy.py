@@ -165,7 +165,8 @@ def test_any_other_error_passes_untouched_after_one_attempt(kind, text):
 
 
 def wrapped_by_compile():
-    return torch._dynamo.exc.BackendCompilerFailed(print, oom(), None)
+    first_useful_frame = [None] if torch.__version__ >= "2.7" else []
+    return torch._dynamo.exc.BackendCompilerFailed(print, oom(), *first_useful_frame)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The first failure comes late, when steps reuse what earlier ones have found out."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -58,6 +60,7 @@ class Dotted(dict):
     __getattr__ = dict.__getitem__
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 cannot copy such a dict")
 @pytest.mark.parametrize("first", [0, LAST - 2])
 def test_an_item_whose_attributes_raise_does_no_harm(first):
     batches = [
