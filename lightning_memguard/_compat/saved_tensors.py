@@ -18,7 +18,6 @@ _autograd: Any = torch._C._autograd
 _disable_hooks = _autograd._saved_tensors_hooks_disable
 _enable_hooks = _autograd._saved_tensors_hooks_enable
 _resize = torch.UntypedStorage.resize_
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:
@@ -43,9 +42,10 @@ def is_parameter_view(tensor: Tensor) -> bool:
 def compiled_region_that_saves() -> int | None:
     """From a ``pack`` hook itself: a number for the compiled region that calls it, if one does."""
     frame = sys._getframe(1).f_back
-    if frame is None or frame.f_code is not _FUNCTION_APPLY:
-        return None
-    if frame.f_locals["cls"].__name__ != "CompiledFunction":
+    # Before torch 2.14, `Function.apply` has a Python frame of its own.
+    if frame is not None and frame.f_globals is vars(torch.autograd.function):
+        frame = frame.f_back
+    if frame is None or "_aot_autograd" not in frame.f_code.co_filename:
         return None
     return int(_autograd._get_sequence_nr())
 
