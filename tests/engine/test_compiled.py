@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_memguard.recovery.eager import forced_eager
 from tests.engine.models import Deep, assert_same_weights, batches, mlp
+from tests.support.memory_limit import needs_compile_under_modes
 from tests.support.plain_loop import compare_loops, run_loop
 from tests.support.steps import Limit
 
@@ -26,10 +26,7 @@ def compiles():
     return bool(torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(0))
 
 
-@pytest.mark.skipif(
-    not hasattr(TorchDispatchMode, "ignore_compile_internals"),
-    reason="this torch compiles nothing under the tests' memory limit",
-)
+@needs_compile_under_modes
 def test_a_model_that_is_one_graph_runs_eagerly_with_offloading():
     def body():
         return torch.compile(mlp(8, partial(nn.BatchNorm1d, 5)), backend="aot_eager")

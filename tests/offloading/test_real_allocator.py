@@ -13,6 +13,7 @@ from tests.models.capped import needs_cap
 from tests.offloading import models
 from tests.offloading.meters import DataPeak
 from tests.support.isolation import run_isolated
+from tests.support.memory_limit import needs_compile_under_modes
 
 pytestmark = [needs_cap, pytest.mark.cpu_only]
 ROWS = 4096
@@ -43,6 +44,7 @@ def test_exact_at_a_third_of_the_peak(make, results):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+@needs_compile_under_modes
 def test_room_is_made_ahead_for_inductors_kernels():
     ((is_same, share_moved),) = run_isolated(at_a_third, [models.inductor_blocks]).values()
     assert is_same

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import html
 import io
+import os
 import re
 import traceback
 from pathlib import Path
@@ -283,14 +284,20 @@ class Resumes(Wide):
             raise MemoryError
 
 
-@pytest.mark.cpu_only
-def test_a_checkpoint_that_the_model_keeps_after_resuming():
+def die_after_resuming(folder):
+    os.chdir(folder)
     guard, first = OOMRecovery(), quiet_trainer()
     first.fit(Resumes(2), batches(1))
     first.save_checkpoint("last.ckpt")
     with pytest.raises(MemoryError):
         quiet_trainer(guard, max_epochs=2).fit(Resumes(2), batches(1), ckpt_path="last.ckpt")
-    lines = "\n".join(advice(account_of(guard))[:2])
+    return account_of(guard)
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoint_that_the_model_keeps_after_resuming(tmp_path):
+    # In its own process: a holder is named only if it is large beside the process's memory.
+    lines = "\n".join(advice(run_isolated(die_after_resuming, tmp_path))[:2])
     assert re.search(r"Resumes\.loaded holds .*, a loaded checkpoint", lines)
     assert re.search(r"\(\)\.first holds .* Release it", lines)
 
@@ -317,6 +324,9 @@ def die_of_small_allocations():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides saved tensors"
+)
 def test_holders_are_found_with_no_host_memory_left():
     first = advice(run_isolated(die_of_small_allocations))[0]
     assert re.match(r"KeepsGraphs\.losses holds .* with their graphs\. Store tensor\.detach", first)
