@@ -29,7 +29,7 @@ _FAILURE = "_memguard_failure"
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedOperator:
     """An operator that raised under the tracker.
 
     Attributes:
@@ -41,11 +41,11 @@ class Failure:
     wanted: Allocation
 
 
-def failure_of(error: BaseException | None) -> Failure | None:
+def failure_of(error: BaseException | None) -> FailedOperator | None:
     """The tracked operator that raised an error, or the error in whose place it was raised."""
     while error is not None and _FAILURE not in vars(error):
         error = error.__cause__ or error.__context__
-    return None if error is None else cast(Failure, vars(error)[_FAILURE])
+    return None if error is None else cast(FailedOperator, vars(error)[_FAILURE])
 
 
 @dataclass
@@ -146,7 +146,9 @@ class MemoryTracker:
             result = self._meter.run(call) if self._meter else call()
         except Exception as error:
             # On the error, since another operator may fail and be retried before it is caught.
-            vars(error)[_FAILURE] = Failure(len(self.timeline.moments), self._wanted(site, call))
+            vars(error)[_FAILURE] = FailedOperator(
+                len(self.timeline.moments), self._wanted(site, call)
+            )
             self.timeline.moments.append(Moment(site, self._live_bytes))
             raise
         kind = Kind.ACTIVATIONS if torch.is_grad_enabled() else Kind.OTHER

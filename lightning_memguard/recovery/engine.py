@@ -10,7 +10,6 @@ from lightning_memguard.recovery.attempts.runner import AttemptRunner
 from lightning_memguard.recovery.errors import describe
 from lightning_memguard.recovery.fallbacks import FALLBACKS
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Situation
-from lightning_memguard.recovery.forecast import SizeForecast
 from lightning_memguard.recovery.history import History
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
@@ -23,6 +22,7 @@ from lightning_memguard.recovery.result import (
     worst,
 )
 from lightning_memguard.recovery.rollback.tracking import Tracking
+from lightning_memguard.recovery.size_forecast import SizeForecast
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.recovery.step_profile import StepProfile

@@ -15,7 +15,7 @@ _CHANGES = {
 
 
 @dataclass(frozen=True)
-class Effect:
+class TrainingEffect:
     """How a run compares with one that had enough memory."""
 
     level: Literal["same weights", "same distribution, other random draws", "unverified", "changed"]
@@ -25,7 +25,7 @@ class Effect:
         return f"Effect on training: {self.level} ({self.reason})."
 
 
-def effect_on_training(ranks: Mapping[int, RankFacts]) -> Effect | None:
+def effect_on_training(ranks: Mapping[int, RankFacts]) -> TrainingEffect | None:
     """The worst effect on any rank, or None where there is nothing to claim."""
     # Not the count of recoveries: it outlives a resume, and the events that qualify it do not.
     kinds = {kind for facts in ranks.values() for kind, count in facts.events.items() if count}
@@ -37,11 +37,11 @@ def effect_on_training(ranks: Mapping[int, RankFacts]) -> Effect | None:
         # The optimizer may have stopped half-way. The event's own account says what is safe.
         return None
     if reasons := [f"{reason}: see {kind}" for kind, reason in _CHANGES.items() if kind in kinds]:
-        return Effect("changed", "; ".join(reasons))
+        return TrainingEffect("changed", "; ".join(reasons))
     if "unverified_split" in kinds:
-        return Effect("unverified", "a split could not be checked: see unverified_split")
+        return TrainingEffect("unverified", "a split could not be checked: see unverified_split")
     if "random_split" in kinds:
-        return Effect("same distribution, other random draws", "see random_split")
+        return TrainingEffect("same distribution, other random draws", "see random_split")
     if kinds.intersection(RECOVERIES):
-        return Effect("same weights", "as with enough memory, to rounding")
+        return TrainingEffect("same weights", "as with enough memory, to rounding")
     return None

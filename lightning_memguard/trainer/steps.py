@@ -86,7 +86,7 @@ class LoopStep(Step):
         """Look again at what may have changed between epochs."""
 
 
-class Optimized:
+class OptimizerInventory:
     """The parameters, optimizers and schedulers of a fit. Listing them at each step is slow.
 
     Attributes:
@@ -126,7 +126,7 @@ class TrainingStep(LoopStep):
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, "train")
-        self.parts, self._optimized = loops.TrainingParts(trainer), Optimized(trainer)
+        self.parts, self._optimized = loops.TrainingParts(trainer), OptimizerInventory(trainer)
         self._zero_grad: Callable[[], None] | None = None
 
     def begin(self, rest: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> None:
@@ -225,7 +225,7 @@ class SelfContainedStep(LoopStep):
         super().__init__(trainer, "train")
         self.unrepeatable, self.is_watched = unrepeatable, is_watched
         self.draws_batches = is_watched and loops.takes_iterator(self.module, "training_step")
-        self._optimized, self._has_stepped = Optimized(trainer), False
+        self._optimized, self._has_stepped = OptimizerInventory(trainer), False
         self._notify: Callable[[Any], None] | None = None
         self._hooks = [o.register_step_pre_hook(self._note_step) for o in trainer.optimizers]
 

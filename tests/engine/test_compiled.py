@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_memguard.recovery.eager import forced_eager
+from lightning_memguard._compat.eager import forced_eager
 from tests.engine.models import Deep, assert_same_weights, batches, mlp
 from tests.support.memory_limit import needs_compile_under_modes
 from tests.support.plain_loop import compare_loops, run_loop

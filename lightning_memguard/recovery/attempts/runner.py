@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard._compat.tensors import has_update_hook
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.recovery.attempts.attempt import Attempt, Completed
@@ -17,7 +18,6 @@ from lightning_memguard.recovery.attempts.whole import run_alone, run_as_usual
 from lightning_memguard.recovery.batches.splitting import Splitter
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.repeatability import check_repeatability, find_iterator
-from lightning_memguard.recovery.eager import forced_eager
 from lightning_memguard.recovery.errors import can_retry, describe, detach_traceback, release_memory
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.options import Options

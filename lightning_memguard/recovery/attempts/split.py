@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard._compat.precision import rounds_float32
 from lightning_memguard._compat.tensors import has_gradient_hook, version_of
 from lightning_memguard.recovery.attempts.attempt import Attempt, Completed
@@ -14,7 +15,6 @@ from lightning_memguard.recovery.attempts.micro_batches import MicroBatchRun
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
 from lightning_memguard.recovery.checks.merged_values import check_merged_values
 from lightning_memguard.recovery.checks.split_check import Finding, SplitCheck
-from lightning_memguard.recovery.eager import forced_eager
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.reductions.forward_pass import HOOK_CAVEAT, ForwardRunner
 from lightning_memguard.recovery.reductions.loss_weights import (

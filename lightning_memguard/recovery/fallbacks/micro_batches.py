@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from typing_extensions import override
 
+from lightning_memguard._compat.eager import NeedsCompileError
 from lightning_memguard.recovery.batches.splitting import Splitter
-from lightning_memguard.recovery.eager import NeedsCompileError
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Cause, Level, Unavailable

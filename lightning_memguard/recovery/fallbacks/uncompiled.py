@@ -7,10 +7,10 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_memguard._compat.eager import NeedsCompileError, forced_eager
 from lightning_memguard._compat.modes import Operation, OperationFilter, is_higher_order
 from lightning_memguard._compat.modules import is_compiled
 from lightning_memguard.recovery.attempts.attempt import Completed
-from lightning_memguard.recovery.eager import NeedsCompileError, forced_eager
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
 from lightning_memguard.recovery.fallbacks.offloading import Offloading
 from lightning_memguard.recovery.plan import Plan

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_memguard._compat.eager import NeedsCompileError
 from lightning_memguard._compat.modes import is_higher_order
-from lightning_memguard.recovery.eager import NeedsCompileError
 from lightning_memguard.recovery.reductions.denominators import Denominators, flat
 from lightning_memguard.recovery.reductions.outcomes import Fingerprint
 
