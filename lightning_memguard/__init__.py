@@ -51,7 +51,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        home = import_module(f"{__name__}.{_HOMES[name]}")
+    except AttributeError as error:  # Python would say "cannot import name", and hide the cause.
+        raise ImportError(f"{name} could not be loaded: {error}") from error
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
-"""Switches ``torch.compile`` off for micro-batches.
+"""Switches ``torch.compile`` off for micro-batches, and while memory is tracked.
 
-Compiled code would hide the loss's denominators, and recompile for each new size.
+Compiled code would hide its operators, and recompile for each new size.
 """
 
 import threading

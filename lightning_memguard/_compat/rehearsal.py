@@ -12,13 +12,6 @@ from lightning_memguard._compat.namespaces import lightning_module
 
 Hooks = tuple[Any, Any]
 
-_SHARDED_STRATEGIES = (
-    "FSDPStrategy",
-    "ModelParallelStrategy",
-    "DeepSpeedStrategy",
-    "XLAFSDPStrategy",
-)
-
 
 def set_up(
     trainer: Trainer, model: LightningModule, datamodule: LightningDataModule | None
@@ -57,14 +50,6 @@ def combination_mode(combined: Any) -> str:
 def ddp_options(trainer: Trainer) -> dict[str, Any] | None:
     """The arguments of ``DistributedDataParallel``, or ``None`` under another strategy."""
     return getattr(trainer.strategy, "_ddp_kwargs", None)
-
-
-def is_sharded(trainer: Trainer, model: LightningModule) -> bool:
-    """Whether each rank will hold only a part of the model."""
-    strategies = {cls.__name__ for cls in type(trainer.strategy).__mro__}
-    return not strategies.isdisjoint(_SHARDED_STRATEGIES) or any(
-        type(parameter).__name__ == "DTensor" for parameter in model.parameters()
-    )
 
 
 def forks(trainer: Trainer) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from lightning_memguard._compat.rehearsal import forks, is_sharded, rank_restored, unwrap_compiled
+from lightning_memguard._compat.rehearsal import forks, rank_restored, unwrap_compiled
 from lightning_memguard.forecast import messages
 from lightning_memguard.forecast.copies import Copies
 from lightning_memguard.forecast.curve import TRAINING
@@ -20,6 +20,7 @@ from lightning_memguard.forecast.result import PreflightResult, as_frame
 from lightning_memguard.forecast.room import free_host_bytes, room_bytes
 from lightning_memguard.forecast.snapshot import global_state_restored, restored_afterwards
 from lightning_memguard.options import check_positive
+from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import parse_bytes
 
 

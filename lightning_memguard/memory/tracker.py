@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard._compat.tracking import (
     EagerMode,
     operator_name,
@@ -106,7 +107,7 @@ class MemoryTracker:
         """Record this block. Compiled code runs eagerly, as its kernels cannot be watched."""
         try:
             with (
-                torch.compiler.set_stance("force_eager"),
+                forced_eager(),
                 self._layers.following(),
                 EagerMode(self._run),
             ):

@@ -10,23 +10,9 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.checkpoints import dump_checkpoint, is_stream, rewind_to_last_step
 from lightning_memguard.recovery.gradients.collectives import OnCollective, refuse_collective
+from lightning_memguard.trainer.strategies import is_sharded
 
-_SHARDED_STRATEGIES = {
-    "FSDPStrategy",
-    "ModelParallelStrategy",
-    "DeepSpeedStrategy",
-    "XLAFSDPStrategy",
-}
 _KEY = "lightning_memguard"
-
-
-def is_sharded(trainer: Trainer) -> bool:
-    """Whether each rank holds only a part of the model."""
-    return any(
-        cls.__name__ in _SHARDED_STRATEGIES for cls in type(trainer.strategy).__mro__
-    ) or any(
-        type(parameter).__name__ == "DTensor" for parameter in trainer.lightning_module.parameters()
-    )
 
 
 def can_save_alone(trainer: Trainer) -> bool:

@@ -32,7 +32,8 @@ from lightning_memguard.recovery.result import RecoveryResult
 from lightning_memguard.trainer.account.evidence import Evidence, from_replay, from_traceback
 from lightning_memguard.trainer.account.remedies import remedies
 from lightning_memguard.trainer.account.spare_room import spare_room
-from lightning_memguard.trainer.checkpoint import can_save_alone, is_sharded, save_checkpoint
+from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import format_bytes
 
 _MAX_ARRAYS = 1_000_000

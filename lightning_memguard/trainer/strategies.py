@@ -1,14 +1,23 @@
 """What recovery can do under each of Lightning's strategies."""
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memguard._compat import ddp
-from lightning_memguard.trainer.checkpoint import is_sharded
+
+_SHARDED = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 
 
 def _kinds(trainer: Trainer) -> set[str]:
     return {kind.__name__ for kind in type(trainer.strategy).__mro__}
+
+
+def is_sharded(trainer: Trainer, model: LightningModule | None = None) -> bool:
+    """Whether each rank holds only a part of the model, which is by default the Trainer's."""
+    parameters = (trainer.lightning_module if model is None else model).parameters()
+    return bool(_kinds(trainer) & _SHARDED) or any(
+        type(parameter).__name__ == "DTensor" for parameter in parameters
+    )
 
 
 def why_not_repeated(trainer: Trainer) -> str | None:

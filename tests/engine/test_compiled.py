@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_memguard._compat.eager import forced_eager
+from lightning_memguard.memory.tracker import MemoryTracker
 from tests.engine.models import Deep, assert_same_weights, batches, mlp
 from tests.support.memory_limit import needs_compile_under_modes
 from tests.support.plain_loop import compare_loops, run_loop
@@ -40,11 +41,14 @@ def test_a_model_that_is_one_graph_runs_eagerly_with_offloading():
     assert compiles()
 
 
-def test_recoveries_that_overlap_in_two_threads_leave_the_compiler_on():
+@pytest.mark.parametrize(
+    "overlapping", [forced_eager, lambda: MemoryTracker(mlp(), torch.device("cpu")).tracking()]
+)
+def test_recoveries_that_overlap_in_two_threads_leave_the_compiler_on(overlapping):
     entered, may_leave = threading.Event(), threading.Event()
 
     def other():
-        with forced_eager():
+        with overlapping():
             entered.set()
             may_leave.wait(10)
 

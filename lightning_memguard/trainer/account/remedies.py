@@ -15,7 +15,7 @@ from lightning_memguard.memory.breakdown import Kind
 from lightning_memguard.memory.owners import tensors_within
 from lightning_memguard.trainer.account.evidence import Evidence
 from lightning_memguard.trainer.account.holders import Holder
-from lightning_memguard.trainer.checkpoint import is_sharded
+from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import GIB, format_bytes
 
 # What holds less of the memory than this is not why it ran out.
