@@ -126,23 +126,23 @@ class TrainingStep(LoopStep):
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, "train")
-        self.parts, self._optimized = loops.TrainingParts(trainer), OptimizerInventory(trainer)
+        self.parts, self._inventory = loops.TrainingParts(trainer), OptimizerInventory(trainer)
         self._zero_grad: Callable[[], None] | None = None
 
     def begin(self, rest: tuple[Any, ...], optimizer: Optimizer, batch_idx: int) -> None:
         """Get ready for one call of the closure. ``rest`` are the arguments after the batch."""
         self._rest, self._optimizer = rest, optimizer
         self._zero_grad = self.parts.zero_grad(batch_idx, optimizer)
-        self._optimized.refresh()
+        self._inventory.refresh()
         self.clears_all_gradients = (
             self._zero_grad is not None
-            and self._optimized.is_all_cleared
+            and self._inventory.is_all_cleared
             and not self.has_backward_hooks
         )
 
     @override
     def new_epoch(self) -> None:
-        self._optimized.refresh(force=True)
+        self._inventory.refresh(force=True)
         callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
         # This package's own hooks only take readings.
         theirs = [c for c in callbacks if not type(c).__module__.startswith("lightning_memguard.")]
@@ -201,11 +201,11 @@ class TrainingStep(LoopStep):
 
     @override
     def parameters(self) -> Sequence[Tensor]:
-        return self._optimized.parameters
+        return self._inventory.parameters
 
     @override
     def helpers(self) -> Mapping[str, object]:
-        return self._optimized.helpers
+        return self._inventory.helpers
 
 
 class SelfContainedStep(LoopStep):
@@ -225,7 +225,7 @@ class SelfContainedStep(LoopStep):
         super().__init__(trainer, "train")
         self.unrepeatable, self.is_watched = unrepeatable, is_watched
         self.draws_batches = is_watched and loops.takes_iterator(self.module, "training_step")
-        self._optimized, self._has_stepped = OptimizerInventory(trainer), False
+        self._inventory, self._has_stepped = OptimizerInventory(trainer), False
         self._notify: Callable[[Any], None] | None = None
         self._hooks = [o.register_step_pre_hook(self._note_step) for o in trainer.optimizers]
 
@@ -239,7 +239,7 @@ class SelfContainedStep(LoopStep):
 
     @override
     def new_epoch(self) -> None:
-        self._optimized.refresh(force=True)
+        self._inventory.refresh(force=True)
 
     @override
     def forward(self, batch: Any) -> Any:
@@ -267,11 +267,11 @@ class SelfContainedStep(LoopStep):
 
     @override
     def parameters(self) -> Sequence[Tensor]:
-        return self._optimized.parameters
+        return self._inventory.parameters
 
     @override
     def helpers(self) -> Mapping[str, object]:
-        return self._optimized.helpers
+        return self._inventory.helpers
 
 
 class _Announcing:

@@ -17,7 +17,11 @@ from lightning_memguard.recovery.attempts.split import SplitAttempt
 from lightning_memguard.recovery.attempts.whole import run_alone, run_as_usual
 from lightning_memguard.recovery.batches.splitting import Splitter
 from lightning_memguard.recovery.checks.dry_runs import DryRuns
-from lightning_memguard.recovery.checks.repeatability import check_repeatability, find_iterator
+from lightning_memguard.recovery.checks.repeatability import (
+    check_repeatability,
+    find_iterator,
+    run_on_sample,
+)
 from lightning_memguard.recovery.errors import can_retry, describe, detach_traceback, release_memory
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.options import Options
@@ -160,7 +164,8 @@ class AttemptRunner:
                         step, self._transaction, whole, parameters, None, is_eager=False
                     )
                     dry_runs = DryRuns(runner, attempt.around_forward, same_draws=False)
-                    found.append(check_repeatability(step.module, dry_runs, whole))
+                    sample = run_on_sample(dry_runs, whole)
+                    found.append(check_repeatability(step.module, dry_runs, whole, sample))
             else:
                 found.append(find_iterator(step.module))
             self._repeat_caveats = [caveat for caveat in found if caveat is not None]

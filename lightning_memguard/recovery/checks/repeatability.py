@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from lightning_memguard.recovery.checks.operators import OperatorTrace
 from lightning_memguard.recovery.reductions.outcomes import Outcome
 from lightning_memguard.recovery.reductions.rules import as_tensor
 from lightning_memguard.recovery.result import Caveat, Level
+
+Trace = TypeVar("Trace", bound=OperatorTrace, covariant=True)
 
 _SAMPLE_ROWS = 2
 _INPUT_OF = {"aten::addmm": 1, "aten::mm": 0, "aten::convolution": 0}
@@ -56,11 +58,11 @@ class _LayerInputs(OperatorTrace):
         return super().handle(name, operation, args, kwargs)
 
 
-class TracedRun:
+class TracedRun(Generic[Trace]):
     """A dry run with its operators. It is made when first needed, and checks can share it."""
 
-    def __init__(self, dry_runs: DryRuns, part: MicroBatch) -> None:
-        self._dry_runs, self.part, self.trace = dry_runs, part, _LayerInputs()
+    def __init__(self, dry_runs: DryRuns, part: MicroBatch, trace: Trace) -> None:
+        self._dry_runs, self.part, self.trace = dry_runs, part, trace
 
     @cached_property
     def outcome(self) -> Outcome | None:
@@ -68,16 +70,19 @@ class TracedRun:
         return self._dry_runs.outcome(self.part, self.trace)
 
 
-def run_on_sample(dry_runs: DryRuns, whole: MicroBatch) -> TracedRun:
+def run_on_sample(dry_runs: DryRuns, whole: MicroBatch) -> TracedRun[_LayerInputs]:
     """A run on the first few rows."""
-    return TracedRun(dry_runs, whole.sample(_SAMPLE_ROWS))
+    return TracedRun(dry_runs, whole.sample(_SAMPLE_ROWS), _LayerInputs())
 
 
 def check_repeatability(
-    module: nn.Module, dry_runs: DryRuns, whole: MicroBatch, sample: TracedRun | None = None
+    module: nn.Module, dry_runs: DryRuns, whole: MicroBatch, sample: TracedRun[_LayerInputs]
 ) -> Caveat | None:
-    """Run the step twice from the same state, on a few rows if it accepts those."""
-    for run in (sample or run_on_sample(dry_runs, whole), TracedRun(dry_runs, whole)):
+    """Run the step twice from the same state, on a few rows if it accepts those.
+
+    ``sample`` is from ``run_on_sample``, and serves as the first of the two runs.
+    """
+    for run in (sample, TracedRun(dry_runs, whole, _LayerInputs())):
         first, traces = run.outcome, (run.trace, _LayerInputs())
         numbers = numbers_in_objects(module)
         with noting_iterators(module) as advanced:

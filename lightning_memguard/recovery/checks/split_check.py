@@ -199,10 +199,13 @@ class SplitCheck:
                 return False
         return LOSS not in rules.unexplained
 
-    def _find_mixing(self, comparison: _Comparison, sample: TracedRun) -> Mixing | None:
+    def _find_mixing(
+        self, comparison: _Comparison, sample: TracedRun[OperatorTrace]
+    ) -> Mixing | None:
         large, mixing = comparison.group.together, UNKNOWN
-        # Two rows are cheap, but may take a shortcut, as where none of them is padded.
-        for small in (sample, TracedRun(self.dry_runs, comparison.group.apart[0])):
+        micro_batch = TracedRun(self.dry_runs, comparison.group.apart[0], OperatorTrace())
+        # The sample is cheap, but may take a shortcut, as where none of its rows is padded.
+        for small in (sample, micro_batch):
             if small.part.cost < large.cost and small.outcome:
                 ratio, anywhere = large.size / small.part.size, self.has_custom_backward
                 found = find_mixing(comparison.trace, small.trace, ratio, anywhere=anywhere)
@@ -230,8 +233,8 @@ class SplitCheck:
             reason = cause or "the gradient of some rows together differs from their gradient apart"
             return Caveat(Level.INEXACT, reason)
         if agree is None:
-            means = "a custom autograd function" if self.has_custom_backward else "a detached value"
-            cause = words or f"the step uses {means}"
+            used = "a custom autograd function" if self.has_custom_backward else "a detached value"
+            cause = words or f"the step uses {used}"
             return Caveat(Level.UNVERIFIED, f"{cause}, and its gradients could not be compared")
         return None
 
