@@ -3,7 +3,6 @@
 import multiprocessing
 
 import lightning.pytorch as pl
-import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
@@ -17,6 +16,7 @@ from lightning_memguard._compat.running_loop import (
     running_worker_pools,
 )
 from tests.support.isolation import run_isolated
+from tests.support.torch_features import needs_visible_saved_tensors
 from tests.support.trainers import quiet_trainer
 
 
@@ -34,9 +34,7 @@ def test_nodes_are_numbered_in_order_and_end_in_their_leaves():
     assert saved_by(accumulate)[0] is leaf
 
 
-@pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides saved tensors"
-)
+@needs_visible_saved_tensors
 def test_saved_tensors_show_until_backward_frees_them():
     result = torch.ones(3, requires_grad=True).exp()
     (saved,) = saved_by(result.grad_fn)

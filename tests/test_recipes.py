@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard.recovery.fallbacks import retry
 from tests.support.memory_limit import LimitedSteps, MemoryLimit
-from tests.support.ranks import needs_fsdp2, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.steps import as_loader, kinds, messages, quick_collections
+from tests.support.torch_features import needs_fsdp2
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 

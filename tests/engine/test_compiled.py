@@ -10,9 +10,9 @@ from torch import nn
 from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard.memory.tracker import MemoryTracker
 from tests.engine.models import Deep, assert_same_weights, batches, mlp
-from tests.support.memory_limit import needs_compile_under_modes
 from tests.support.plain_loop import compare_loops, run_loop
 from tests.support.steps import Limit
+from tests.support.torch_features import needs_compile_under_modes
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
 

@@ -10,7 +10,8 @@ from lightning_memguard._compat import store
 from lightning_memguard.units import MIB
 from tests.monitor.models import Model, Reporter, loader
 from tests.support.isolation import run_isolated
-from tests.support.ranks import needs_fsdp2, run_ranks
+from tests.support.ranks import run_ranks
+from tests.support.torch_features import needs_fsdp2
 from tests.support.trainers import quiet_trainer
 
 

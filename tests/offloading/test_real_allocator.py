@@ -13,7 +13,7 @@ from tests.models.capped import needs_cap
 from tests.offloading import models
 from tests.offloading.meters import DataPeak
 from tests.support.isolation import run_isolated
-from tests.support.memory_limit import needs_compile_under_modes
+from tests.support.torch_features import needs_compile_under_modes
 
 pytestmark = [needs_cap, pytest.mark.cpu_only]
 ROWS = 4096

@@ -20,7 +20,7 @@ from tests.recovery.test_no_targets import Routed, routed_batches
 from tests.recovery.test_recompute import Deep
 from tests.support.isolation import run_isolated
 from tests.support.memory_limit import LimitedSteps
-from tests.support.ranks import free_port, needs_fsdp2, run_ranks
+from tests.support.ranks import free_port, run_ranks
 from tests.support.steps import (
     EveryOperation,
     Limit,
@@ -32,6 +32,7 @@ from tests.support.steps import (
     token_mean,
     weights,
 )
+from tests.support.torch_features import needs_fsdp2
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.cpu_only

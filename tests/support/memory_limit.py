@@ -4,15 +4,9 @@ import math
 import weakref
 
 import lightning.pytorch as pl
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-needs_compile_under_modes = pytest.mark.skipif(
-    not hasattr(TorchDispatchMode, "ignore_compile_internals"),
-    reason="this torch stops compiling under the dispatch modes with which tests count memory",
-)
 
 
 class MemoryLimit(TorchDispatchMode):

@@ -3,14 +3,7 @@
 import os
 import socket
 
-import pytest
-import torch
-
 from tests.support.isolation import Isolated
-
-needs_fsdp2 = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on a CPU"
-)
 
 
 def _rank(rank, world_size, port, function, args, kwargs):

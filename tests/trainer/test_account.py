@@ -24,6 +24,7 @@ from lightning_memguard.reporting.page import write_report
 from lightning_memguard.units import MIB
 from tests.support import simulated_cuda
 from tests.support.isolation import run_isolated, run_on_simulated_cuda
+from tests.support.torch_features import needs_visible_saved_tensors
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming", "ignore:.*no `val_dataloader`")
@@ -324,9 +325,7 @@ def die_of_small_allocations():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides saved tensors"
-)
+@needs_visible_saved_tensors
 def test_holders_are_found_with_no_host_memory_left():
     first = advice(run_isolated(die_of_small_allocations))[0]
     assert re.match(r"KeepsGraphs\.losses holds .* with their graphs\. Store tensor\.detach", first)
@@ -353,20 +352,25 @@ def test_the_account_is_printed_once(capsys):
     assert (printed + uncaught.getvalue()).count("By kind:") == 1
 
 
-@pytest.mark.cpu_only
-def test_the_report_draws_the_breakdown_also_from_run_files(tmp_path):
+def report_of_a_doomed_run(folder):
     guard = MemGuard()
     with pytest.raises(torch.OutOfMemoryError):
-        quiet_trainer(guard).fit(Doomed(), batches(2))
+        quiet_trainer(guard, default_root_dir=folder).fit(Doomed(), batches(2))
+    return guard.report(folder / "live.html")
+
+
+@pytest.mark.cpu_only
+def test_the_report_draws_the_breakdown_also_from_run_files(tmp_path):
+    # In its own process, or the total would count the arrays that other tests hold.
+    live = run_isolated(report_of_a_doomed_run, tmp_path)
     run = load_run(tmp_path)
     assert list(run.events.columns) == ["kind", "step", "message", "rank", "time"]
-    for page in (guard.report("live.html"), write_report(run, "stored.html")):
+    for page in (live, write_report(run, "stored.html")):
         text = Path(page).read_text()
         (described,) = re.findall(
             r'when it ran out</h2>\s*<img alt="([^"]*)" src="data:image/svg', text
         )
-        # The total also counts host arrays that other tests in this process hold.
-        assert "kept by your objects: " in described
+        assert "kept by your objects: 1 MiB" in described
         assert "Doomed.outputs: 1 MiB" in described
         assert "<b>$x$" in html.unescape(described)
         assert "<b>" not in text
