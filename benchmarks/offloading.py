@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard import offload_on_oom
+from lightning_memguard.offloading.schedule import WatchSchedule
 from lightning_memguard.probes.data_cap import cuda_cap, data_bytes, host_cap, prepare_host
-from lightning_memguard.recovery.offloading.schedule import WatchSchedule
 from lightning_memguard.units import format_bytes
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lightning_memguard.diagnosis.explain import Diagnosis, explain
     from lightning_memguard.events import Event
     from lightning_memguard.forecast.api import preflight
-    from lightning_memguard.recovery.offloading.context import offload_on_oom
+    from lightning_memguard.offloading.context import offload_on_oom
     from lightning_memguard.reporting.run_files import load_run
 
 __all__ = [
@@ -43,7 +43,7 @@ _HOMES = {
     "StallWatchdog": "callbacks.stall_watchdog",
     "explain": "diagnosis.explain",
     "load_run": "reporting.run_files",
-    "offload_on_oom": "recovery.offloading.context",
+    "offload_on_oom": "offloading.context",
     "preflight": "forecast.api",
 }
 

@@ -15,13 +15,15 @@ LAYERS = [
     ["host"],
     ["trainer"],
     ["recovery"],
+    ["offloading"],
+    ["snapshot"],
     ["leaks"],
     ["reporting"],
     ["diagnosis"],
     ["memory"],
     ["probes"],
     ["_compat"],
-    ["events", "options", "units"],
+    ["containers", "events", "options", "units"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -21,7 +21,7 @@ from lightning_memguard._compat.logs import LogInterceptor, describe_synced
 from lightning_memguard._compat.loops import outside_wrapper
 from lightning_memguard._compat.modules import parameters_of
 from lightning_memguard._compat.tensors import alias_of
-from lightning_memguard.recovery.batches.tree import leaves
+from lightning_memguard.containers import leaves
 from lightning_memguard.recovery.gradients.collectives import (
     CollectiveError,
     OnCollective,

@@ -23,16 +23,16 @@ from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.diagnosis.site_advice import PLACES
 from lightning_memguard.diagnosis.tracebacks import Site, site_of
+from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.recovery.batches.recorded import arrays_within
 from lightning_memguard.recovery.errors import describe, release_memory
 from lightning_memguard.recovery.fallbacks.offloading import Offloading
 from lightning_memguard.recovery.messages import STAGE_WORDS, describe_attempts
-from lightning_memguard.recovery.offloading.offloader import Offloader
 from lightning_memguard.recovery.result import RecoveryResult
-from lightning_memguard.trainer.account.evidence import Evidence, from_replay, from_traceback
-from lightning_memguard.trainer.account.remedies import remedies
-from lightning_memguard.trainer.account.spare_room import spare_room
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.trainer.oom_report.evidence import Evidence, from_replay, from_traceback
+from lightning_memguard.trainer.oom_report.remedies import remedies
+from lightning_memguard.trainer.oom_report.spare_room import spare_room
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import format_bytes
 

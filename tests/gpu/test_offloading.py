@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.schedule import WatchSchedule
+from lightning_memguard.offloading.store import Store
 from lightning_memguard.probes.data_cap import cuda_cap
-from lightning_memguard.recovery.offloading.offloader import Offloader
-from lightning_memguard.recovery.offloading.schedule import WatchSchedule
-from lightning_memguard.recovery.offloading.store import Store
 from tests.offloading import models
 from tests.offloading.meters import FailsAfter
 from tests.support import simulated_cuda

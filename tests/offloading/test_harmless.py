@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
-from lightning_memguard.recovery.offloading.offloader import Offloader
+from lightning_memguard.offloading.offloader import Offloader
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 

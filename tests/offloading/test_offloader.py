@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_memguard import offload_on_oom
-from lightning_memguard.recovery.offloading.offloader import Offloader
+from lightning_memguard.offloading.offloader import Offloader
 from tests.offloading import models
 from tests.offloading.meters import FailsAfter, Meter, files_open_in, out_of_memory
 

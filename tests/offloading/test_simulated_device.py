@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from lightning_memguard.recovery.offloading.offloader import Offloader
-from lightning_memguard.recovery.offloading.schedule import WatchSchedule
-from lightning_memguard.recovery.offloading.store import Store
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.schedule import WatchSchedule
+from lightning_memguard.offloading.store import Store
 from tests.offloading import models
 from tests.support import simulated_cuda
 from tests.support.isolation import run_on_simulated_cuda

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from lightning_memguard import offload_on_oom
+from lightning_memguard.offloading import spill_file
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.store import Store
 from lightning_memguard.probes import host
 from lightning_memguard.probes.cgroup import JobMemory
-from lightning_memguard.recovery.offloading import spill_file
-from lightning_memguard.recovery.offloading.offloader import Offloader
-from lightning_memguard.recovery.offloading.store import Store
 from lightning_memguard.units import GIB, KIB
 from tests.offloading import models
 from tests.offloading.meters import Meter, files_open_in

@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_memguard import OOMRecovery
+from lightning_memguard.containers import children
 from lightning_memguard.recovery.batches.micro_batch import RowRange
 from lightning_memguard.recovery.batches.recorded import cost_of, fresh_copy
 from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
-from lightning_memguard.recovery.batches.tree import children
 from lightning_memguard.recovery.reductions.merging import Merge
 from lightning_memguard.recovery.reductions.outcomes import Outcome, find_rules
 from tests.support.steps import Limit, Net, assert_exact, fit, loader, padded_data

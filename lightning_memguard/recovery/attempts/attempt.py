@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lightning_memguard.offloading.store import Store
 from lightning_memguard.recovery.batches.splitting import Splitter
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
-from lightning_memguard.recovery.offloading.store import Store
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Caveat, Split

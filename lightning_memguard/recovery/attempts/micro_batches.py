@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.tensors import is_custom_function
+from lightning_memguard.containers import detached
 from lightning_memguard.recovery.attempts.attempt import Attempt
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
-from lightning_memguard.recovery.batches.tree import detached
 from lightning_memguard.recovery.gradients.without_targets import WithoutTargets
 from lightning_memguard.recovery.reductions.forward_pass import (
     ForwardRunner,

@@ -28,12 +28,12 @@ from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.reductions.forward_pass import ForwardRunner
 from lightning_memguard.recovery.result import Cause, Caveat, Failure, Level, Phase
-from lightning_memguard.recovery.rollback.randomness import has_cudnn_dropout
 from lightning_memguard.recovery.rollback.tracking import Tracking
 from lightning_memguard.recovery.rollback.transaction import Transaction
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.recovery.step_profile import StepProfile
+from lightning_memguard.snapshot.randomness import has_cudnn_dropout
 
 _CUDNN_MASKS = Caveat(Level.RANDOM, "cuDNN's recurrent layers have drawn new dropout masks")
 _UPDATE_HOOK = Caveat(

@@ -29,9 +29,9 @@ from lightning_memguard.recovery.reductions.outcomes import LOSS, Rules
 from lightning_memguard.recovery.reductions.rules import Rule, as_tensor, guess
 from lightning_memguard.recovery.result import Caveat, Level, Split, worst
 from lightning_memguard.recovery.rollback.changes import redo
-from lightning_memguard.recovery.rollback.randomness import RandomState, has_cudnn_dropout
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step_profile import StepProfile
+from lightning_memguard.snapshot.randomness import RandomState, has_cudnn_dropout
 
 _NEW_DRAWS = Caveat(
     Level.RANDOM, "the step makes random draws, such as dropout's, and micro-batches make new ones"

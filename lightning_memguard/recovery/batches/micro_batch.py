@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from typing_extensions import override
 
+from lightning_memguard.containers import Path
 from lightning_memguard.recovery.batches.padding import trim
 from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.batches.rows import Rows
-from lightning_memguard.recovery.batches.tree import Path
 from lightning_memguard.recovery.options import SplitBatch
 
 # Costs are shares of the batch's, so equal ones can differ in their last digit.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memguard.recovery.batches.tree import Path, children, leaves, rebuild
+from lightning_memguard.containers import Path, children, leaves, rebuild
 
 
 def find_padded(batch: Any, rows: Collection[Path]) -> dict[Path, Path]:

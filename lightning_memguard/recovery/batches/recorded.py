@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.tensors import version_of
-from lightning_memguard.recovery.batches.tree import children, leaves, map_leaves, rebuild
+from lightning_memguard.containers import children, leaves, map_leaves, rebuild
 from lightning_memguard.recovery.rollback.changes import overwrite
 
 Array = Tensor | np.ndarray

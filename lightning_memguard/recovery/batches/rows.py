@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_memguard.containers import Path, children, format_path, leaves, rebuild
 from lightning_memguard.recovery.batches.graphs import is_graph_batch, take_graphs
 from lightning_memguard.recovery.batches.recorded import Array, cost_of, holds_tensors
-from lightning_memguard.recovery.batches.tree import Path, children, leaves, rebuild, spell
 
 # Fields that point into other fields, as in batches of graphs and of packed sequences.
 _INDEX_FIELDS = ("edge_index", "cu_seq", "offsets", "senders", "batch_idx", "batch_ind")
@@ -81,14 +81,16 @@ def find_rows(batch: Any, expected: int | None, *, is_collated: bool = False) ->
         if is_collated:
             paths = paths - {path} | {found for found, _ in leaves(field, path)}
         elif has_array and count > 1:
-            raise UnsplittableError(f"{spell('batch', path)} could be a list of rows or of fields")
+            raise UnsplittableError(
+                f"{format_path('batch', path)} could be a list of rows or of fields"
+            )
     whole = max(fields.keys() - sliced.keys(), key=lambda path: cost_of(fields[path]), default=None)
-    return Rows(count, frozenset(paths), None if whole is None else spell("batch", whole))
+    return Rows(count, frozenset(paths), None if whole is None else format_path("batch", whole))
 
 
 def _fields(node: Any, path: Path, rows: int | None) -> dict[Path, Any]:
     """The arrays and the lists that may hold one entry a row."""
-    name = spell("batch", path)
+    name = format_path("batch", path)
     if isinstance(node, PackedSequence):
         raise UnsplittableError(f"{name} is a packed sequence")
     if isinstance(node, Tensor) and (node.layout != torch.strided or node.is_nested):
@@ -180,7 +182,7 @@ def _count_rows(batch: Any, expected: int | None) -> int:
     rivals = {length for length in votes if length != best and votes[length] == votes[best]}
     for path, field in fields.items():
         if _length(field) == best and _second(field) in rivals:
-            raise UnsplittableError(f"{spell('batch', path)} may be time-first")
+            raise UnsplittableError(f"{format_path('batch', path)} may be time-first")
     return best
 
 
@@ -192,7 +194,7 @@ def _check(
     path: Path, field: Any, rows: int, sliced: bool, bulk: int, expected: int | None
 ) -> None:
     """Refuse the layouts in which a slice of the first dimension is no set of examples."""
-    name, second = spell("batch", path), _second(field)
+    name, second = format_path("batch", path), _second(field)
     if is_graph_batch(field) and not sliced:
         raise UnsplittableError(f"{name} has another number of graphs than the rest has rows")
     if sliced:

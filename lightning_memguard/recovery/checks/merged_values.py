@@ -1,6 +1,6 @@
 """Says which of a split batch's outputs, logs and state differ from the whole batch's."""
 
-from lightning_memguard.recovery.batches.tree import Path, spell
+from lightning_memguard.containers import Path, format_path
 from lightning_memguard.recovery.reductions.merging import Merge
 from lightning_memguard.recovery.reductions.outcomes import LOSS, Rules
 from lightning_memguard.recovery.result import Caveat, Level
@@ -36,7 +36,7 @@ def check_merged_values(
 
 def _name(path: Path) -> str | None:
     if path[0] == "output":
-        return spell("the step's output", path[1:])
+        return format_path("the step's output", path[1:])
     return f"the logged {path[1][0].partition('.')[2]!r}" if path[2] == "value" else None
 
 

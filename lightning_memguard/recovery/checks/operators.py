@@ -16,7 +16,7 @@ from lightning_memguard._compat.modes import (
     named_arguments,
 )
 from lightning_memguard._compat.tensors import base_of, identity_of, reserve_identity
-from lightning_memguard.recovery.batches.tree import leaves
+from lightning_memguard.containers import leaves
 from lightning_memguard.recovery.reductions.denominators import flat
 
 READS = frozenset({"_local_scalar_dense", "equal"})

@@ -22,14 +22,14 @@ from lightning_memguard._compat.modules import (
 )
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.containers import children, map_leaves
 from lightning_memguard.recovery.batches.recorded import Array, arrays_within
-from lightning_memguard.recovery.batches.tree import children, map_leaves
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Effect, Unavailable
-from lightning_memguard.recovery.rollback.randomness import RandomState, has_cudnn_dropout
 from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.rollback.tracked_modules import tracked_modules
+from lightning_memguard.snapshot.randomness import RandomState, has_cudnn_dropout
 
 _DEPTH = 7
 _SMALL_BUFFER = 65_536

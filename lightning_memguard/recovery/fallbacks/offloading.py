@@ -8,11 +8,11 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.schedule import WatchSchedule
 from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.fallbacks.activation_checkpointing import ActivationCheckpointing
 from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, Situation
-from lightning_memguard.recovery.offloading.offloader import Offloader
-from lightning_memguard.recovery.offloading.schedule import WatchSchedule
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Effect, Unavailable
 from lightning_memguard.units import format_bytes

@@ -15,7 +15,7 @@ from lightning_memguard.recovery.fallbacks.fallback import Fallback, Proposal, S
 from lightning_memguard.recovery.fallbacks.offloading import Offloading
 from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Caveat, Effect, Level, Unavailable
-from lightning_memguard.recovery.rollback.randomness import RandomState
+from lightning_memguard.snapshot.randomness import RandomState
 
 _OTHER_MASKS = Caveat(Level.RANDOM, "compiled code and eager code draw different dropout masks")
 

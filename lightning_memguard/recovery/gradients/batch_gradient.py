@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_memguard.offloading.store import Store, Stored
 from lightning_memguard.recovery.gradients.ledgers import Counts, Ledger, dropping_first, rescale
-from lightning_memguard.recovery.offloading.store import Store, Stored
 from lightning_memguard.recovery.step import Step
 
 

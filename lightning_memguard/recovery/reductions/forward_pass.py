@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_memguard.containers import Path, detached, leaves
 from lightning_memguard.recovery.batches.micro_batch import MicroBatch
 from lightning_memguard.recovery.batches.recorded import fresh_copy
 from lightning_memguard.recovery.batches.splitting import norm_layers
-from lightning_memguard.recovery.batches.tree import Path, detached, leaves
 from lightning_memguard.recovery.options import LossWeight
 from lightning_memguard.recovery.reductions.outcomes import Outcome
 from lightning_memguard.recovery.reductions.rules import Kind, as_tensor, is_numeric

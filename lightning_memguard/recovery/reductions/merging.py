@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_memguard.recovery.batches.tree import Path, children, rebuild
+from lightning_memguard.containers import Path, children, rebuild
 from lightning_memguard.recovery.reductions.outcomes import (
     Found,
     Outcome,

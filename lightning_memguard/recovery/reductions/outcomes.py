@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from lightning_memguard.recovery.batches.tree import Path, children
+from lightning_memguard.containers import Path, children
 from lightning_memguard.recovery.reductions.denominators import Terms
 from lightning_memguard.recovery.reductions.rules import (
     Kind,

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_memguard._compat.modules import BUFFERS, BUILT_IN_ATTRIBUTES, buffers_of
 from lightning_memguard._compat.tensors import flatten, is_readable, version_of
-from lightning_memguard.recovery.batches.tree import detached
+from lightning_memguard.containers import detached
 from lightning_memguard.recovery.errors import can_retry
 from lightning_memguard.recovery.rollback.changes import ABSENT, Change, Changes
 from lightning_memguard.recovery.rollback.objects import generator_state, holds_state, is_meter

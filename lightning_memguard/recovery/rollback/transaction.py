@@ -11,11 +11,11 @@ from lightning_memguard.recovery.result import Caveat, Level
 from lightning_memguard.recovery.rollback.changes import Changes, redo
 from lightning_memguard.recovery.rollback.modes import ModuleModes
 from lightning_memguard.recovery.rollback.parameters import ParameterSamples
-from lightning_memguard.recovery.rollback.randomness import RandomState
 from lightning_memguard.recovery.rollback.snapshot import Snapshot
 from lightning_memguard.recovery.rollback.tracked_modules import TrackedModule
 from lightning_memguard.recovery.rollback.tracking import Tracking
 from lightning_memguard.recovery.step import Step
+from lightning_memguard.snapshot.randomness import RandomState
 
 _RUN_ONCE = "OOMRecovery(offload='always') recovers without running a step twice."
 

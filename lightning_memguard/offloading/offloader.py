@@ -13,10 +13,10 @@ from torch import Tensor
 from lightning_memguard._compat.dispatch import OperatorMode, never_compiled, resume_autocast
 from lightning_memguard._compat.saved_tensors import Hooks, compiled_region_that_saves, installed
 from lightning_memguard.diagnosis.classify import read_error
-from lightning_memguard.recovery.offloading.activations import Saved, SavedActivations
-from lightning_memguard.recovery.offloading.operators import rule_for, scratch_of
-from lightning_memguard.recovery.offloading.room import room_on, set_aside
-from lightning_memguard.recovery.offloading.store import Store
+from lightning_memguard.offloading.activations import Saved, SavedActivations
+from lightning_memguard.offloading.operators import rule_for, scratch_of
+from lightning_memguard.offloading.room import room_on, set_aside
+from lightning_memguard.offloading.store import Store
 
 T = TypeVar("T")
 

@@ -88,6 +88,6 @@ def detached(node: Any) -> Any:
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, node)
 
 
-def spell(root: str, path: Path) -> str:
+def format_path(root: str, path: Path) -> str:
     """A path as the user would index it, such as ``batch['x'][0]``."""
     return root + "".join(f"[{key!r}]" for key in path)

@@ -13,7 +13,7 @@ from lightning_memguard._compat.dispatch import is_ordinary, never_compiled, wit
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard._compat.saved_tensors import is_parameter_view, storage_key, tensors_on
 from lightning_memguard._compat.tensors import version
-from lightning_memguard.recovery.offloading.store import Store, Stored
+from lightning_memguard.offloading.store import Store, Stored
 
 _DEVICE_TYPES = frozenset({"cpu", "cuda", "xpu", "mps"})
 

@@ -25,7 +25,7 @@ from lightning_memguard.memory.owners import (
 from lightning_memguard.memory.tracker import MemoryTracker, failure_of
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes
-from lightning_memguard.trainer.account.holders import Holder, find_holders
+from lightning_memguard.trainer.oom_report.holders import Holder, find_holders
 
 _HOME = os.path.dirname(os.path.dirname(objects.__file__)) + os.sep
 

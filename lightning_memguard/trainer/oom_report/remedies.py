@@ -13,8 +13,8 @@ from torchmetrics import Metric
 from lightning_memguard.diagnosis.tracebacks import Site
 from lightning_memguard.memory.breakdown import Kind
 from lightning_memguard.memory.owners import tensors_within
-from lightning_memguard.trainer.account.evidence import Evidence
-from lightning_memguard.trainer.account.holders import Holder
+from lightning_memguard.trainer.oom_report.evidence import Evidence
+from lightning_memguard.trainer.oom_report.holders import Holder
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import GIB, format_bytes
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_memguard._compat.dispatch import without_modes
 from lightning_memguard.diagnosis.classify import classify
+from lightning_memguard.offloading.spill_file import Extent, SpillFile
 from lightning_memguard.probes.host import HostProbe
-from lightning_memguard.recovery.offloading.spill_file import Extent, SpillFile
 from lightning_memguard.units import MIB, format_bytes
 
 # Passing a limit on host memory is a SIGKILL, and loaders and other ranks grow meanwhile.

@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from lightning_memguard.offloading.room import limits, room_on
 from lightning_memguard.probes.budget import Budgeted
-from lightning_memguard.recovery.offloading.room import limits, room_on
 
 # The optimizer's state and lazily made buffers appear during these.
 _FIRST_STEPS = 3
