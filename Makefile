@@ -18,24 +18,24 @@ test: $(VENV)/.installed-dev
 	$(PYTEST)
 
 test-quick: $(VENV)/.installed-dev
-	$(PYTEST) -m "not slow" tests/engine tests/offloading/test_offloader.py tests/test_layers.py
+	$(PYTEST) -m "not slow" tests/recovery tests/offloading/test_offloader.py tests/test_layers.py
 
 test-oldest: $(VENV)/.installed-dev
 	test -d $(OLDEST) || $(PIP) --no-deps --target $(OLDEST) lightning==2.4.0 pytorch-lightning==2.4.0
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) \
-		-m "not slow" $(sort $(wildcard tests/recovery/test_*.py tests/test_contract_*.py))
+		-m "not slow" $(sort $(wildcard tests/end_to_end/test_*.py tests/compat/test_*.py))
 
 test-install: $(VENV)/.installed-dev
 	.ci/check-install $(abspath $(BIN))/python
 
 # Installs nothing: it uses the Python that has the GPU's torch, and needs pytest beside the dependencies.
 test-gpu:
-	$(PYTHON) -m pytest -m "gpu or real_gpu" --durations 5 tests/gpu tests/explain tests/test_demo.py
+	$(PYTHON) -m pytest -m "gpu or real_gpu" --durations 5 tests/gpu tests/diagnosis tests/test_demo.py
 	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 3 --case "100 tensors" --case "short step"
 
 # Those at a small size and recovery's, on tests/support/simulated_cuda. A leak needs too many steps.
 test-simulated: $(VENV)/.installed-dev
-	$(PYTEST) --simulated-cuda -m "not slow" tests/engine tests/recovery tests/gpu \
+	$(PYTEST) --simulated-cuda -m "not slow" tests/recovery tests/end_to_end tests/gpu \
 		--ignore tests/gpu/test_leaks.py
 
 lint: $(VENV)/.installed-dev

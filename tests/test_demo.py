@@ -13,7 +13,7 @@ from lightning_memguard.cli import demo_caps
 from lightning_memguard.cli.main import main
 from lightning_memguard.probes import data_cap
 from lightning_memguard.units import GIB, MIB
-from tests.models.capped import needs_cap
+from tests.end_to_end.capped import needs_cap
 from tests.support.isolation import run_isolated
 
 

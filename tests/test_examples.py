@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models.capped import needs_cap
+from tests.end_to_end.capped import needs_cap
 from tests.support.isolation import run_isolated
 from tests.support.ranks import run_ranks
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_memguard import explain
-from tests.monitor.models import Model, loader
+from tests.callbacks.models import Model, loader
 from tests.support import simulated_cuda
 from tests.support.isolation import run_on_simulated_cuda
 from tests.support.simulated_cuda import build

@@ -13,7 +13,7 @@ from lightning_memguard import MemoryMonitor
 from lightning_memguard.probes import allocator, nvml
 from lightning_memguard.probes.sampler import column_readers
 from lightning_memguard.units import MIB
-from tests.monitor.models import Model, loader
+from tests.callbacks.models import Model, loader
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 
 from lightning_memguard import preflight
 from lightning_memguard.probes.data_cap import cuda_cap
-from tests.preflight.models import LanguageModel, Lstm, ResNet, peak_of_a_fit
+from tests.forecast.models import LanguageModel, Lstm, ResNet, peak_of_a_fit
 from tests.support import simulated_cuda
 from tests.support.trainers import quiet_trainer
 

@@ -9,8 +9,8 @@ from torch import nn
 from lightning_memguard import OOMRecovery
 from lightning_memguard.recovery.fallbacks import mixed_precision as amp
 from lightning_memguard.units import MIB
+from tests.end_to_end.test_watched_steps import Gan, rows
 from tests.gpu.capped import CUDA, cap, free_and_capped, sized
-from tests.recovery.test_watched_steps import Gan, rows
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, fit, kinds, messages
 

@@ -9,7 +9,7 @@ import torch
 from lightning_memguard import offload_on_oom
 from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.probes.data_cap import host_cap, prepare_host
-from tests.models.capped import needs_cap
+from tests.end_to_end.capped import needs_cap
 from tests.offloading import models
 from tests.offloading.meters import DataPeak
 from tests.support.isolation import run_isolated

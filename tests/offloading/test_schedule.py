@@ -8,7 +8,7 @@ import torch
 from lightning_memguard.offloading.schedule import WatchSchedule
 from lightning_memguard.probes.data_cap import host_cap, prepare_host
 from lightning_memguard.units import GIB, MIB
-from tests.models.capped import needs_cap
+from tests.end_to_end.capped import needs_cap
 from tests.support.isolation import run_isolated
 
 

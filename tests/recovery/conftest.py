@@ -1,11 +1,1 @@
-import pytest
-
-from lightning_memguard.recovery.fallbacks import retry
-from tests.support.steps import quick_collections
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr(retry, "WAIT_S", 0)
-    with quick_collections():
-        yield
+from tests.end_to_end.conftest import _quick  # noqa: F401

@@ -1,4 +1,4 @@
-"""Moves saved activations to host memory or a file. ``recovery/offloading/`` does the work."""
+"""Moves saved activations to host memory or a file. ``offloading/`` does the work."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,1 +1,0 @@
-from tests.recovery.conftest import _quick  # noqa: F401

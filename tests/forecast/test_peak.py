@@ -1,0 +1,206 @@
+"""The figures of `preflight` against real fits."""
+
+import dataclasses
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_memguard import preflight
+from lightning_memguard.probes.data_cap import host_cap, return_freed_memory
+from lightning_memguard.units import GIB, MIB
+from tests.forecast.models import FAMILIES, LanguageModel, Lstm, ResNet, Task, peak_of_a_fit
+from tests.support import simulated_cuda
+from tests.support.isolation import run_isolated, run_on_simulated_cuda
+from tests.support.trainers import quiet_trainer
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")]
+
+
+class Mlp(Task):
+    def __init__(self, width=64):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width))
+
+    def loss(self, batch):
+        return self.net(batch).square().mean()
+
+    @staticmethod
+    def loader(rows, batches=3):
+        return DataLoader(torch.ones(batches * rows, 8), rows)
+
+
+def bytes_by_kind(result):
+    return result.breakdown.groupby("kind")["bytes"].sum()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_peak_and_the_largest_batch_size_are_those_of_a_fit(family):
+    peak = peak_of_a_fit(family(), family.loader(16), family.loader(16))
+    limit = 2 * peak
+    result = preflight(quiet_trainer(), family(), family.loader(16), family.loader(16), limit=limit)
+    assert result.fits
+    assert result.peak_bytes == pytest.approx(peak, rel=0.1)
+    assert result.breakdown["bytes"].sum() == result.peak_bytes
+    at_the_largest = peak_of_a_fit(family(), family.loader(result.max_batch_size))
+    assert at_the_largest == pytest.approx(limit, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "bf16-mixed"},
+        {"precision": "64-true"},
+        {"accumulate_grad_batches": 3, "gradient_clip_val": 1.0},
+    ],
+    ids=str,
+)
+def test_the_trainers_options_count(options):
+    peak = peak_of_a_fit(Mlp(512), Mlp.loader(512, batches=6), **options)
+    result = preflight(quiet_trainer(**options), Mlp(512), Mlp.loader(512, batches=6))
+    assert result.peak_bytes == pytest.approx(peak, rel=0.1)
+
+
+def test_a_wide_model_has_its_peak_in_the_optimizer_and_cannot_be_saved(capsys):
+    model = Mlp(512)
+    weights = sum(each.nbytes for each in model.parameters())
+    result = preflight(quiet_trainer(), model, Mlp.loader(4), limit="3MiB")
+    kinds = bytes_by_kind(result)
+    assert (result.fits, result.limit_bytes, result.max_batch_size) == (False, 3 * MIB, 0)
+    assert kinds["weights"] == kinds["gradients"] == weights
+    assert kinds["optimizer state"] == pytest.approx(2 * weights, rel=0.001)
+    assert result.peak_bytes == pytest.approx(peak_of_a_fit(model, Mlp.loader(4)), rel=0.1)
+    assert capsys.readouterr().out == f"{result}\n"
+    assert "in the optimizer's update" in str(result)
+    assert "could not save this run" in str(result)
+    assert "net.2 (exp_avg), 512 x 512 float32" in str(result)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.fits = True
+
+
+def test_validation_can_be_the_peak():
+    loaders = Mlp.loader(8), [Mlp.loader(8), Mlp.loader(2048)]
+
+    class TwoLoaders(Mlp):
+        def validation_step(self, batch, index, dataloader_idx):
+            self.loss(batch)
+
+    result = preflight(quiet_trainer(), TwoLoaders(), *loaders, limit="512KiB")
+    assert result.peak_bytes == pytest.approx(peak_of_a_fit(TwoLoaders(), *loaders), rel=0.1)
+    assert not result.fits
+    assert result.max_batch_size > 8
+    assert "would run validation in micro-batches" in str(result)
+
+
+def test_validation_outputs_that_pile_up_are_counted_for_the_whole_epoch():
+    class Keeps(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.outputs = []
+
+        def validation_step(self, batch, index):
+            self.outputs.append(self.net(batch))
+
+    loaders = Mlp.loader(4), Mlp.loader(256, batches=40)
+    result = preflight(quiet_trainer(), Keeps(), *loaders, limit="1MiB")
+    assert result.peak_bytes == pytest.approx(peak_of_a_fit(Keeps(), *loaders), rel=0.1)
+    assert "your objects keep 2.4" in str(result)
+
+
+def test_long_rows_can_need_more_than_the_batch_with_the_most_elements():
+    class Attention(Mlp):
+        def loss(self, batch):
+            keys = self.net(batch)
+            return (keys @ keys.mT).softmax(-1).square().mean()
+
+    batches = DataLoader([torch.ones(40, 16, 8), torch.ones(1, 600, 8)] * 2, batch_size=None)
+    result = preflight(quiet_trainer(), Attention(), batches)
+    assert result.peak_bytes == pytest.approx(peak_of_a_fit(Attention(), batches), rel=0.1)
+    assert "(1 x 600 x 8)" in str(result)
+
+
+def test_in_batch_negatives_grow_with_the_square_of_the_batch_size():
+    class Contrastive(Mlp):
+        def loss(self, batch):
+            keys = self.net(batch)
+            return F.cross_entropy(keys @ keys.T, torch.arange(len(keys)))
+
+    result = preflight(quiet_trainer(), Contrastive(), Mlp.loader(32), limit="8MiB")
+    peak = peak_of_a_fit(Contrastive(), Mlp.loader(result.max_batch_size))
+    assert peak == pytest.approx(8 * MIB, rel=0.1)
+
+
+def test_what_recovery_would_do_follows_from_the_model():
+    class Deep(Mlp):
+        def __init__(self, norm):
+            super().__init__()
+            self.net.extend([each for _ in range(8) for each in (norm(64), nn.Tanh())])
+
+    def outlook(model):
+        return str(preflight(quiet_trainer(), model, Mlp.loader(1024), limit="3MiB"))
+
+    assert "about 2 micro-batches of 512 rows, and check" in outlook(Deep(nn.LayerNorm))
+    assert "MemGuard would keep the batch whole" in outlook(Deep(nn.BatchNorm1d))
+
+
+def test_ddp_adds_its_buckets():
+    alone = preflight(quiet_trainer(), Mlp(512), Mlp.loader(4))
+    rank = preflight(quiet_trainer(strategy="ddp", devices=2), Mlp(512), Mlp.loader(4))
+    assert rank.peak_bytes - alone.peak_bytes == bytes_by_kind(alone)["weights"]
+
+
+def under_a_real_cap(family, model_options, loader_options, share):
+    return_freed_memory()  # oneDNN stays on, and has to survive.
+    model, loader = family(**model_options), family.loader(**loader_options)
+    peak = peak_of_a_fit(family(**model_options), loader)
+    before = [each.clone() for each in model.state_dict().values()]
+    preflight(quiet_trainer(), Mlp(), Mlp.loader(2))  # What it imports must not count.
+    gc.collect()
+    with host_cap(int(share * peak)):
+        result = preflight(quiet_trainer(), model, loader, limit="24GiB")
+    assert all(map(torch.equal, before, model.state_dict().values()))
+    assert (result.fits, result.limit_bytes) == (True, 24 * GIB)
+    quiet_trainer(limit_train_batches=1).fit(model, family.loader(3))
+    return result.peak_bytes / peak, str(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "model_options", "loader_options", "method"),
+    [
+        (LanguageModel, {}, {"rows": 48}, "extrapolated"),
+        (ResNet, {}, {"rows": 128, "side": 32}, "extrapolated"),
+        (Lstm, {"width": 64}, {"rows": 384, "length": 32}, "extrapolated"),
+        (LanguageModel, {"vocabulary": 8000}, {"rows": 1, "length": 512}, "shapes alone"),
+        (Mlp, {"width": 2048}, {"rows": 8}, "shapes alone"),
+    ],
+)
+def test_a_step_too_large_for_this_machine(family, model_options, loader_options, method):
+    ratio, text = run_isolated(under_a_real_cap, family, model_options, loader_options, 0.4)
+    assert method in text
+    assert ratio == pytest.approx(1, abs=0.1)
+
+
+def on_a_small_card():
+    memory = simulated_cuda.memory()
+    options = {"precision": "16-mixed"}
+    peak = peak_of_a_fit(LanguageModel(), LanguageModel.loader(32), max_epochs=3, **options)
+    model = LanguageModel()
+    with memory.capped(peak // 2):
+        result = preflight(quiet_trainer(**options), model, LanguageModel.loader(32))
+        left_bytes = memory.used_bytes
+        quiet_trainer(**options).fit(model, LanguageModel.loader(result.max_batch_size))
+    return peak, result, left_bytes
+
+
+def test_on_a_device_the_limit_is_its_own_and_the_largest_batch_size_runs():
+    peak, result, left_bytes = run_on_simulated_cuda(on_a_small_card)
+    assert not result.fits
+    assert result.limit_bytes == pytest.approx(peak // 2, abs=16)
+    assert result.peak_bytes == pytest.approx(peak, rel=0.1)
+    assert bytes_by_kind(result)["optimizer state"] > 0
+    assert 14 <= result.max_batch_size < 16
+    assert left_bytes == 0
