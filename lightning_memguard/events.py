@@ -5,6 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lightning_memguard.user_text import plain, shareable
+
 EventKind = Literal[
     "oom_recovered",
     "inexact_split",
@@ -45,6 +47,15 @@ class Event:
     message: str
     rank: int = 0
     time: float = field(default_factory=time.time, compare=False)
+
+    def __post_init__(self) -> None:
+        if (message := plain(self.message)) != self.message:
+            vars(self).update(message=message, _shareable=shareable(self.message))
+
+    @property
+    def shareable_message(self) -> str:
+        """The message as run files and loggers get it: without exception text and dict keys."""
+        return str(vars(self).get("_shareable", self.message))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ LAYERS = [
     ["memory"],
     ["probes"],
     ["_compat"],
-    ["containers", "events", "options", "units"],
+    ["containers", "events", "options", "units", "user_text"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -109,9 +109,8 @@ class GuardCallback(Callback):
             breakdown: What held the memory, for the report.
         """
         step = logged_step(trainer)
-        event = Event(kind, step, f"step {step}: {message}", trainer.global_rank)
-        if breakdown:
-            event = FatalEvent(**vars(event), breakdown=breakdown)
+        fields = kind, step, f"step {step}: {message}", trainer.global_rank
+        event = FatalEvent(*fields, breakdown=breakdown) if breakdown else Event(*fields)
         guards = list(guards_of(trainer))
         tell = all(guard._verbose for guard in guards) and is_news(event, self._events.like(event))
         # Recorded before it is printed, since a terminal can block.

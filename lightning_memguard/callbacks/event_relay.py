@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.events import Event
-from lightning_memguard.reporting.errors import attach, headline
+from lightning_memguard.user_text import attach, headline
 
 _log = logging.getLogger("lightning_memguard")
 

@@ -19,12 +19,12 @@ from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
-from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import batches_done
 from lightning_memguard.trainer.fatal import Scene, give_account, shortage_in, silence_checkpoints
 from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit, spare_other_ranks
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
+from lightning_memguard.user_text import attach
 
 _SEE_THE_ERROR = "out of memory, and the run cannot go on. The error has the account."
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 import warnings
 
-from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.page import write_report
 from lightning_memguard.reporting.run_files import load_run
+from lightning_memguard.user_text import printable
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from lightning_memguard.forecast.rehearsal import Load, Rehearsal
 from lightning_memguard.forecast.snapshot import OneShotIteratorError
 from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.timeline import Site, Timeline
-from lightning_memguard.reporting.errors import headline
+from lightning_memguard.user_text import headline
 
 Method = Literal["measured", "extrapolated", "shapes"]
 Point = tuple[Size, Timeline]

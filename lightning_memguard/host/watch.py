@@ -20,8 +20,8 @@ from lightning_memguard.host.pressure import (
     loading_is_large,
 )
 from lightning_memguard.probes.host import HostProbe, HostReading
-from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.user_text import attach
 
 _CHECKPOINT = "host_pressure"
 _HORIZON_BATCHES = 4

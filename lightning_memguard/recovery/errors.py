@@ -9,7 +9,7 @@ from types import TracebackType
 import torch
 
 from lightning_memguard.diagnosis.classify import classify
-from lightning_memguard.reporting.errors import headline
+from lightning_memguard.user_text import headline
 
 
 def can_retry(error: BaseException) -> bool:

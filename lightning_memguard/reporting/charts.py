@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lightning_memguard.events import Sections
-from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.ranks import format_mib
 from lightning_memguard.units import format_bytes
+from lightning_memguard.user_text import printable
 
 _BUCKETS = 500
 _MOST_RANKS = 6

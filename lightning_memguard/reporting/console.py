@@ -1,7 +1,6 @@
 """Prints to the terminal, clear of the progress bar."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Sequence
 
@@ -11,13 +10,13 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from lightning_memguard.events import Event
 from lightning_memguard.reporting.effect import RECOVERIES
+from lightning_memguard.user_text import printable
 
 # These can happen on every step, and a repeat tells nothing new.
 _TOLD_ONCE = {"oom_recovered", "allocator_pressure"}
 # A repeat of these is a new incident, even in the same words.
 _ALWAYS_TOLD = {"oom_fatal", "batch_skipped", "leak", "stall"}
 _COLOURS = {**dict.fromkeys(RECOVERIES, "green"), "notice": "cyan", "oom_fatal": "red"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ERASE_LINE = "\r\x1b[2K"
 
 
@@ -30,15 +29,6 @@ def is_news(event: Event, earlier: Sequence[Event]) -> bool:
 
 def _words(event: Event) -> str:
     return event.message.removeprefix(f"step {event.step}: ")
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, since messages quote the user's names and errors."""
-    return _CONTROL.sub(lambda match: _spell(ord(match[0])), text)
-
-
-def _spell(code: int) -> str:
-    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
 
 
 def print_event(event: Event, *, name_rank: bool, has_bar: bool) -> None:

@@ -14,11 +14,11 @@ import pandas as pd
 
 from lightning_memguard.events import Event
 from lightning_memguard.reporting.charts import breakdown_charts, charts
-from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
 from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, breakdowns_in, load_run
 from lightning_memguard.reporting.verdict import WARNINGS, verdict
+from lightning_memguard.user_text import printable
 
 _STAGES = {
     "footprint_before_setup_mib": "Before set-up",

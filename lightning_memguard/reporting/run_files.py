@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_memguard.events import Event, Sections
-from lightning_memguard.reporting.errors import headline
+from lightning_memguard.user_text import headline
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lightning_memguard.reporting.console import printable
 from lightning_memguard.reporting.effect import effect_on_training
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
+from lightning_memguard.user_text import printable
 
 _MOST_ROWS = 8
 _LIMITS = {"device_peak_mib": "device_limit_mib"}
