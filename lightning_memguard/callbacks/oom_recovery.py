@@ -14,19 +14,16 @@ from lightning_memguard._compat.loops import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.callbacks.host_guard import HostGuard
-from lightning_memguard.diagnosis.tracebacks import site_of
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
 from lightning_memguard.trainer.checkpoint import batches_done
-from lightning_memguard.trainer.fatal import Scene, give_account, shortage_in, silence_checkpoints
-from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit, spare_other_ranks
+from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_in
+from lightning_memguard.trainer.other_ranks import spare_other_ranks
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
 from lightning_memguard.user_text import attach
-
-_SEE_THE_ERROR = "out of memory, and the run cannot go on. The error has the account."
 
 
 class OOMRecovery(GuardCallback):
@@ -35,7 +32,7 @@ class OOMRecovery(GuardCallback):
     The batch runs as micro-batches, if a check against the whole batch passes. Otherwise it runs
     whole, with activation checkpointing or with its activations offloaded. What changes the result
     comes last, with an event. If nothing fits, the last completed step is saved, and the error is
-    raised with an account.
+    raised with an OOM report.
 
     Args:
         amp: Whether mixed precision may be switched on when nothing exact is left.
@@ -175,7 +172,7 @@ class OOMRecovery(GuardCallback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         try:
-            if shortage_in(exception) is not None:
+            if oom_error_in(exception) is not None:
                 self._give_up(trainer, pl_module, exception)
         finally:
             self._close()
@@ -211,19 +208,15 @@ class OOMRecovery(GuardCallback):
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         events = (event for guard in guards_of(trainer) for event in guard.events)
         leak = next((event.message for event in events if event.kind == "leak"), None)
-        scene = Scene(leak=leak)
+        context = FailureContext(leak=leak)
         if self._patches is not None:
-            scene = self._patches.scene(error, leak)
-        # They would save half-updated weights, wait for ranks that do not come, or fail again.
-        if scene.in_update or trainer.world_size > 1 or site_of(error) == "save":
-            silence_checkpoints(trainer)
-        if scene.in_update:
+            context = self._patches.failure_context(error, leak)
+        if context.in_update:
             self._half_updated = _versions(module)
-        end_other_ranks_at_exit(trainer)
-        account = give_account(trainer, error, scene)
-        # Python prints the error last, where the user looks first, so that is the account's place.
-        shown = _SEE_THE_ERROR if attach(error, account.text) else None
-        self._emit(trainer, "oom_fatal", account.text, shown=shown, breakdown=account.breakdown)
+        report = give_up(trainer, error, context)
+        self._emit(
+            trainer, "oom_fatal", report.text, shown=report.shown, breakdown=report.breakdown
+        )
 
     def _close(self) -> None:
         patches, self._patches = self._patches, None

@@ -1,10 +1,9 @@
-"""When a run must end for lack of memory: saves what can be saved, and gives the account."""
+"""When a run must end for lack of memory: saves what can be saved, and builds the OOM report."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from collections.abc import Set as AbstractSet
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -16,26 +15,37 @@ from torch import Tensor
 
 from lightning_memguard._compat.allocator_settings import allocator_settings
 from lightning_memguard._compat.checkpoints import is_stream, keeps_position
+from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.loops import active_loaders
 from lightning_memguard._compat.patch import Patch
-from lightning_memguard._compat.running_hook import running_batch
+from lightning_memguard.containers import leaves
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
 from lightning_memguard.diagnosis.site_advice import PLACES
 from lightning_memguard.diagnosis.tracebacks import Site, site_of
-from lightning_memguard.offloading.offloader import Offloader
-from lightning_memguard.recovery.batches.recorded import arrays_within
+from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.recovery.errors import describe, release_memory
-from lightning_memguard.recovery.fallbacks.offloading import Offloading
-from lightning_memguard.recovery.messages import STAGE_WORDS, describe_attempts
-from lightning_memguard.recovery.result import RecoveryResult
+from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
-from lightning_memguard.trainer.oom_report.evidence import Evidence, from_replay, from_traceback
+from lightning_memguard.trainer.oom_report.evidence import (
+    MemoryAtFailure,
+    StepMemory,
+    measure_run,
+    measure_step,
+)
+from lightning_memguard.trainer.oom_report.headroom import ulimit_headroom
 from lightning_memguard.trainer.oom_report.remedies import remedies
-from lightning_memguard.trainer.oom_report.spare_room import spare_room
+from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import format_bytes
 
+__all__ = ["FailureContext", "OOMReport", "StepMemory", "give_up", "measure_step", "oom_error_in"]
+
+_SEE_THE_ERROR = (
+    "out of memory, and the run cannot go on. "
+    "The exception lists what held the memory and what to try."
+)
+_STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 _MAX_ARRAYS = 1_000_000
 _ROWS_SHOWN = 3
 _PLACE_WORDS = {
@@ -47,94 +57,94 @@ _PLACE_WORDS = {
 
 
 @dataclass(frozen=True)
-class Scene:
-    """Where a run ran out of memory.
+class FailureContext:
+    """What recovery knows about the error that ends a run, as plain values.
 
     Attributes:
-        result: What recovery did about it, if it struck in a step.
-        replay: Runs that step's last attempt again, shows its error to a function, and rolls back.
-        stage: The loop that was running.
+        stage: ``train``, ``validate``, ``test`` or ``predict``. Empty during set-up.
+        phase: ``forward`` or ``backward``, if recovery gave up on a step.
         batch_index: The ``batch_idx`` of that step.
-        places: The parts of Lightning's loop that the error passed through.
         shapes: The last batch's shape against the usual one.
+        attempts: What was tried and why nothing else was, a sentence each.
+        failed_operator: The name of the operator that could not be served, and the shape, dtype
+            and bytes of its result.
+        step_memory: What ``measure_step`` gave for the last attempt.
+        offloaded_bytes: What that attempt had moved to slower memory.
         in_update: Whether the optimizer may have changed some of the weights.
-        not_retried: Why this run's steps are not retried, if they are not.
-        leak: What a leak detector has found.
+        not_retried: Why this stage's steps are not retried, if they are not.
+        leak: The message of a leak that has been found.
         grad_in_eval: Whether gradients were enabled in an evaluation step that failed.
-        in_inference: Whether that step ran in inference mode.
-        has_longer_rows: Whether that step's rows are larger than those of all recent batches.
-        offload_dir: The option of that name.
+        has_longer_rows: Whether the step's rows are larger than those of all recent batches.
     """
 
-    result: RecoveryResult | None = None
-    replay: Callable[[Callable[[Exception], None]], None] | None = None
     stage: str = ""
+    phase: str | None = None
     batch_index: int | None = None
-    places: AbstractSet[str] = frozenset()
     shapes: str = ""
+    attempts: tuple[str, ...] = ()
+    failed_operator: tuple[str, tuple[int, ...] | None, str, int] | None = None
+    step_memory: StepMemory | None = None
+    offloaded_bytes: int = 0
     in_update: bool = False
     not_retried: str | None = None
     leak: str | None = None
     grad_in_eval: bool = False
-    in_inference: bool = False
     has_longer_rows: bool = False
-    offload_dir: str | None = None
 
 
 @dataclass(frozen=True)
-class Account:
-    """What the user is told.
+class OOMReport:
+    """The ``oom_fatal`` event.
 
     Attributes:
-        text: The whole account.
-        breakdown: The names and bytes of its table, by section, for the report's chart.
+        text: Its message.
+        breakdown: The names and bytes of its table, by section, for the chart.
+        shown: What to print in place of the message, if the exception carries that already.
     """
 
     text: str
     breakdown: dict[str, list[tuple[str, int]]]
+    shown: str | None = None
 
 
-def give_account(trainer: Trainer, error: BaseException, scene: Scene) -> Account:
-    """Save the last completed step if that is safe, and say what happened and what to do.
+def give_up(trainer: Trainer, error: BaseException, context: FailureContext) -> OOMReport:
+    """Save the last completed step if that is safe, and add the OOM report to the error."""
+    # They would save half-updated weights, wait for ranks that do not come, or fail again.
+    if context.in_update or trainer.world_size > 1 or site_of(error) == "save":
+        _silence_checkpoints(trainer)
+    end_other_ranks_at_exit(trainer)
+    report = build_oom_report(trainer, error, context)
+    # Python prints the error last, where the user looks first.
+    return replace(report, shown=_SEE_THE_ERROR) if attach(error, report.text) else report
 
-    Args:
-        trainer: The Trainer.
-        error: The exception that ends the run. ``shortage_in`` must find something in it.
-        scene: What recovery knows about it.
-    """
-    shortage = shortage_in(error) or error
-    site = "optimizer" if scene.in_update else site_of(error)
-    if site == "optimizer" and not scene.in_update:
+
+def build_oom_report(trainer: Trainer, error: BaseException, context: FailureContext) -> OOMReport:
+    """Say what happened and what to do. ``oom_error_in`` must find something in the error."""
+    oom_error = oom_error_in(error) or error
+    site = "optimizer" if context.in_update else site_of(error)
+    if site == "optimizer" and not context.in_update:
         site = None  # It was the clipping of gradients, and recovery knows that better.
     # The frames hold what there is to see, and also the memory that saving needs.
-    evidence = _look(trainer, error, shortage)
-    batch = running_batch([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-    saved = [_save(trainer, error, scene)] if trainer.state.fn == "fit" else []
-    offloader = Offloader(directory=scene.offload_dir) if _tried_offloading(scene) else None
-    # Only now, since the run's work matters more than its account.
-    if evidence is not None and scene.replay is not None:
-        with suppress(Exception):
-            evidence = from_replay(
-                trainer, scene.replay, _as_it_ran(scene, offloader), batch, evidence
-            )
+    evidence = _look(trainer, error, oom_error, context)
+    saved = [_save(trainer, error, context)] if trainer.state.fn == "fit" else []
 
-    found = explain_run(shortage, RunFacts())
+    found = explain_run(oom_error, RunFacts())
     requested_bytes = (found.requested if found else None) or 0
     advice = remedies(trainer, evidence, site, requested_bytes) if evidence else ()
-    diagnosis = explain_run(shortage, _facts(trainer, scene, evidence, advice))
+    diagnosis = explain_run(oom_error, _facts(trainer, context, evidence, advice))
     # A worker can be killed for other reasons.
     is_sure = diagnosis and not diagnosis.ambiguous and "DataLoader worker" not in str(error)
     what = "out of memory" if is_sure else "an error that may mean a lack of memory,"
-    lines = [f"{what} {_phase(scene, site, evidence)}{_batch(scene, site)}."]
+    lines = [f"{what} {_phase(error, context, site, evidence)}{_batch(context, site)}."]
     if evidence is not None:
-        lines += [*_where(evidence), *_what_held_it(evidence, scene, offloader)]
-    lines += [*_attempts(scene, site), *saved]
+        lines += [*_where(evidence), *_what_held_it(evidence, context)]
+    lines += [*_attempts(context, site), *saved]
     if diagnosis is not None:
         lines.append(str(diagnosis))
-    return Account("\n".join(lines), evidence.breakdown.sections() if evidence else {})
+    return OOMReport("\n".join(lines), evidence.breakdown.sections() if evidence else {})
 
 
-def shortage_in(error: BaseException) -> BaseException | None:
+def oom_error_in(error: BaseException) -> BaseException | None:
     """The out-of-memory error behind an exception, if there is one.
 
     When ``torch.save`` runs out, closing its archive fails too, and that error hides the first.
@@ -147,79 +157,74 @@ def shortage_in(error: BaseException) -> BaseException | None:
     return hidden
 
 
-def silence_checkpoints(trainer: Trainer) -> None:
+def _silence_checkpoints(trainer: Trainer) -> None:
     """Keep Lightning's checkpoint callbacks from saving on this exception."""
     for callback in trainer.checkpoint_callbacks:
         patches: list[Patch] = []
         patches.append(Patch(callback, "on_exception", lambda *_, p=patches: p.pop().remove()))
 
 
-def _look(trainer: Trainer, error: BaseException, shortage: BaseException) -> Evidence | None:
+def _look(
+    trainer: Trainer, error: BaseException, oom_error: BaseException, context: FailureContext
+) -> MemoryAtFailure | None:
     """``None`` if tensors are beside the point, or if looking at them fails."""
-    oom = classify(shortage)
+    oom = classify(oom_error)
     if oom is None or oom.device == "shm":
         return None
     device = torch.device("cpu") if oom.device == "cpu" else trainer.strategy.root_device
-    with suppress(Exception), spare_room():  # There may be no memory left even for this.
-        return from_traceback(trainer, error, device)
+    wanted = None
+    if context.failed_operator is not None:
+        name, shape, dtype, size_bytes = context.failed_operator
+        layer = context.step_memory.layer if context.step_memory else ""
+        wanted = Allocation(Kind.OTHER, size_bytes, layer, name, shape, dtype)
+    with suppress(Exception), ulimit_headroom():  # There may be no memory left even for this.
+        return measure_run(trainer, error, device, context.step_memory, wanted)
     return None
 
 
-@contextmanager
-def _as_it_ran(scene: Scene, offloader: Offloader | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        # Without it, a step that failed despite offloading would fail earlier, for another reason.
-        if offloader is not None:
-            stack.enter_context(offloader)
-        # The error has left Lightning's evaluation loop, which had switched gradients off.
-        if scene.stage != "train" and not scene.grad_in_eval:
-            stack.enter_context(torch.inference_mode() if scene.in_inference else torch.no_grad())
-        yield
-
-
-def _tried_offloading(scene: Scene) -> bool:
-    failures = scene.result.failures if scene.result else ()
-    return any(Offloading.name in failure.plan.enabled for failure in failures)
-
-
-def _phase(scene: Scene, site: Site | None, evidence: Evidence | None) -> str:
-    stage_word = STAGE_WORDS.get(scene.stage)
-    if site in ("optimizer", "save", "load", "weights") and scene.result is None:
+def _phase(
+    error: BaseException,
+    context: FailureContext,
+    site: Site | None,
+    evidence: MemoryAtFailure | None,
+) -> str:
+    stage_word = _STAGE_WORDS.get(context.stage)
+    if site in ("optimizer", "save", "load", "weights") and context.phase is None:
         return PLACES[site]
-    if scene.in_update:
+    if context.in_update:
         return PLACES["optimizer"]
-    if scene.result is not None and scene.result.memory_failures:
-        return f"in {stage_word or scene.result.memory_failures[-1].phase}"
-    place = next((word for key, word in _PLACE_WORDS.items() if key in scene.places), None)
+    if context.phase is not None:
+        return f"in {stage_word or context.phase}"
+    place = next((word for key, word in _PLACE_WORDS.items() if key in places_of(error)), None)
     if place is None and evidence is not None and evidence.hook is not None:
         return f"in {evidence.hook}"
     if place and stage_word:
         return f"in {place} during {stage_word}"
-    return f"in {place or stage_word or ('training' if scene.stage else 'set-up')}"
+    return f"in {place or stage_word or ('training' if context.stage else 'set-up')}"
 
 
-def _batch(scene: Scene, site: Site | None) -> str:
+def _batch(context: FailureContext, site: Site | None) -> str:
     """The batch is named only where it has a part in the failure."""
-    if scene.result is None and site in ("optimizer", "save", "load", "weights", "epoch_end"):
+    if context.phase is None and site in ("optimizer", "save", "load", "weights", "epoch_end"):
         return ""
-    index = [] if scene.batch_index is None else [f"batch {scene.batch_index}"]
-    words = ": ".join(filter(None, [*index, scene.shapes]))
+    index = [] if context.batch_index is None else [f"batch {context.batch_index}"]
+    words = ": ".join(filter(None, [*index, context.shapes]))
     return f" ({words})" if words else ""
 
 
-def _where(evidence: Evidence) -> Iterator[str]:
+def _where(evidence: MemoryAtFailure) -> Iterator[str]:
     if (wanted := evidence.wanted) is not None and wanted.shape is not None:
         size = format_bytes(wanted.size_bytes)
         shape = f"{' x '.join(map(str, wanted.shape)) or 'a scalar'} {wanted.dtype}"
         place = f"{wanted.layer}, {shape}" if wanted.layer else f"{shape}, outside any layer"
-        yield f"No room for: {place} ({size}, the result of {wanted.source})."
+        yield f"Could not allocate: {place} ({size}, the result of {wanted.source})."
     elif wanted is not None or evidence.layer:
-        yield f"It struck in {wanted or evidence.layer}."
+        yield f"It was raised in {wanted or evidence.layer}."
     if evidence.line is not None:
         yield f"At {evidence.line}"
 
 
-def _what_held_it(evidence: Evidence, scene: Scene, offloader: Offloader | None) -> Iterator[str]:
+def _what_held_it(evidence: MemoryAtFailure, context: FailureContext) -> Iterator[str]:
     breakdown = evidence.breakdown
     if not breakdown.total_bytes:
         return
@@ -227,36 +232,28 @@ def _what_held_it(evidence: Evidence, scene: Scene, offloader: Offloader | None)
     if evidence.device.type == "cpu":
         process = format_bytes(evidence.process_bytes)
         held = f"{format_bytes(breakdown.total_bytes)} of host memory (the process has {process})"
-    if scene.result is not None and not evidence.is_replayed:
+    if context.phase is not None and context.step_memory is None:
         yield f"Without the failed step's own tensors, which are gone, the run holds {held}."
     else:
-        moved = offloader.offloaded_bytes if offloader else 0
+        moved = context.offloaded_bytes
         offloaded = f", with {format_bytes(moved)} offloaded" if moved else ""
         yield f"At that moment{offloaded}, the run held {held}."
     yield from breakdown.table(_ROWS_SHOWN)
 
 
-def _attempts(scene: Scene, site: Site | None) -> Iterator[str]:
-    if scene.result is not None:
-        yield from describe_attempts(scene.result).splitlines()
-        has_obstacle = any(failure.obstacle for failure in scene.result.failures)
-        if (
-            has_obstacle
-            and scene.stage == "train"
-            and not _tried_offloading(scene)
-            and not scene.in_update
-        ):
-            yield "OOMRecovery(offload='always') recovers without a second run."
-    elif scene.not_retried and site in (None, "loss"):
-        yield f"It was not retried: {scene.not_retried}."
-    elif not scene.in_update:
+def _attempts(context: FailureContext, site: Site | None) -> Iterator[str]:
+    if context.phase is not None:
+        yield from context.attempts
+    elif context.not_retried and site in (None, "loss"):
+        yield f"It was not retried: {context.not_retried}."
+    elif not context.in_update:
         yield "Nothing was tried: only a step's forward and backward passes can be run again."
 
 
-def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
+def _save(trainer: Trainer, error: BaseException, context: FailureContext) -> str:
     earlier = _earlier_checkpoint(trainer)
     instead = f" Resume from {earlier}." if earlier else ""
-    if scene.in_update:
+    if context.in_update:
         return f"Some weights may be half updated, so no checkpoint was saved.{instead}"
     if not trainer.optimizers or not trainer.fit_loop.epoch_progress.total.ready:
         return "Training had not started, so no checkpoint was saved."
@@ -266,7 +263,7 @@ def _save(trainer: Trainer, error: BaseException, scene: Scene) -> str:
     try:
         _clear_frames(error)
         release_memory(trainer.strategy.root_device)
-        fetched = trainer.training and bool(scene.places & {"transfer", "loader"})
+        fetched = trainer.training and bool(places_of(error) & {"transfer", "loader"})
         path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
     except Exception as problem:
         return f"No checkpoint could be saved ({describe(problem)}).{instead}"
@@ -298,7 +295,10 @@ def _clear_frames(error: BaseException | None) -> None:
 
 
 def _facts(
-    trainer: Trainer, scene: Scene, evidence: Evidence | None, advice: tuple[str, ...]
+    trainer: Trainer,
+    context: FailureContext,
+    evidence: MemoryAtFailure | None,
+    advice: tuple[str, ...],
 ) -> RunFacts:
     # A leak's own message says the same, with figures from long before.
     names_holder = evidence is not None and any(
@@ -307,17 +307,17 @@ def _facts(
     loaders = active_loaders(trainer)
     on_host, on_device = _dataset_bytes(getattr(loader, "dataset", None) for loader in loaders)
     return RunFacts(
-        grad_in_eval=scene.grad_in_eval,
+        grad_in_eval=context.grad_in_eval,
         dataset_host_bytes=on_host or None,
         dataset_device_bytes=on_device or None,
-        in_optimizer_step=scene.in_update,
-        leak=None if names_holder else scene.leak,
+        in_optimizer_step=context.in_update,
+        leak=None if names_holder else context.leak,
         num_workers=max((getattr(loader, "num_workers", 0) for loader in loaders), default=None),
         pin_memory=any(getattr(loader, "pin_memory", False) for loader in loaders)
         if loaders
         else None,
         guarded=True,
-        sample_too_large=scene.has_longer_rows,
+        sample_too_large=context.has_longer_rows,
         remedies=advice,
         sharded=is_sharded(trainer),
         expandable_segments="expandable_segments:True" in allocator_settings().replace(" ", ""),
@@ -327,8 +327,11 @@ def _facts(
 def _dataset_bytes(datasets: Iterable[Any]) -> tuple[int, int]:
     """What the datasets hold in arrays, on the host and on a device."""
     on_host = on_device = 0
-    found = (islice(arrays_within(dataset, depth=4), _MAX_ARRAYS) for dataset in datasets)
-    for array in {id(array): array for arrays in found for array in arrays}.values():
+    held = ([each, *getattr(each, "__dict__", {}).values()] for each in datasets)
+    found = (leaf for values in held for _, leaf in islice(leaves(values), _MAX_ARRAYS))
+    for array in {
+        id(each): each for each in found if isinstance(each, Tensor | np.ndarray)
+    }.values():
         if isinstance(array, Tensor) and array.device.type != "cpu":
             on_device += array.numel() * array.element_size()
         elif not isinstance(array, np.memmap):

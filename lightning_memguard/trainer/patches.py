@@ -1,7 +1,6 @@
 """Joins recovery to a Trainer for one run, and takes it out again."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,7 +20,7 @@ from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.recovery.engine import Engine
 from lightning_memguard.recovery.errors import rebuild_traceback
 from lightning_memguard.recovery.fallbacks.mixed_precision import why_no_amp
-from lightning_memguard.recovery.messages import Message, messages_for
+from lightning_memguard.recovery.messages import Message, describe_attempts, messages_for
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.result import RecoveryResult
 from lightning_memguard.recovery.state import RecoveryState
@@ -29,7 +28,7 @@ from lightning_memguard.recovery.step import Stage
 from lightning_memguard.recovery.step_profile import StepProfile
 from lightning_memguard.trainer.allocator_pressure import AllocatorPressure
 from lightning_memguard.trainer.ddp import DDPSync
-from lightning_memguard.trainer.fatal import Scene
+from lightning_memguard.trainer.fatal import FailureContext
 from lightning_memguard.trainer.steps import LoopStep, SelfContainedStep, TrainingStep
 from lightning_memguard.trainer.strategies import can_be_watched, why_not_repeated
 
@@ -66,7 +65,7 @@ class TrainerPatches:
         self._not_retried: dict[str, str] = {}
         self._told: set[object] = set()
         self._closure_calls = 0
-        self._has_resumed = self._had_grad = self._was_in_inference = False
+        self._has_resumed = self._had_grad = False
         self.latest: RecoveryResult | None = None
         device = trainer.strategy.root_device
         self._pressure = AllocatorPressure(device)
@@ -221,7 +220,6 @@ class TrainerPatches:
             self.latest = result._replace(output=None)
             if result.plan is None:
                 self._had_grad = torch.is_grad_enabled()
-                self._was_in_inference = torch.is_inference_mode_enabled()
                 raise _last_error(result)
             shapes, index = engine.profile.describe_shapes(), loops.batch_index(self._trainer)
             for message in messages_for(result, step.stage, shapes, index):
@@ -262,8 +260,8 @@ class TrainerPatches:
             return None
         return loops.loader_batch_size(self._trainer) or shape[0]
 
-    def scene(self, error: BaseException, leak: str | None) -> Scene:
-        """Where an error that ends the run has struck."""
+    def failure_context(self, error: BaseException, leak: str | None) -> FailureContext:
+        """What is known about an error that ends the run."""
         places, trainer, engine = places_of(error), self._trainer, self._engine
         for step, _ in self._engines.values():
             if isinstance(step.sync, DDPSync) and step.runs_backward:
@@ -273,20 +271,17 @@ class TrainerPatches:
         stage = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
         result = self.latest if self.latest is not None and self.latest.plan is None else None
         has_batch = engine is not None and not places & {"transfer", "loader"}
-        folder = self._options.offload_dir
-        return Scene(
-            result=result,
-            replay=engine.replay if engine and result else None,
+        failures = result.memory_failures if result else ()
+        return FailureContext(
+            phase=(failures[-1].phase if failures else "forward") if result else None,
+            attempts=tuple(describe_attempts(result).splitlines()) if result else (),
             stage=stage,
             batch_index=loops.batch_index(trainer) if result else None,
-            places=places,
             shapes=engine.profile.describe_shapes() if engine and has_batch else "",
             in_update=in_update,
             not_retried=self._not_retried.get(stage),
             leak=leak,
-            in_inference=self._was_in_inference,
             has_longer_rows=bool(result and engine and _has_longer_rows(engine.profile)),
-            offload_dir=None if folder is None else os.fspath(folder),
             grad_in_eval=result is not None and stage != "train" and self._had_grad,
         )
 

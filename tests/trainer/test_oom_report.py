@@ -128,7 +128,7 @@ def test_a_cat_at_the_end_of_an_epoch():
     account = on_the_device(8, Joins, [batches(2), batches(5)])
     first, line, *_ = account.splitlines()
     assert first.endswith("out of memory in Joins.on_validation_epoch_end.")
-    assert re.fullmatch(r"At .*test_account\.py:\d+: torch\.cat\(self\.logits\)", line)
+    assert re.fullmatch(r"At .*test_oom_report\.py:\d+: torch\.cat\(self\.logits\)", line)
     assert "Tried" not in account
     assert "Nothing was tried" in account
     assert advice(account)[0].startswith("Joins.logits holds 5 MiB")
@@ -149,7 +149,7 @@ class Pixels(Small):
 
 def test_a_metric_that_is_computed_at_the_end_of_an_epoch():
     account = on_the_device(8, Pixels, [batches(2), batches(8)])
-    assert "It struck in auroc." in account
+    assert "It was raised in auroc." in account
     assert re.match(r"Pixels\.auroc holds 6 MiB.*BinaryAUROC\(thresholds=", advice(account)[0])
 
 
@@ -348,7 +348,7 @@ def test_the_account_is_printed_once(capsys):
     uncaught = io.StringIO()
     traceback.print_exception(raised.value, file=uncaught)
     printed = capsys.readouterr().err
-    assert "The error has the account" in printed
+    assert "The exception lists" in printed
     assert (printed + uncaught.getvalue()).count("By kind:") == 1
 
 

@@ -1,11 +1,11 @@
-"""Finds where an out-of-memory error struck, and what held the memory at that moment."""
+"""Finds where an out-of-memory error was raised, and what held the memory at that moment."""
 
 import linecache
 import os
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from types import FrameType
 
 import torch
@@ -22,18 +22,24 @@ from lightning_memguard.memory.owners import (
     kept_tensors,
     training_state,
 )
-from lightning_memguard.memory.tracker import MemoryTracker, failure_of
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes
+from lightning_memguard.trainer.oom_report.headroom import ulimit_headroom
 from lightning_memguard.trainer.oom_report.holders import Holder, find_holders
 
 _HOME = os.path.dirname(os.path.dirname(objects.__file__)) + os.sep
 
-Replay = Callable[[Callable[[Exception], None]], None]
+
+@dataclass(frozen=True)
+class StepMemory:
+    """The layer in which a step failed, and the step's own tensors. It refers to none of them."""
+
+    layer: str
+    allocations: tuple[Allocation, ...]
 
 
 @dataclass(frozen=True)
-class Evidence:
+class MemoryAtFailure:
     """The moment of the failure. It refers to no tensor.
 
     Attributes:
@@ -44,9 +50,8 @@ class Evidence:
         hook: The hook that was running, as in ``LitModel.on_validation_epoch_end``.
         layer: The layer that was running.
         line: The innermost line of the user's own code.
-        wanted: The result that found no room, if the step could be run again to see it.
+        wanted: The result that could not be allocated, if it is known.
         functions: The names of the functions that the error passed through.
-        is_replayed: Whether it comes from running the step again.
     """
 
     device: torch.device
@@ -58,10 +63,26 @@ class Evidence:
     line: str | None
     wanted: Allocation | None
     functions: frozenset[str]
-    is_replayed: bool = False
 
 
-def from_traceback(trainer: Trainer, error: BaseException, device: torch.device) -> Evidence:
+def measure_step(trainer: Trainer, error: BaseException) -> StepMemory | None:
+    """Read a failed step's tensors before its traceback is dropped. ``None`` if that fails."""
+    with suppress(Exception), ulimit_headroom():
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owned = [*_training_state(trainer), *local_tensors(frames)]
+        found = breakdown_of(owned, trainer.strategy.root_device).allocations
+        own = (each for each in found if each.kind in (Kind.ACTIVATIONS, Kind.OTHER))
+        return StepMemory(running_layer(frames, trainer.lightning_module), tuple(own))
+    return None
+
+
+def measure_run(
+    trainer: Trainer,
+    error: BaseException,
+    device: torch.device,
+    step: StepMemory | None,
+    wanted: Allocation | None,
+) -> MemoryAtFailure:
     """Read an error whose frames still have their variables."""
     module = trainer.lightning_module
     lines = list(traceback.walk_tb(error.__traceback__))
@@ -75,59 +96,19 @@ def from_traceback(trainer: Trainer, error: BaseException, device: torch.device)
     memory = device_memory(device)
     if memory is not None and (rest := memory.allocated_bytes - breakdown.total_bytes) > 0:
         breakdown = Breakdown((*breakdown.allocations, Allocation(Kind.OTHER, rest)))
-    return Evidence(
+    if step is not None:
+        breakdown = Breakdown((*breakdown.allocations, *step.allocations))
+    return MemoryAtFailure(
         device=device,
         breakdown=breakdown,
         process_bytes=rss_bytes(),
         holders=tuple(holders),
         hook=running_hook(frames),
-        layer=running_layer(frames, module),
+        layer=step.layer if step else running_layer(frames, module),
         line=next((_quote(*line) for line in reversed(lines) if _is_users(line[0])), None),
-        wanted=None,
+        wanted=wanted,
         functions=frozenset(frame.f_code.co_name for frame in frames),
     )
-
-
-def from_replay(
-    trainer: Trainer,
-    replay: Replay,
-    conditions: AbstractContextManager[object],
-    batch: object,
-    earlier: Evidence,
-) -> Evidence:
-    """Run a failed step again under the tracker, since its tensors are gone by now.
-
-    Args:
-        trainer: The Trainer.
-        replay: Runs the step, shows its error to a function, and rolls it back.
-        conditions: What held when it failed, so that it fails in the same place.
-        batch: The step's batch.
-        earlier: What the traceback has shown. It stands if the step does not fail again.
-    """
-    module = trainer.lightning_module
-    tracker = MemoryTracker(module, earlier.device)
-    seen: list[Evidence] = []
-
-    def look(error: Exception) -> None:
-        tracker.claim(_training_state(trainer))
-        failure, timeline = failure_of(error), tracker.timeline
-        tensors = timeline.breakdown(failure.moment if failure else len(timeline.moments))
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        seen.append(
-            replace(
-                earlier,
-                breakdown=_with_holders(tensors, earlier.holders),
-                layer=failure.wanted.layer if failure else running_layer(frames, module),
-                wanted=failure.wanted if failure else None,
-                is_replayed=True,
-            )
-        )
-
-    with tracker.tracking(), conditions:
-        tracker.begin_batch("forward" if trainer.training else "evaluation")
-        tracker.claim([*_training_state(trainer), *batch_tensors(batch), *kept_tensors(module)])
-        replay(look)
-    return seen[-1] if seen else earlier
 
 
 def _training_state(trainer: Trainer) -> list[Owned]:

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from lightning_memguard.diagnosis.tracebacks import Site
 from lightning_memguard.memory.breakdown import Kind
 from lightning_memguard.memory.owners import tensors_within
-from lightning_memguard.trainer.oom_report.evidence import Evidence
+from lightning_memguard.trainer.oom_report.evidence import MemoryAtFailure
 from lightning_memguard.trainer.oom_report.holders import Holder
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import GIB, format_bytes
@@ -45,7 +45,7 @@ class Remedy:
 
 
 def remedies(
-    trainer: Trainer, evidence: Evidence, site: Site | None, requested_bytes: int
+    trainer: Trainer, evidence: MemoryAtFailure, site: Site | None, requested_bytes: int
 ) -> tuple[str, ...]:
     """The best first. There is none if the breakdown does not show why memory ran out."""
     in_use = evidence.breakdown.total_bytes
@@ -69,7 +69,7 @@ def remedies(
 
 
 def _for_holders(
-    trainer: Trainer, evidence: Evidence, site: Site | None, least: float
+    trainer: Trainer, evidence: MemoryAtFailure, site: Site | None, least: float
 ) -> Iterator[Remedy]:
     for holder in evidence.holders:
         if holder.size_bytes >= least and not holder.is_dataset:
@@ -132,7 +132,9 @@ def _for_saving(trainer: Trainer, site: Site | None) -> Iterator[Remedy]:
         yield Remedy(size_bytes - 1, text, is_at_site=True)
 
 
-def _for_optimizers(trainer: Trainer, evidence: Evidence, site: Site | None) -> Iterator[Remedy]:
+def _for_optimizers(
+    trainer: Trainer, evidence: MemoryAtFailure, site: Site | None
+) -> Iterator[Remedy]:
     in_update = site == "optimizer"
     for optimizer in trainer.optimizers:
         name, state_bytes = type(optimizer).__name__, _state_bytes(optimizer)
@@ -148,7 +150,7 @@ def _for_optimizers(trainer: Trainer, evidence: Evidence, site: Site | None) -> 
             yield Remedy(state_bytes, f"{name}'s state {fact}. {fix}", in_update)
 
 
-def _is_making_state(optimizer: Optimizer, evidence: Evidence) -> bool:
+def _is_making_state(optimizer: Optimizer, evidence: MemoryAtFailure) -> bool:
     """Whether the update failed before every parameter with a gradient had its state."""
     groups = optimizer.param_groups
     trained = [each for group in groups for each in group["params"] if each.grad is not None]
@@ -176,7 +178,7 @@ def _fewer_temporaries(optimizer: Optimizer) -> str | None:
     )
 
 
-def _can_shard(trainer: Trainer, evidence: Evidence) -> bool:
+def _can_shard(trainer: Trainer, evidence: MemoryAtFailure) -> bool:
     return evidence.device.type != "cpu" and not is_sharded(trainer)
 
 
@@ -193,7 +195,9 @@ def _less_state(optimizer: Optimizer, *, can_shard: bool) -> str:
     return f"Use an optimizer with less state ({choices}), or train fewer parameters{sharding}."
 
 
-def _for_weights(trainer: Trainer, evidence: Evidence, site: Site | None) -> Iterator[Remedy]:
+def _for_weights(
+    trainer: Trainer, evidence: MemoryAtFailure, site: Site | None
+) -> Iterator[Remedy]:
     # In set-up nothing else is on the device yet, however the model was being moved.
     is_moving = site == "weights" or (
         site is None and not trainer.state.stage and not evidence.hook
@@ -214,7 +218,7 @@ def _for_weights(trainer: Trainer, evidence: Evidence, site: Site | None) -> Ite
     yield Remedy(size_bytes, text, is_moving)
 
 
-def _for_the_step(trainer: Trainer, evidence: Evidence) -> Iterator[Remedy]:
+def _for_the_step(trainer: Trainer, evidence: MemoryAtFailure) -> Iterator[Remedy]:
     wanted, breakdown = evidence.wanted, evidence.breakdown
     made = [each for each in breakdown.largest() if each.kind in (Kind.ACTIVATIONS, Kind.OTHER)]
     made += [wanted] if wanted is not None and wanted.shape else []
