@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
-from lightning_memguard.diagnosis.advice import RunFacts, advise
+from lightning_memguard.diagnosis.advice.messages import RunFacts, advise
 from lightning_memguard.diagnosis.causes import Cause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
 from lightning_memguard.diagnosis.clues import MEMGUARD, POINTERS, SCHEDULERS

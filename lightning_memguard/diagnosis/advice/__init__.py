@@ -1,0 +1,1 @@
+"""All advice. Each piece is a function of plain facts, so that none needs torch or a Trainer."""
