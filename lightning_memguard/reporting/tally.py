@@ -23,6 +23,7 @@ class StepRecord:
         splittable: Whether micro-batches are known to give the whole batch's result.
         equal_weights: Whether the loss is a mean over rows, as ``accumulate_grad_batches``
             assumes. False for a sum, or for a mean over tokens whose number varies.
+        precision: With ``amp``, the Trainer's name for it, such as ``bf16-mixed``.
         seconds: The whole step's time, failed attempts included.
         lost_seconds: The part of it that went to failed attempts, checks, waits and transfers.
     """
@@ -38,6 +39,7 @@ class StepRecord:
     fitting_cost: float | None = None
     splittable: bool | None = None
     equal_weights: bool | None = None
+    precision: str | None = None
     offloaded_bytes: int = 0
     overflow_bytes: int = 0
     seconds: float = 0.0
