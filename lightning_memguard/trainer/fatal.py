@@ -25,7 +25,6 @@ from lightning_memguard.diagnosis.site_advice import PLACES
 from lightning_memguard.diagnosis.tracebacks import Site, site_of
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.recovery.errors import describe, release_memory
-from lightning_memguard.reporting.errors import attach
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
 from lightning_memguard.trainer.oom_report.evidence import (
     MemoryAtFailure,
@@ -38,6 +37,7 @@ from lightning_memguard.trainer.oom_report.remedies import remedies
 from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import format_bytes
+from lightning_memguard.user_text import attach
 
 __all__ = ["FailureContext", "OOMReport", "StepMemory", "give_up", "measure_step", "oom_error_in"]
 
