@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -64,6 +65,8 @@ def job_memory(root: Path = Path("/")) -> JobMemory | None:
     Args:
         root: The folder that holds ``proc`` and ``sys``.
     """
+    if sys.platform != "linux":  # Windows would take //proc/self for a share on a network host.
+        return None
     names, levels = _locate(root)
     limits = {
         (level, name): _number(_read(level, name)) for level in levels for name in names.limits

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from lightning_memguard.probes.budget import Budgeted
-from lightning_memguard.probes.process import resident_and_shared_bytes
+from lightning_memguard.probes.process import statm_bytes
 from lightning_memguard.units import KIB
 
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -30,7 +30,7 @@ def anonymous_bytes(pid: int | None = None) -> int | None:
     try:
         if sys.platform != "linux":
             return int(psutil.Process(pid).memory_info().rss)
-        resident, shared = resident_and_shared_bytes(pid)
+        _, resident, shared, *_ = statm_bytes(pid)
     except (OSError, psutil.Error):
         return None
     return resident - shared

@@ -13,6 +13,8 @@ import psutil
 
 from lightning_memguard.units import KIB
 
+_ZFS_STATS = Path("/proc/spl/kstat/zfs/arcstats")
+
 
 @dataclass(frozen=True)
 class MachineMemory:
@@ -34,7 +36,7 @@ def rss_bytes() -> int:
     """The resident memory of this process. Cheap enough to read on every step."""
     if sys.platform != "linux":
         return int(psutil.Process().memory_info().rss)
-    return resident_and_shared_bytes()[0]
+    return statm_bytes()[1]
 
 
 def peak_rss_bytes() -> int | None:
@@ -61,15 +63,15 @@ def status_bytes(field: str) -> int | None:
     return int(match[1]) * KIB if match else None
 
 
-def resident_and_shared_bytes(pid: int | None = None) -> tuple[int, int]:
-    """A process's RSS, and the part of it in files and shared memory. Linux only."""
+def statm_bytes(pid: int | None = None) -> list[int]:
+    """A process's size, RSS, shared RSS, text, 0 and data, as in ``man proc_pid_statm``."""
     # psutil reads the same file, at several times the cost.
     descriptor = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
     try:
         pages = os.read(descriptor, 128).split()
     finally:
         os.close(descriptor)
-    return int(pages[1]) * mmap.PAGESIZE, int(pages[2]) * mmap.PAGESIZE
+    return [int(count) * mmap.PAGESIZE for count in pages[:6]]
 
 
 def open_descriptors(pid: int | None = None) -> int | None:
@@ -107,7 +109,17 @@ def descriptor_limit() -> int | None:
 def machine_memory() -> MachineMemory:
     """The machine's RAM, whatever a cgroup allows this job."""
     memory = psutil.virtual_memory()
-    return MachineMemory(memory.total, memory.available)
+    return MachineMemory(memory.total, min(memory.available + _zfs_cache_bytes(), memory.total))
+
+
+def _zfs_cache_bytes() -> int:
+    """ZFS's cache shrinks on demand, down to a minimum, but Linux counts it as used."""
+    try:
+        text = _ZFS_STATS.read_text() if sys.platform == "linux" else ""
+    except OSError:
+        return 0
+    sizes = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", text, re.MULTILINE))
+    return max(int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)), 0)
 
 
 def shared_memory() -> SharedMemory | None:
