@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from lightning_memguard.diagnosis.checkup import (
+from lightning_memguard.diagnosis.advice.machine import (
     ALLOCATOR_VARIABLES,
     VISIBLE,
     Machine,

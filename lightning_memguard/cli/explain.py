@@ -7,7 +7,7 @@ from dataclasses import asdict
 from io import BufferedReader
 from typing import cast
 
-from lightning_memguard.diagnosis.explain import Explanation, Finding, explain_log
+from lightning_memguard.diagnosis.explain import ErrorGroup, Explanation, explain_log
 from lightning_memguard.diagnosis.messages import scan
 
 _JSON_VERSION = 1
@@ -26,7 +26,7 @@ _NOT_TEXT = {
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the findings. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
+    """Print the groups. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
     name = "standard input" if args.file == "-" else ascii(args.file)
     try:
         explanation = _read(args.file)
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"lightning-memguard explain: cannot read {name}: {_reason(error)}", file=sys.stderr)
         return 2
     print(json.dumps(_as_json(explanation), indent=2) if args.json else _as_text(explanation, name))
-    return 0 if explanation.findings else 1
+    return 0 if explanation.groups else 1
 
 
 def _read(file: str) -> Explanation:
@@ -65,11 +65,11 @@ def _reason(error: OSError) -> str:
     return reason
 
 
-def _place(finding: Finding) -> str:
-    place = f"Line {finding.line}"
-    if finding.count > 1:
-        place += f", {finding.count:,} times in all"
-    if ranks := sorted(finding.ranks):
+def _place(group: ErrorGroup) -> str:
+    place = f"Line {group.line}"
+    if group.count > 1:
+        place += f", {group.count:,} times in all"
+    if ranks := sorted(group.ranks):
         place += f", rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}"
     if len(ranks) > _RANKS_SHOWN:
         place += f" and {len(ranks) - _RANKS_SHOWN} more"
@@ -77,7 +77,7 @@ def _place(finding: Finding) -> str:
 
 
 def _as_text(explanation: Explanation, name: str) -> str:
-    errors = [f"{_place(finding)}\n{finding.diagnosis}" for finding in explanation.findings]
+    errors = [f"{_place(group)}\n{group.diagnosis}" for group in explanation.groups]
     pointers = [f"Line {pointer.line}: {pointer.text}" for pointer in explanation.pointers]
     if errors:
         return "\n\n".join(errors + pointers)
@@ -88,7 +88,7 @@ def _as_json(explanation: Explanation) -> dict[str, object]:
     errors = [
         {"line": found.line, "count": found.count, "ranks": sorted(found.ranks)}
         | asdict(found.diagnosis)
-        for found in explanation.findings
+        for found in explanation.groups
     ]
     document: dict[str, object] = {"version": _JSON_VERSION, "errors": errors}
     if explanation.pointers:

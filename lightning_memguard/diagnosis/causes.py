@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_memguard.diagnosis.formats import Kind
-from lightning_memguard.diagnosis.messages import Message
+from lightning_memguard.diagnosis.formats import ErrorKind
+from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, format_bytes
 
@@ -19,7 +19,7 @@ Cause = Literal[
     "shared_memory",
     "unknown",
 ]
-Verdict = tuple[Cause, str]
+CauseAndSummary = tuple[Cause, str]
 
 # Long sequences overshoot a device a few times over; a wrong broadcast, by orders of magnitude.
 _ABSURD_TIMES_TOTAL = 10
@@ -31,7 +31,7 @@ _XPU_BLOCK_BYTES = 4 * GIB
 _CACHE_SHARE = 0.08
 _OUTSIDE_SHARE = 0.2
 
-_BY_KIND: dict[Kind, Verdict] = {
+_BY_KIND: dict[ErrorKind, CauseAndSummary] = {
     "allocator": ("unknown", "The device refused {request}; too few sizes follow to tell why."),
     "driver": ("unknown", "The driver or a library beside torch's allocator found no room."),
     "nccl": ("unknown", "NCCL found no room on the device for its own buffers."),
@@ -93,7 +93,7 @@ def own_bytes(sizes: Sizes) -> int | None:
     return min((size for _, size in sizes.processes if size >= sizes.reserved), default=None)
 
 
-def find_cause(message: Message) -> Verdict:
+def find_cause(message: ErrorMessage) -> CauseAndSummary:
     """The cause, and one sentence that shows it."""
     sizes, known = message.sizes, message.format
     requested = sizes.requested
@@ -118,7 +118,7 @@ def find_cause(message: Message) -> Verdict:
     return cause, summary.format(request=request)
 
 
-def _on_mps(sizes: Sizes, requested: int) -> Verdict:
+def _on_mps(sizes: Sizes, requested: int) -> CauseAndSummary:
     asked = format_bytes(requested)
     if sizes.allocated is None or sizes.allowed is None:
         return "too_large", f"The step needed a buffer of {asked}, which Metal refused."
@@ -130,10 +130,10 @@ def _on_mps(sizes: Sizes, requested: int) -> Verdict:
     )
 
 
-def _on_xpu(sizes: Sizes, requested: int) -> Verdict | None:
+def _on_xpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
     verdict = _on_gpu(sizes, requested)
-    had_room = sizes.total is not None and (verdict is None or verdict[0] == "host_memory")
-    if had_room and requested >= _XPU_BLOCK_BYTES:
+    had_enough = sizes.total is not None and (verdict is None or verdict[0] == "host_memory")
+    if had_enough and requested >= _XPU_BLOCK_BYTES:
         return "too_large", (
             f"One tensor needed {format_bytes(requested)}, and many Intel GPUs refuse "
             f"{format_bytes(_XPU_BLOCK_BYTES)} in one piece, however much is free."
@@ -141,7 +141,7 @@ def _on_xpu(sizes: Sizes, requested: int) -> Verdict | None:
     return verdict
 
 
-def _on_gpu(sizes: Sizes, requested: int) -> Verdict | None:
+def _on_gpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
     total, free, allocated = sizes.total, sizes.free, sizes.allocated
     if total is None:
         return None
@@ -174,7 +174,7 @@ def _on_gpu(sizes: Sizes, requested: int) -> Verdict | None:
     )
 
 
-def _blame(sizes: Sizes, shares: Shares, total: int) -> Verdict | None:
+def _blame(sizes: Sizes, shares: Shares, total: int) -> CauseAndSummary | None:
     """The largest holder that is both sizeable and enough to cover the shortfall."""
     if sizes.free is None and (sizes.reserved or 0) + shares.shortfall < 0.75 * total:
         return None

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, replace
 
 from lightning_memguard.diagnosis.formats import Format
-from lightning_memguard.diagnosis.log_text import Line
-from lightning_memguard.diagnosis.messages import Message, scan_text, worth_telling
+from lightning_memguard.diagnosis.log_text import LogLine
+from lightning_memguard.diagnosis.messages import ErrorMessage, reportable, scan_text
 from lightning_memguard.diagnosis.sizes import Sizes
 
 _MAX_WRAPPERS = 8
@@ -40,7 +40,7 @@ def classify(error: BaseException) -> Oom | None:
     return Oom(message.format.device, message.format.retry_safe, inner)
 
 
-def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseException] | None:
+def read_error(error: BaseException, depth: int = 0) -> tuple[ErrorMessage, BaseException] | None:
     """What `error` says about memory, and the innermost exception that says it."""
     by_type = _format_by_type(error)
     # Native code reports through these types. Any other can only be quoting.
@@ -60,7 +60,7 @@ def read_error(error: BaseException, depth: int = 0) -> tuple[Message, BaseExcep
         # "Exited unexpectedly" is raised from the error that names the signal.
         messages += (m for m in scan_text(text_of(wrapped)) if m.format.kind == "look_alike")
 
-    message = next(iter(worth_telling(messages)), None)
+    message = next(iter(reportable(messages)), None)
     if by_type is not None:
         message = _with_type(message, by_type)
     if message is None:
@@ -83,10 +83,10 @@ def _format_by_type(error: BaseException) -> Format | None:
     return None
 
 
-def _with_type(message: Message | None, by_type: Format) -> Message:
+def _with_type(message: ErrorMessage | None, by_type: Format) -> ErrorMessage:
     """The type settles that it is memory. The text adds the device and the sizes."""
     if message is None:
-        return Message(by_type, Sizes(), Line(1, 0, None))
+        return ErrorMessage(by_type, Sizes(), LogLine(1, 0, None))
     if message.format.kind == "unplaced":
         return replace(message, format=by_type)
     known = message.format

@@ -3,16 +3,16 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
-from lightning_memguard.diagnosis.advice.messages import RunFacts, advise
+from lightning_memguard.diagnosis.advice.errors import RunFacts, advise
+from lightning_memguard.diagnosis.advice.sites import PLACES
 from lightning_memguard.diagnosis.causes import Cause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
 from lightning_memguard.diagnosis.clues import MEMGUARD, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.formats import Format
-from lightning_memguard.diagnosis.messages import Message, scan_text, worth_telling
-from lightning_memguard.diagnosis.site_advice import PLACES
+from lightning_memguard.diagnosis.messages import ErrorMessage, reportable, scan_text
 from lightning_memguard.diagnosis.tracebacks import site_of
 
-__all__ = ["Diagnosis", "Finding", "RunFacts", "explain", "explain_log", "explain_run"]
+__all__ = ["Diagnosis", "ErrorGroup", "RunFacts", "explain", "explain_log", "explain_run"]
 
 # The first three report memory errors, and the rest can only quote one. Any other type, such as a
 # launcher's, may carry a child process's traceback, and is read like a log.
@@ -60,7 +60,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ErrorGroup:
     """The errors in a log that share a kind and a cause.
 
     Attributes:
@@ -88,17 +88,17 @@ class Pointer:
 class Explanation:
     """All that a log shows."""
 
-    findings: list[Finding]
+    groups: list[ErrorGroup]
     pointers: list[Pointer]
 
 
 @dataclass
 class _Group:
-    first: Message
+    first: ErrorMessage
     count: int = 0
     ranks: set[int] = field(default_factory=set)
 
-    def add(self, message: Message) -> None:
+    def add(self, message: ErrorMessage) -> None:
         self.count += 1
         if message.line.rank is not None:
             self.ranks.add(message.line.rank)
@@ -124,8 +124,8 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
         return explain_run(error_or_text, RunFacts())
     if not isinstance(error_or_text, BaseException | str):
         raise TypeError(f"explain takes an exception or a str; got {type(error_or_text).__name__}")
-    findings = explain_log(scan_text(str(error_or_text))).findings
-    return findings[0].diagnosis if findings else None
+    groups = explain_log(scan_text(str(error_or_text))).groups
+    return groups[0].diagnosis if groups else None
 
 
 def explain_run(error: BaseException, facts: RunFacts) -> Diagnosis | None:
@@ -145,26 +145,26 @@ def explain_run(error: BaseException, facts: RunFacts) -> Diagnosis | None:
     return _diagnose(replace(message, site=site), _with_clues(facts, clues))
 
 
-def explain_log(messages: Iterable[Message]) -> Explanation:
+def explain_log(messages: Iterable[ErrorMessage]) -> Explanation:
     """Group a log's messages, the first one first. There are few groups, however long the log."""
-    groups: dict[tuple[Format, bool, Cause], _Group] = {}
+    tallies: dict[tuple[Format, bool, Cause], _Group] = {}
     clues: dict[Format, int] = {}
     for message in messages:
         if message.format.kind == "clue":
             clues.setdefault(message.format, message.line.number)
         else:
             key = (message.format, message.is_echo, find_cause(message)[0])
-            groups.setdefault(key, _Group(message)).add(message)
+            tallies.setdefault(key, _Group(message)).add(message)
     facts = _with_clues(RunFacts(), clues)
-    by_first = {group.first: group for group in groups.values()}
-    findings = [
-        Finding(
+    by_first = {group.first: group for group in tallies.values()}
+    groups = [
+        ErrorGroup(
             _diagnose(first, facts), first.line.number, by_first[first].count, by_first[first].ranks
         )
-        for first in worth_telling(by_first)
+        for first in reportable(by_first)
     ]
     pointers = [Pointer(line, POINTERS[clue]) for clue, line in clues.items() if clue in POINTERS]
-    return Explanation(findings, pointers)
+    return Explanation(groups, pointers)
 
 
 def _with_clues(facts: RunFacts, clues: Container[Format]) -> RunFacts:
@@ -172,7 +172,7 @@ def _with_clues(facts: RunFacts, clues: Container[Format]) -> RunFacts:
     return replace(facts, guarded=facts.guarded or MEMGUARD in clues, memory_request=request)
 
 
-def _diagnose(message: Message, facts: RunFacts) -> Diagnosis:
+def _diagnose(message: ErrorMessage, facts: RunFacts) -> Diagnosis:
     cause, summary = find_cause(message)
     known, sizes = message.format, message.sizes
     if message.site:

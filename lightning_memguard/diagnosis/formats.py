@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Device = Literal["cuda", "hip", "mps", "xpu", "cpu", "shm", "unknown"]
-Kind = Literal[
+ErrorKind = Literal[
     "allocator",  # torch's own device allocator, which reports sizes
     "driver",  # a driver or a library that allocates beside it
     "nccl",
@@ -36,7 +36,7 @@ class Format:
         echo: Whether it only repeats a better message about the same memory, if there is one.
     """
 
-    kind: Kind
+    kind: ErrorKind
     device: Device
     patterns: tuple[str, ...] = ()
     retry_safe: bool = False
@@ -54,7 +54,7 @@ class Format:
 
 
 def known(
-    kind: Kind,
+    kind: ErrorKind,
     device: Device,
     *patterns: str,
     retry: bool = False,

@@ -95,7 +95,7 @@ def words_of(squeezed: str) -> str:
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     """Where a piece of squeezed text came from.
 
     Attributes:
@@ -110,14 +110,14 @@ class Line:
 
 
 @dataclass
-class Voice:
+class ProcessOutput:
     """The squeezed lines of one process, without what the others wrote in between."""
 
     text: str = ""
     starts: list[int] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
+    lines: list[LogLine] = field(default_factory=list)
 
-    def line_at(self, position: int) -> Line:
+    def line_at(self, position: int) -> LogLine:
         return self.lines[bisect_right(self.starts, position) - 1]
 
     def starts_between(self, start: int, end: int) -> list[int]:
@@ -131,7 +131,7 @@ class Voice:
 
 
 @dataclass(frozen=True)
-class Block:
+class LogBlock:
     """A part of a log, with enough of its neighbours to finish a message that crosses its edge.
 
     Attributes:
@@ -157,9 +157,9 @@ class Block:
         """All of it at once: quick, but without positions."""
         return _squeeze(_PREFIX.sub(b"", self.text))
 
-    def voices(self) -> list[Voice]:
+    def outputs(self) -> list[ProcessOutput]:
         """Its lines by the process that wrote them. One without a prefix continues the last."""
-        voices: dict[bytes | None, tuple[Voice, list[str]]] = {}
+        outputs: dict[bytes | None, tuple[ProcessOutput, list[str]]] = {}
         breaks = [match.start() for match in _BREAK.finditer(self.text)]
         number, writer = self.first_number, None
         for start, end in zip(breaks, [*breaks[1:], len(self.text)], strict=True):
@@ -168,15 +168,15 @@ class Block:
             rank = prefix and (prefix["rank"] or prefix["mpi"] or prefix["task"])
             writer = rank or (prefix and prefix["pid"]) or writer
             if piece := _squeeze(self.text[prefix.end() if prefix else start : end]):
-                if writer not in voices:
-                    voices[writer] = Voice(), []
-                voice, pieces = voices[writer]
-                voice.starts.append(voice.starts[-1] + len(pieces[-1]) if pieces else 0)
-                voice.lines.append(Line(number, start, int(rank) if rank else None))
+                if writer not in outputs:
+                    outputs[writer] = ProcessOutput(), []
+                output, pieces = outputs[writer]
+                output.starts.append(output.starts[-1] + len(pieces[-1]) if pieces else 0)
+                output.lines.append(LogLine(number, start, int(rank) if rank else None))
                 pieces.append(piece)
-        for voice, pieces in voices.values():
-            voice.text = "".join(pieces)
-        return [voice for voice, _ in voices.values()]
+        for output, pieces in outputs.values():
+            output.text = "".join(pieces)
+        return [output for output, _ in outputs.values()]
 
 
 def _parts(stream: BinaryIO) -> Iterator[tuple[bytes, bool]]:
@@ -206,7 +206,7 @@ def _parts(stream: BinaryIO) -> Iterator[tuple[bytes, bool]]:
     yield _clean(raw), has_feeds
 
 
-def blocks(stream: BinaryIO) -> Iterator[Block]:
+def blocks(stream: BinaryIO) -> Iterator[LogBlock]:
     """Read a log of any size, from a buffered stream, in bounded memory."""
     parts = _parts(stream)
     before, number = b"", 1
@@ -214,7 +214,7 @@ def blocks(stream: BinaryIO) -> Iterator[Block]:
     while current:
         following, feeds_follow = next(parts, (b"", has_feeds))
         own = range(len(before), len(before) + len(current))
-        yield Block(
+        yield LogBlock(
             before + current + following[:_CONTEXT_BYTES], own, number - before.count(b"\n")
         )
         # At the first line feed, all the CRs so far turn out to lie in the first line.

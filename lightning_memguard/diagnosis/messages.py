@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from lightning_memguard.diagnosis.catalog import FORMATS
 from lightning_memguard.diagnosis.formats import Format
-from lightning_memguard.diagnosis.log_text import Block, Line, Voice, blocks, words_of
+from lightning_memguard.diagnosis.log_text import LogBlock, LogLine, ProcessOutput, blocks, words_of
 from lightning_memguard.diagnosis.sizes import Sizes, read_request, read_sizes
 from lightning_memguard.diagnosis.tracebacks import Site, site_before
 
@@ -20,7 +20,7 @@ _CODE_AFTER = re.compile(r"""[.:]?["'](?:not)?in""")
 
 
 @dataclass(frozen=True)
-class Message:
+class ErrorMessage:
     """One occurrence of a known format.
 
     Attributes:
@@ -29,7 +29,7 @@ class Message:
 
     format: Format
     sizes: Sizes
-    line: Line
+    line: LogLine
     site: Site | None = None
 
     @property
@@ -40,7 +40,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class CompiledPattern:
     """A pattern, ready to run. Squeezed text has no lines, so ``^`` and ``$`` become flags.
 
     Attributes:
@@ -67,36 +67,36 @@ def _cues(source: str) -> frozenset[str]:
 
 
 @cache
-def spellings() -> list[Spelling]:
+def spellings() -> list[CompiledPattern]:
     """Every pattern of every format, in the table's order."""
 
-    def ready(known: Format, pattern: str) -> Spelling:
+    def ready(known: Format, pattern: str) -> CompiledPattern:
         source = pattern.replace(" ", "").removeprefix("^").removesuffix("$")
-        return Spelling(known, source, _cues(source), pattern[0] == "^", pattern[-1] == "$")
+        return CompiledPattern(known, source, _cues(source), pattern[0] == "^", pattern[-1] == "$")
 
     return [ready(known, pattern) for known in FORMATS for pattern in known.patterns]
 
 
-def _candidates(words: str) -> list[Spelling]:
+def _candidates(words: str) -> list[CompiledPattern]:
     present = cache(words.__contains__)
     return [spelling for spelling in spellings() if all(map(present, spelling.cues))]
 
 
-def _matches(spelling: Spelling, voice: Voice) -> Iterator[tuple[int, int, Format]]:
-    for match in spelling.regex.finditer(voice.text):
+def _matches(spelling: CompiledPattern, output: ProcessOutput) -> Iterator[tuple[int, int, Format]]:
+    for match in spelling.regex.finditer(output.text):
         start, end = match.span()
         if (
-            (not spelling.starts_line or voice.breaks_at(start))
-            and (not spelling.ends_line or voice.breaks_at(end))
-            and not _CODE_AFTER.match(voice.text, end)
+            (not spelling.starts_line or output.breaks_at(start))
+            and (not spelling.ends_line or output.breaks_at(end))
+            and not _CODE_AFTER.match(output.text, end)
         ):
             yield start, end, spelling.format
 
 
-def _openings(voice: Voice) -> list[tuple[int, Format]]:
+def _openings(output: ProcessOutput) -> list[tuple[int, Format]]:
     """Where messages start. Of two that overlap the earlier wins; an echo, only over its like."""
     matches = [
-        m for spelling in _candidates(words_of(voice.text)) for m in _matches(spelling, voice)
+        m for spelling in _candidates(words_of(output.text)) for m in _matches(spelling, output)
     ]
     openings, taken_until = [], 0
     echo_until: dict[Format, int] = {}
@@ -110,31 +110,31 @@ def _openings(voice: Voice) -> list[tuple[int, Format]]:
     return openings
 
 
-def _messages_of(voice: Voice, block: Block) -> list[Message]:
+def _messages_of(output: ProcessOutput, block: LogBlock) -> list[ErrorMessage]:
     found = []
-    openings = _openings(voice)
-    sites = list(_sites(voice, openings))
+    openings = _openings(output)
+    sites = list(_sites(output, openings))
     # A message ends where the next begins. An echo can be a part of it, and ends only its like.
-    next_full = len(voice.text)
+    next_full = len(output.text)
     next_alike: dict[Format, int] = {}
     for (start, known), site in zip(reversed(openings), reversed(sites), strict=True):
         end = min(next_full, next_alike.get(known, next_full), start + MESSAGE_LIMIT_CHARACTERS)
         next_alike[known] = start
         if not known.echo:
             next_full = start
-        line = voice.line_at(start)
+        line = output.line_at(start)
         if line.offset in block.own:
-            found.append(Message(known, _sizes(known, voice.text[start:end]), line, site))
+            found.append(ErrorMessage(known, _sizes(known, output.text[start:end]), line, site))
     return found[::-1]
 
 
-def _sites(voice: Voice, openings: list[tuple[int, Format]]) -> Iterator[Site | None]:
+def _sites(output: ProcessOutput, openings: list[tuple[int, Format]]) -> Iterator[Site | None]:
     """A message's traceback starts after the message before it, so no text is read often."""
     last_full = 0
     last_alike: dict[Format, int] = {}
     for start, known in openings:
         earliest = max(last_full, last_alike.get(known, 0))
-        yield site_before(voice, earliest, start) if known.has_own_traceback else None
+        yield site_before(output, earliest, start) if known.has_own_traceback else None
         last_alike[known] = start
         if not known.echo:
             last_full = start
@@ -147,22 +147,22 @@ def _sizes(known: Format, text: str) -> Sizes:
     return Sizes(requested=read_request(text[:100]))
 
 
-def scan(stream: BinaryIO) -> Iterator[Message]:
+def scan(stream: BinaryIO) -> Iterator[ErrorMessage]:
     """Every known message in a log, clues and look-alikes included, in the log's order."""
     for block in blocks(stream):
         candidates = _candidates(block.words())
         text = block.squeezed() if candidates else ""
         if any(spelling.regex.search(text) for spelling in candidates):
-            found = [m for voice in block.voices() for m in _messages_of(voice, block)]
+            found = [m for output in block.outputs() for m in _messages_of(output, block)]
             yield from sorted(found, key=lambda message: message.line.offset)
 
 
-def scan_text(text: str) -> Iterator[Message]:
+def scan_text(text: str) -> Iterator[ErrorMessage]:
     """`scan` for a string."""
     return scan(io.BytesIO(text.encode("utf-8", "ignore")))
 
 
-def worth_telling(messages: Iterable[Message]) -> list[Message]:
+def reportable(messages: Iterable[ErrorMessage]) -> list[ErrorMessage]:
     """Drop clues, look-alikes, the doubtful messages that they explain, and the echoes."""
     found = [m for m in messages if m.format.kind != "clue"]
     explained = {m.format.on_host for m in found if m.format.kind == "look_alike"}
@@ -174,7 +174,7 @@ def worth_telling(messages: Iterable[Message]) -> list[Message]:
 
     kept = [m for m in kept if m.format.kind != "unplaced"] or kept
 
-    def quality(message: Message) -> tuple[bool, ...]:
+    def quality(message: ErrorMessage) -> tuple[bool, ...]:
         sized = message.sizes.requested is not None
         return (not message.is_echo, sized, message.format.doubt is None)
 

@@ -8,7 +8,7 @@ import re
 import traceback
 from typing import Literal
 
-from lightning_memguard.diagnosis.log_text import Voice
+from lightning_memguard.diagnosis.log_text import ProcessOutput
 
 Site = Literal[
     "load",
@@ -87,34 +87,34 @@ _SITES: dict[Site, re.Pattern[str]] = {
 }
 
 
-def site_before(voice: Voice, start: int, end: int) -> Site | None:
+def site_before(output: ProcessOutput, start: int, end: int) -> Site | None:
     """Where the traceback that ends at a message was. None for a step itself, or if unknown.
 
     Args:
-        voice: The text.
+        output: The text.
         start: How far back the traceback can begin.
         end: Where the message starts.
     """
-    text = voice.text
+    text = output.text
     start = max(start, end - TRACEBACK_LIMIT_CHARACTERS)
     start = max(start, text.rfind("traceback(mostrecentcalllast)", start, end))
     last_frame = _end_of_last(_FRAME, text, max(start, end - _LAST_FRAME_CHARACTERS), end)
     if last_frame is None:
         return None
-    return _site(text[start:end]) if _leads_to(voice, last_frame, end) else None
+    return _site(text[start:end]) if _leads_to(output, last_frame, end) else None
 
 
-def _leads_to(voice: Voice, last_frame: int, message: int) -> bool:
+def _leads_to(output: ProcessOutput, last_frame: int, message: int) -> bool:
     """Whether a traceback is that of a message, and did not end in another error before it."""
-    lines = voice.starts_between(last_frame, message)
-    errors = [error for line in lines if (error := _ERROR_LINE.match(voice.text, line, message))]
+    lines = output.starts_between(last_frame, message)
+    errors = [error for line in lines if (error := _ERROR_LINE.match(output.text, line, message))]
     if len(errors) != 1:
         return not errors
     (error,) = errors
     is_wrapped = (
         error[0].endswith(_MEMORY_ERROR_TYPES) and message - error.end() < _PREAMBLE_CHARACTERS
     )
-    return is_wrapped or voice.line_at(error.start()) == voice.line_at(message)
+    return is_wrapped or output.line_at(error.start()) == output.line_at(message)
 
 
 def site_of(*errors: BaseException) -> Site | None:

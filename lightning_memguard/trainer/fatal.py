@@ -19,9 +19,9 @@ from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.loops import active_loaders
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard.containers import leaves
+from lightning_memguard.diagnosis.advice.sites import PLACES
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.diagnosis.explain import RunFacts, explain_run
-from lightning_memguard.diagnosis.site_advice import PLACES
 from lightning_memguard.diagnosis.tracebacks import Site, site_of
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.recovery.errors import describe, release_memory

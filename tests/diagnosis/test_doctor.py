@@ -6,7 +6,7 @@ import torch
 
 from lightning_memguard.cli.doctor import describe
 from lightning_memguard.cli.main import main
-from lightning_memguard.diagnosis.checkup import Machine, changes, visible_boards
+from lightning_memguard.diagnosis.advice.machine import Machine, changes, visible_boards
 from lightning_memguard.probes.cgroup import JobMemory
 from lightning_memguard.probes.nvml import Board
 from lightning_memguard.probes.process import MachineMemory, SharedMemory

@@ -25,7 +25,7 @@ BEFORE = 'Traceback (most recent call last):\n  File "train.py", line 9, in <mod
 
 
 def findings(log):
-    return explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode()))).findings
+    return explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode()))).groups
 
 
 def hard_wrap(text, width):
@@ -185,7 +185,7 @@ def test_memory_does_not_grow_with_the_log():
         stream = io.BytesIO((b"x" * LINE_LIMIT_BYTES + TOO_LARGE.encode()) * parts)
         tracemalloc.start()
         try:
-            assert explain_log(scan(stream)).findings[0].count == parts
+            assert explain_log(scan(stream)).groups[0].count == parts
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

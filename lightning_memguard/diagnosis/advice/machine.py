@@ -39,7 +39,7 @@ class Machine:
     descriptor_limit: int | None
 
     @property
-    def room_bytes(self) -> int:
+    def free_host_bytes(self) -> int:
         """The host memory that a run could take now."""
         left = [] if self.job is None else [max(self.job.limit_bytes - self.job.used_bytes, 0)]
         return min([self.memory.available_bytes, *left])
@@ -139,10 +139,10 @@ def _host(machine: Machine) -> Iterator[str]:
             f"Raise this job's limit of {format_bytes(job.limit_bytes)}, or lower num_workers: the "
             f"kernel has already killed {job.oom_kills} of its processes for memory."
         )
-    if machine.room_bytes < _LOW_HOST_BYTES:
-        by_job = machine.room_bytes < machine.memory.available_bytes
+    if machine.free_host_bytes < _LOW_HOST_BYTES:
+        by_job = machine.free_host_bytes < machine.memory.available_bytes
         remedy = "Raise this job's memory limit" if by_job else "Close other programs"
-        yield f"{remedy}: only {format_bytes(machine.room_bytes)} of host memory is left."
+        yield f"{remedy}: only {format_bytes(machine.free_host_bytes)} of host memory is left."
     if "-v" in machine.ulimits and machine.boards:
         yield "ulimit -v unlimited  # CUDA maps far more address space than it uses"
     if shared and shared.total_bytes < _LOW_SHARED_BYTES:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lightning_memguard.diagnosis.advice.sites import advise_for_site
 from lightning_memguard.diagnosis.causes import Cause, own_bytes, shares_of
-from lightning_memguard.diagnosis.messages import Message
-from lightning_memguard.diagnosis.site_advice import advise_for_site
+from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, MIB, format_bytes
 
@@ -51,7 +51,7 @@ class RunFacts:
     memory_request: str | None = None
 
 
-def advise(cause: Cause, message: Message, facts: RunFacts) -> tuple[str, ...]:
+def advise(cause: Cause, message: ErrorMessage, facts: RunFacts) -> tuple[str, ...]:
     """Remedies, best first. What the run knows leads, unless the sizes point somewhere else."""
     general, known = list(_by_cause(cause, message, facts)), list(_by_facts(cause, message, facts))
     elsewhere = cause not in ("too_large", "unknown", "host_memory") or (
@@ -60,7 +60,7 @@ def advise(cause: Cause, message: Message, facts: RunFacts) -> tuple[str, ...]:
     return tuple(dict.fromkeys(general + known if elsewhere else known + general))
 
 
-def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
+def _by_facts(cause: Cause, message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     on_host = message.format.on_host or cause == "host_memory"
     if facts.leak:
         yield f"Fix the leak first: {facts.leak}"
@@ -90,7 +90,7 @@ def _by_facts(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
         yield "Shorten or crop the largest samples: one of them does not fit by itself."
 
 
-def _by_cause(cause: Cause, message: Message, facts: RunFacts) -> Iterator[str]:
+def _by_cause(cause: Cause, message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     sizes, device = message.sizes, message.format.device
     if cause == "absurd_request":
         yield _check_shapes(sizes)
@@ -136,12 +136,12 @@ def _check_shapes(sizes: Sizes) -> str:
     )
 
 
-def _is_in_step(message: Message) -> bool:
+def _is_in_step(message: ErrorMessage) -> bool:
     """Whether it may have been a forward or backward pass, which is all that can be retried."""
     return message.site in (None, "loss")
 
 
-def _smaller_step(message: Message, facts: RunFacts) -> Iterator[str]:
+def _smaller_step(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     if not facts.guarded and _is_in_step(message):
         if message.format.retry_safe:
             yield (
@@ -151,7 +151,7 @@ def _smaller_step(message: Message, facts: RunFacts) -> Iterator[str]:
         yield "Trainer(accumulate_grad_batches=2)  # with half the batch_size"
 
 
-def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
+def _too_large(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     sizes, device = message.sizes, message.format.device
     yield from _smaller_step(message, facts)
     if sizes.total and (sizes.requested or 0) > sizes.total / 2 and not facts.remedies:
@@ -178,7 +178,7 @@ def _too_large(message: Message, facts: RunFacts) -> Iterator[str]:
     yield from _maybe_crop(message, facts)
 
 
-def _maybe_crop(message: Message, facts: RunFacts) -> Iterator[str]:
+def _maybe_crop(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     if facts.guarded and _is_in_step(message) and not (facts.sample_too_large or facts.remedies):
         yield "If only the longest samples fail, crop them; if every batch does, shrink the model."
 
@@ -217,7 +217,7 @@ def _fewer_workers(facts: RunFacts, why: str) -> Iterator[str]:
         yield f"DataLoader(..., num_workers={fewer})  # down from {facts.num_workers}: {why}"
 
 
-def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
+def _host_memory(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     kind = message.format.kind
     workers = list(_fewer_workers(facts, "each worker holds its own batches and copies"))
     unpin = "DataLoader(..., pin_memory=False)  # pinned batches cannot be paged out"
@@ -243,7 +243,7 @@ def _host_memory(message: Message, facts: RunFacts) -> Iterator[str]:
         yield from _maybe_crop(message, facts)
 
 
-def _shared_memory(message: Message, facts: RunFacts) -> Iterator[str]:
+def _shared_memory(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     if message.format.kind == "shm_mapping":
         yield "kept.append(batch.clone())  # a tensor kept from a worker keeps its mapping open"
         yield "sysctl -w vm.max_map_count=1048576  # as root: the limit on mappings"
@@ -253,7 +253,7 @@ def _shared_memory(message: Message, facts: RunFacts) -> Iterator[str]:
     yield "df -h /dev/shm  # shows its size, and whether dead runs left files in it"
 
 
-def _unknown(message: Message, facts: RunFacts) -> Iterator[str]:
+def _unknown(message: ErrorMessage, facts: RunFacts) -> Iterator[str]:
     known = message.format
     if known.device == "mps":
         yield 'Trainer(accelerator="cpu")  # on a virtual Mac, such as a CI runner'
