@@ -1,15 +1,15 @@
 """A dispatch mode that leaves ``torch.compile`` on, and what an operator's schema says."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -22,6 +22,13 @@ _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Neg
 _DETACH = torch.ops.aten.detach.default
 _DETACH_KERNEL = _DETACH._op
 _NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Within this, no mode, subclass or ``torch.func`` transform sees or changes an operator."""
+    with without_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
 
 
 def never_compiled(function: F) -> F:
@@ -43,16 +50,14 @@ class OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
-        self._disguise: tuple[int, type, dict[str, Any]] | None = None
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             _register_with_higher_order_operators(type(self))
 
-    def disguise_next_alias(self, tensor: Tensor, kind: type, attributes: dict[str, Any]) -> None:
-        """Give a class and attributes to the alias that autograd makes of an unpacked tensor.
-
-        Without hooks a custom function gets back the very object that it saved.
-        """
-        self._disguise = id(tensor), kind, attributes
+    @staticmethod
+    def is_innermost(handler: Handler) -> bool:
+        """Whether the first mode to see this thread's operators has that handler."""
+        mode = _get_current_dispatch_mode()
+        return isinstance(mode, OperatorMode) and mode._handler == handler
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -71,14 +76,10 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        disguise, self._disguise = self._disguise, None
         is_plain = not types or types == (Tensor,) or all(map(is_ordinary, types))
         # Autograd sends one for each saved tensor, and it allocates nothing.
         if func is _DETACH and is_plain:
-            alias = _DETACH_KERNEL(*args)
-            if disguise is not None and disguise[0] == id(args[0]):
-                _, alias.__class__, alias.__dict__ = disguise
-            return alias
+            return _DETACH_KERNEL(*args)
         # Torch switches these off under a mode, and a kernel that conjugates lazily, as that of
         # a complex `pinv` does, then gives wrong values. It puts its own settings back afterwards.
         _exclude_key(_CONJUGATE, False)
@@ -127,6 +128,10 @@ class Schema:
         written: Those that it edits.
         outputs: Those of the written ones that are ``out=`` arguments.
         is_in_place: It is called for its effect, and not for a new result.
+        may_alias: A result may be a view of an argument, as that of ``reshape``.
+        is_view: It always is, so the operator allocates nothing.
+        allocates: It may return new tensors.
+        is_verified: Its author vouches for the schema, as ``torch.library.custom_op`` requires.
     """
 
     namespace: str
@@ -137,6 +142,11 @@ class Schema:
     is_in_place: bool = False
     is_random: bool = False
     is_pointwise: bool = False
+    takes_tensors: bool = True
+    may_alias: bool = False
+    is_view: bool = False
+    allocates: bool = True
+    is_verified: bool = False
 
 
 def schema_of(operator: Any) -> Schema:
@@ -147,6 +157,10 @@ def schema_of(operator: Any) -> Schema:
     arguments = operator._schema.arguments
     written = [one for one in arguments if one.alias_info is not None and one.alias_info.is_write]
     outputs = tuple(one.name for one in written if one.kwarg_only)
+    results = [one.alias_info for one in operator._schema.returns if "Tensor" in str(one.type)]
+    may_alias = any(alias is not None and not alias.is_write for alias in results)
+    # Under inference mode, operators that are written in terms of others arrive whole.
+    is_view = may_alias and not _has_kernel(operator, "CompositeImplicitAutograd")
     return Schema(
         namespace,
         name,
@@ -156,7 +170,18 @@ def schema_of(operator: Any) -> Schema:
         is_in_place=name.endswith("_") or bool(outputs) or not operator._schema.returns,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_pointwise=torch.Tag.pointwise in operator.tags,
+        takes_tensors=any("Tensor" in str(one.type) for one in arguments),
+        may_alias=may_alias,
+        is_view=is_view,
+        allocates=not is_view and (may_alias or None in results),
+        is_verified=torch.Tag.pt2_compliant_tag in operator.tags,
     )
+
+
+def _has_kernel(operator: Any, key: str) -> bool:
+    name = operator.name()
+    is_known = torch._C._dispatch_has_kernel(name)
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def kernel_of(operator: Any) -> Callable[..., Any]:
@@ -164,6 +189,43 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
     return operator._op if type(operator) is torch._ops.OpOverload else operator
 
 
+@functools.cache
+def _open_kernel(operator: Any, backend: str) -> Callable[..., Any] | None:
+    # A structured kernel allocates its results unseen. Its generic twin asks the dispatcher for
+    # them, and then calls the same code through the `out=` overload.
+    generic = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    for key in ("CompositeExplicitAutogradNonFunctional", backend, *generic):
+        if _has_kernel(operator, key):
+            return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
+    return None
+
+
+def open_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
+    """An operator's kernel for dense tensors. The modes in force see the operators that it calls."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return None
+    return _open_kernel(operator, torch._C._dispatch_key_for_device(device.type))
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     """The tensors among an operator's arguments, some of which are lists."""
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    if isinstance(values, Tensor):
+        return [values]
+    found: list[Tensor] = []
+    if isinstance(values, (list, tuple, dict)):
+        for value in values.values() if isinstance(values, dict) else values:
+            found += [value] if isinstance(value, Tensor) else tensors_in(value)
+    return found
+
+
+def storages_in(values: Any) -> list[torch.UntypedStorage]:
+    """The storages of the dense tensors among them, also of those inside a wrapper as DTensor."""
+    found = []
+    for tensor in tensors_in(values):
+        if type(tensor) is Tensor or is_ordinary(type(tensor)):
+            with torch._C.DisableTorchFunction():
+                if torch._C._has_storage(tensor):
+                    found.append(tensor.untyped_storage())
+        elif hasattr(tensor, "__tensor_flatten__"):
+            found += storages_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+    return found

@@ -1,8 +1,6 @@
 """Decides whether an operator that failed can be run again, and undoes what it has begun."""
 
-import functools
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,52 +8,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import (
-    Schema,
-    kernel_of,
-    schema_of,
-    tensors_in,
-    without_modes,
-)
+from lightning_memguard._compat.dispatch import Schema, kernel_of, schema_of, tensors_in, unobserved
+from lightning_memguard.diagnosis.classify import read_error
+from lightning_memguard.diagnosis.messages import Message
+from lightning_memguard.snapshot.randomness import RandomState
 
 # In-place operators whose result does not depend on what their target held.
 _OVERWRITING = re.compile(
     "(_foreach_)?(copy|fill|zero|resize|resize_as"
     "|bernoulli|cauchy|exponential|geometric|log_normal|normal|random|uniform)_"
 )
-# In-place operators that may sort or expand their indices.
-_EDITS_BY_INDEX = re.compile("(index|scatter|put).*_$")
+# What native extensions call for their buffers, often with raw pointers to other tensors in hand.
+_MAKES_BUFFER = re.compile(r"new_\w+|\w+_like|clone|_to_copy|copy_|resize_")
 # Batch norm edits these, and most of its schemas do not say so.
 _STATISTICS = frozenset({"running_mean", "running_var"})
+# A library's scratch space from the forward pass. cuDNN's RNN overwrites it in backward.
+_SCRATCH = re.compile("reserve|workspace", re.IGNORECASE)
 _COLLECTIVE_NAMESPACES = ("c10d", "symm_mem", "_dtensor")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class RetryRule:
-    """What it takes to run one operator twice.
+    """What it takes to run one operator twice. Only one that is known to allow it is retried.
 
     Attributes:
         is_extension: It is not one of torch's own, and may be written in terms of others.
-        is_opaque: It may talk to other ranks, or run code with effects of its own.
-        draws: It may draw random numbers.
+        is_collective: Another thread may use its tensors after it has returned.
+        is_declared: Its schema is known to name all that it edits, apart from ``state``.
+        is_pure: It is declared, and only returns a result.
+        is_elementwise: It allocates nothing but its results and copies in another dtype.
+        may_move_others: Whether other tensors can move while it is being served.
         state: The arguments that it edits on the side, which are small enough to copy.
-        needs_room: It may allocate but cannot be run again, so room is made before it runs.
-        needs_snapshot: Whether anything has to be recorded before it runs.
     """
 
     call: Callable[..., Any]
     schema: Schema
     is_extension: bool
-    is_opaque: bool
+    is_collective: bool
+    is_declared: bool
+    is_pure: bool
+    is_elementwise: bool
+    may_move_others: bool
     draws: bool
     state: tuple[str, ...]
-    needs_room: bool
-    needs_snapshot: bool
 
     def can_retry(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a second call gives what the first would have, however far that got."""
-        if self.is_opaque or not (self.schema.is_in_place and self.schema.written):
-            return not self.is_opaque
+        if self.is_pure or not self.is_declared:
+            return self.is_pure
         schema, values = self.schema, self._by_name(args, kwargs)
         targets = tensors_in([values.pop(name, None) for name in schema.written])
         inputs = tensors_in(values)
@@ -64,26 +64,33 @@ class RetryRule:
         if schema.outputs or _OVERWRITING.fullmatch(schema.name):
             written = {id(tensor.untyped_storage()) for tensor in targets}
             return not any(id(tensor.untyped_storage()) in written for tensor in inputs)
-        # A pointwise operator allocates only to convert types, before its kernel starts.
+        # A pointwise operator converts types before its kernel starts.
         return schema.is_pointwise and any(one.dtype != targets[0].dtype for one in inputs)
+
+    def needs_memory_ahead(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the call may allocate, but cannot be run again."""
+        if self.is_elementwise:
+            kinds = {(one.dtype, one.layout) for one in tensors_in((args, kwargs)) if one.ndim}
+            if len(kinds) < 2 and all(layout is torch.strided for _, layout in kinds):
+                return False
+        return not self.can_retry(args, kwargs)
 
     def snapshot(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], None]:
         """Record what a failed call may change. Returns the function that puts it back."""
         values = self._by_name(args, kwargs)
-        with without_modes():
+        with unobserved():
             state = [values.get(name) for name in self.state]
             copies = [(one, one.clone()) for one in state if isinstance(one, Tensor)]
-            generators = _generators(values) if self.draws else []
-            draws = [(read, write, read()) for read, write in generators]
+            draws = None
+            if self.draws and not is_capturing(device := device_of(args, kwargs)):
+                draws = RandomState(device, only_torch=True, generator=values.get("generator"))
 
         def restore() -> None:
-            with without_modes():
+            with unobserved():
                 for tensor, copy in copies:
                     tensor.data.copy_(copy)
-                for read, write, before in draws:
-                    # Setting CUDA's state reseeds the dropout of cuDNN's recurrent layers.
-                    if not torch.equal(read(), before):
-                        write(before)
+                if draws is not None:
+                    draws.restore()
 
         return restore
 
@@ -104,25 +111,34 @@ def rule_for(operator: Any) -> RetryRule:
 
 def _make_rule(operator: Any) -> RetryRule:
     schema = schema_of(operator)
+    name, is_backward = schema.name, "backward" in schema.name
     is_extension = schema.namespace not in ("aten", "prims", "higher_order")
+    is_collective = is_extension and _is_collective(schema)
     if is_extension:
-        is_opaque = schema.is_in_place or bool(schema.written) or _is_collective(schema)
+        is_declared = schema.is_verified and not (schema.written or schema.is_in_place)
+    elif schema.namespace == "higher_order":
+        is_declared = "flex_attention" in name
     else:
-        is_opaque = schema.namespace == "higher_order" and "flex_attention" not in schema.name
-    # An extension seldom declares that it is random.
-    draws = schema.is_random or is_extension
+        is_declared = not (
+            is_backward and "rnn" in name and any(map(_SCRATCH.match, schema.arguments))
+        )
+    is_declared = is_declared and not is_collective
     state = set(() if schema.is_in_place else schema.written)
-    if "backward" not in schema.name:
+    if not is_backward:
         state |= _STATISTICS.intersection(schema.arguments)
     return RetryRule(
         kernel_of(operator),
         schema,
         is_extension=is_extension,
-        is_opaque=is_opaque,
-        draws=draws,
-        state=tuple(state),
-        needs_room=is_opaque or bool(_EDITS_BY_INDEX.search(schema.name)),
-        needs_snapshot=not is_opaque and (draws or bool(state)),
+        is_collective=is_collective,
+        is_declared=is_declared,
+        is_pure=is_declared and not (schema.is_in_place and schema.written),
+        is_elementwise=is_declared
+        and (schema.is_pointwise or name.startswith(("_foreach", "_fused"))),
+        may_move_others=schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name),
+        # An extension seldom declares that it is random.
+        draws=is_declared and (schema.is_random or is_extension),
+        state=tuple(state) if is_declared else (),
     )
 
 
@@ -131,29 +147,23 @@ def _is_collective(schema: Schema) -> bool:
     return takes_group or any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
 
 
-def scratch_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Counter[torch.device]:
-    """A guess at the bytes that a call allocates on each device: one copy of its arguments."""
-    scratch: Counter[torch.device] = Counter()
-    for tensor in tensors_in((args, kwargs)):
-        if tensor.layout is torch.strided:
-            scratch[tensor.device] += tensor.nbytes
-    return scratch
+def oom_message(error: BaseException) -> Message | None:
+    """What an out-of-memory error says, without the error, whose traceback holds tensors."""
+    found = read_error(error)
+    return found and found[0]
 
 
-def _generators(values: dict[str, Any]) -> list[tuple[Callable[[], Tensor], Callable[..., Any]]]:
-    """The getter and the setter of each generator from which a call may draw."""
-    if (generator := values.get("generator")) is not None:
-        return [(generator.get_state, generator.set_state)]
-    found: list[tuple[Callable[[], Tensor], Callable[..., Any]]] = [
-        (torch.get_rng_state, torch.set_rng_state)
-    ]
-    devices = {one.device for one in values.values() if isinstance(one, Tensor)}
-    for device in devices | {values.get("device")}:
-        if not isinstance(device, torch.device) or device.type not in ("cuda", "xpu", "mps"):
-            continue
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            continue
-        backend = torch.get_device_module(device)
-        read = functools.partial(backend.get_rng_state, device)
-        found.append((read, functools.partial(backend.set_rng_state, device=device)))
-    return found
+def device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    """The accelerator on which a call works, or else the CPU."""
+    devices = kwargs.get("device"), *(tensor.device for tensor in tensors_in((args, kwargs)))
+    for device in devices:
+        if isinstance(device, torch.device) and device.type not in ("cpu", "meta"):
+            if device.type == "cuda" and device.index is None:
+                return torch.device("cuda", torch.cuda.current_device())
+            return device
+    return torch.device("cpu")
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

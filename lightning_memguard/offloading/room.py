@@ -1,5 +1,6 @@
 """Reads how much more this process can allocate before an allocation fails."""
 
+import errno
 import math
 import mmap
 import os
@@ -8,9 +9,11 @@ import sys
 import torch
 
 from lightning_memguard.probes.allocator import device_memory
-from lightning_memguard.units import KIB
+from lightning_memguard.probes.host import HostProbe
+from lightning_memguard.units import format_bytes
 
-_SPARE_BYTES = 512 * KIB
+# Passing a limit on host memory is a SIGKILL, and loaders and other ranks grow meanwhile.
+_HOST_SHARE = 0.8
 
 if sys.platform == "linux":
     import resource
@@ -31,11 +34,13 @@ def room_on(device: torch.device) -> float:
     return _host_room() if device.type == "cpu" else _device_room(device)
 
 
-def set_aside() -> mmap.mmap | None:
-    """Under ``ulimit``, memory to give up at a failure, since answering it takes some too."""
-    if sys.platform != "linux" or not 2 * _SPARE_BYTES < _host_room() < math.inf:
-        return None
-    return mmap.mmap(-1, _SPARE_BYTES, flags=mmap.MAP_PRIVATE)
+def require_host_memory(nbytes: int, limit_bytes: int | None, why: str) -> None:
+    """Raise `OSError` unless the host can give this much shared memory, which no ulimit counts."""
+    known = [one for one in HostProbe(limit_bytes).read().limits if one.source != "ulimit"]
+    free = min(int(_HOST_SHARE * one.limit_bytes) - one.used_bytes for one in known)
+    if nbytes > free:
+        left = format_bytes(max(0, free))
+        raise OSError(errno.ENOMEM, f"{why}, and the host can spare only {left}")
 
 
 def _host_room() -> float:

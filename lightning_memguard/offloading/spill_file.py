@@ -1,122 +1,76 @@
-"""A file without a name, whose space is handed out in extents and used again."""
+"""Overflow memory on a CPU: files without a name, mapped so that operators use them in place."""
 
-import contextlib
 import errno
+import mmap
 import os
 import shutil
 import tempfile
-import threading
-import weakref
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import psutil
+import torch
+from torch import UntypedStorage
+from typing_extensions import override
 
-from lightning_memguard.units import GIB, format_bytes
+from lightning_memguard.offloading.arena import Arena
+from lightning_memguard.offloading.room import require_host_memory
+from lightning_memguard.units import GIB, MIB, format_bytes
+
+# Kubernetes evicts pods from a node whose disk has less than a tenth free.
+_FREE_SHARE_IN_A_POD = 0.15
 
 
-class SpillFile:
-    """The kernel frees it when it is closed, also if the process is killed."""
+class SpillFile(Arena):
+    """The kernel pages it out as it likes, and frees it when the process ends or is killed.
 
-    def __init__(self, directory: str | os.PathLike[str] | None) -> None:
-        self.directory = Path(
-            tempfile.gettempdir() if directory is None else directory
-        ).expanduser()
-        with self._explaining_errors():
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self.directory, buffering=0)  # noqa: SIM115
-        self.close = weakref.finalize(self, _close, self._file, os.getpid())
-        self.is_in_memory = _file_system(self.directory) in ("tmpfs", "ramfs")
-        self._lock = threading.Lock()
-        self._size = 0
-        self._holes: list[tuple[int, int]] = []
-        # A finalizer can run in the middle of `reserve`, so it only appends here.
-        self._released: list[tuple[int, int]] = []
+    Args:
+        directory: The default is the system's temporary folder.
+        host_limit_bytes: A limit on host memory beside the machine's and the cgroup's. It matters
+            if the folder is in memory.
+    """
 
-    def reserve(self, size: int) -> "Extent":
-        """Space for this many bytes, until the extent is dropped."""
-        self._merge_released()
-        for index, (start, end) in enumerate(self._holes):
-            if end - start >= size:
-                self._holes[index] = (start + size, end)
-                break
-        else:
-            ends_in_hole = self._holes and self._holes[-1][1] == self._size
-            start = self._holes[-1][0] if ends_in_hole else self._size
-            self._check_disk(start + size - self._size)
-            self._size = start + size
-            if ends_in_hole:
-                self._holes.pop()
-        extent = Extent(self, start)
-        weakref.finalize(extent, self._released.append, (start, start + size))
-        return extent
+    def __init__(
+        self, directory: str | os.PathLike[str] | None = None, host_limit_bytes: int | None = None
+    ) -> None:
+        super().__init__(torch.device("cpu"))
+        self._directory, self._host_limit_bytes = directory, host_limit_bytes
 
-    def write(self, position: int, buffer: memoryview) -> None:
-        with self._lock, self._explaining_errors():
-            self._file.seek(position)
-            while buffer:
-                buffer = buffer[self._file.write(buffer) :]
-
-    def read(self, position: int, buffer: memoryview) -> None:
-        with self._lock:
-            self._file.seek(position)
-            while buffer:
-                if not (count := self._file.readinto(buffer)):
-                    raise OSError(errno.EIO, f"the offload file in {self.directory} ends early")
-                buffer = buffer[count:]
-
-    def flush(self) -> None:
-        """Write the cached pages to the disk, so that the kernel can drop them."""
-        with self._explaining_errors():
-            os.fsync(self._file.fileno())
-
-    def _merge_released(self) -> None:
-        if not self._released:
-            return
-        spans, self._holes = self._holes, []
-        while self._released:
-            spans.append(self._released.pop())
-        for start, end in sorted(spans):
-            if self._holes and self._holes[-1][1] == start:
-                self._holes[-1] = (self._holes[-1][0], end)
-            elif start < end:
-                self._holes.append((start, end))
-
-    def _check_disk(self, growth: int) -> None:
-        with self._explaining_errors():
-            disk = shutil.disk_usage(self.directory)
-            # The job's logs, and other jobs, need some of the disk too.
-            if disk.total and disk.free - growth < min(GIB, disk.total // 50):
-                raise OSError(errno.ENOSPC, f"the disk has only {format_bytes(disk.free)} left")
-
-    @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    @override
+    def _map(self, nbytes: int) -> mmap.mmap:
+        folder = Path(self._directory or tempfile.gettempdir()).expanduser()
         try:
-            yield
+            folder.mkdir(parents=True, exist_ok=True)
+            self._check_space(folder, nbytes)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                _reserve(file.fileno(), nbytes)
+                return mmap.mmap(file.fileno(), nbytes)
         except OSError as error:
-            reason = f"cannot write to {self.directory}: {error.strerror or error}"
-            raise OSError(error.errno, reason) from error
+            reason = f"cannot map {format_bytes(nbytes)} in {folder}: {error.strerror or error}"
+            raise OSError(error.errno, reason) from None
+
+    @override
+    def _wrap(self, block: memoryview) -> UntypedStorage:
+        return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+
+    def _check_space(self, folder: Path, nbytes: int) -> None:
+        if _file_system(folder) in ("tmpfs", "ramfs"):
+            require_host_memory(nbytes, self._host_limit_bytes, "the folder is in memory (tmpfs)")
+        disk = shutil.disk_usage(folder)
+        # The job's checkpoint and logs, and other jobs, need some of the disk too.
+        kept = min(GIB, disk.total // 50)
+        if self._directory is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            kept = int(disk.total * _FREE_SHARE_IN_A_POD)
+        if disk.total and disk.free - nbytes < kept:
+            raise OSError(errno.ENOSPC, f"the disk has only {format_bytes(disk.free)} left")
 
 
-class Extent:
-    """A stretch of the file, which keeps the file open."""
-
-    def __init__(self, file: SpillFile, start: int) -> None:
-        self._file, self._start = file, start
-
-    def write(self, offset: int, buffer: memoryview) -> None:
-        self._file.write(self._start + offset, buffer)
-
-    def read(self, offset: int, buffer: memoryview) -> None:
-        self._file.read(self._start + offset, buffer)
-
-
-def _close(file: IO[bytes], owner_pid: int) -> None:
-    # A process that was forked meanwhile keeps the file open, and with it the space.
-    with file, contextlib.suppress(OSError):
-        if os.getpid() == owner_pid:
-            file.truncate(0)
+def _reserve(descriptor: int, nbytes: int) -> None:
+    """Take the disk's blocks now. Writing to a mapped page that gets none is a SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, nbytes)
+        return
+    while nbytes:
+        nbytes -= os.write(descriptor, bytes(min(nbytes, MIB)))
 
 
 def _file_system(directory: Path) -> str | None:

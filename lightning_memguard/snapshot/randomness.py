@@ -13,9 +13,17 @@ class RandomState:
     Args:
         device: The device.
         only_torch: Leave out the first two, which take most of the time, until ``complete``.
+        generator: One of torch's to save as well.
     """
 
-    def __init__(self, device: torch.device, *, only_torch: bool = False) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        only_torch: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self._extra = None if generator is None else (generator, generator.get_state())
         self._device, self.is_complete = device, False
         if not only_torch:
             self.complete()
@@ -31,8 +39,11 @@ class RandomState:
 
     def restore(self) -> None:
         """Make the same draws again."""
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self.is_complete:
+            random.setstate(self._python)
+            np.random.set_state(self._numpy)
+        if self._extra is not None:
+            self._extra[0].set_state(self._extra[1])
         now = RandomState(self._device, only_torch=True)._torch
         torch.set_rng_state(self._torch[0])
         # Setting a CUDA generator, even to its own state, reseeds cuDNN's dropout.

@@ -8,9 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lightning_memguard.probes import overflow
+
 
 class MemoryLimit(TorchDispatchMode):
     """Counts the storages that operators create, and fails the operator that passes the limit.
+
+    Those in overflow memory do not count. Enter it before `Offloader.watch`, so that it lies below.
 
     Attributes:
         live_bytes: What those storages hold now.
@@ -26,28 +30,43 @@ class MemoryLimit(TorchDispatchMode):
 
     def __init__(self, limit_bytes=math.inf):
         super().__init__()
-        self.limit_bytes, self.live_bytes, self.peak_bytes, self.failures = limit_bytes, 0, 0, 0
-        self._storages = {}
+        self.limit_bytes, self.peak_bytes, self.failures = limit_bytes, 0, 0
+        self._storages, self._total_bytes = {}, 0
+
+    @property
+    def live_bytes(self):
+        if not any(overflow.blocks.values()):
+            return self._total_bytes
+        known = ((ref(), size) for ref, size in list(self._storages.values()))
+        return sum(
+            size for each, size in known if each is not None and not overflow.is_in_overflow(each)
+        )
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         new = {id(each): each for each in _storages(result) if id(each) not in self._storages}
         for given in _storages((args, kwargs)) if new else ():
-            new.pop(id(given), None)
-        size = sum(storage.nbytes() for storage in new.values())
-        if size and self.live_bytes + size > self.limit_bytes:
+            # One that was made in overflow memory counts if it comes back.
+            if new.pop(id(given), None) is not None and overflow.is_in_overflow(given):
+                self._count(given)
+        if not (size := sum(storage.nbytes() for storage in new.values())):
+            return result
+        if (total := self.live_bytes + size) > self.limit_bytes:
             self.failures += 1
             del result, new
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
-        for key, storage in new.items():
-            self._storages[key] = weakref.finalize(storage, self._free, key, storage.nbytes())
-        self.live_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        for storage in new.values():
+            self._count(storage)
+        self.peak_bytes = max(self.peak_bytes, total)
         return result
 
-    def _free(self, key, size):
-        self.live_bytes -= size
-        del self._storages[key]
+    def _count(self, storage):
+        key = id(storage)
+        self._storages[key] = weakref.ref(storage, lambda _: self._free(key)), storage.nbytes()
+        self._total_bytes += storage.nbytes()
+
+    def _free(self, key):
+        self._total_bytes -= self._storages.pop(key)[1]
 
 
 def _storages(tree):

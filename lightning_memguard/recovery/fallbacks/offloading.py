@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.offloader import Offloader, Usage
 from lightning_memguard.offloading.schedule import WatchSchedule
 from lightning_memguard.recovery.batches.recorded import cost_of
 from lightning_memguard.recovery.fallbacks.activation_checkpointing import ActivationCheckpointing
@@ -31,10 +31,9 @@ class Offloading(Fallback):
     name = "offloading"
 
     _schedule: WatchSchedule | None = field(default=None, init=False)
-    _offloader: Offloader | None = field(default=None, init=False)
+    _offloader: Usage | None = field(default=None, init=False)
     _cost: int | None = field(default=None, init=False)
-    _plan: Plan | None = field(default=None, init=False)
-    _budget: int | None = field(default=None, init=False)
+    _shared: Offloader | None = field(default=None, init=False)
 
     @override
     def first_plan(self, plan: Plan, cost: int) -> Plan:
@@ -67,22 +66,13 @@ class Offloading(Fallback):
         if self.name in situation.plan.enabled and situation.is_real and self._offloader:
             if problem := self._offloader.problem:
                 return Unavailable(f"activations cannot be offloaded: {problem}", is_notable=True)
-            if self._offloader.next_budget_bytes != self._budget and situation.plan == self._plan:
-                # The failure was outside any operator, as in a compiled region.
-                return situation.plan
         plan = offloading_alone(situation.plan)
         return None if situation.has_tried(plan) else plan
 
     @override
     @contextmanager
     def around_attempt(self, plan: Plan) -> Iterator[None]:
-        # A budget that a failed attempt has lowered holds only for the same plan run again.
-        last, self._offloader = self._offloader, None
-        is_again = last is not None and plan == self._plan
-        self._budget = (
-            last.next_budget_bytes if last and is_again else self.state.offload_budget_bytes
-        )
-        self._plan = plan
+        self._offloader = None
         with ExitStack() as stack:
             if self.step.draws_batches and self.options.offload != "always":
                 stack.enter_context(self.step.on_draw(partial(self._watch_if_large, stack)))
@@ -91,12 +81,10 @@ class Offloading(Fallback):
             yield
 
     def _watch(self, stack: ExitStack) -> None:
-        self._offloader = Offloader(
-            directory=self.options.offload_dir,
-            budget_bytes=self._budget,
-            host_limit_bytes=self.options.host_limit_bytes,
+        self._shared = self._shared or Offloader(
+            directory=self.options.offload_dir, host_limit_bytes=self.options.host_limit_bytes
         )
-        stack.enter_context(self._offloader)
+        self._offloader = stack.enter_context(self._shared.watch())
 
     def _watch_if_large(self, stack: ExitStack, batch: Any) -> None:
         if self._offloader is None and self._wants(cost_of(batch)):
@@ -109,7 +97,6 @@ class Offloading(Fallback):
         self._record(offloaded=bool(moved))
         if offloader is None or not (moved or offloader.failures):
             return None
-        self.state.offload_budget_bytes = offloader.next_budget_bytes
         if not moved:
             return Effect("with the operator that failed run again", has_recovered=True)
         announcement = None
