@@ -1,22 +1,30 @@
-"""Checkpoints that 0.1.2 wrote resume to the right weights, and keep what recovery had learned."""
-
-from pathlib import Path
+"""Checkpoints that a release wrote resume to the right weights, and keep what recovery learned."""
 
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
-from tests.compatibility.runs import RUNS, alone, bundled
-from tests.support.isolation import run_on_simulated_cuda
+from tests.compatibility.runs import RELEASES, RUNS, alone, bundled
 
-STORED = Path(__file__).parent / "releases/0.1.2"
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Be aware that when using `ckpt_path`", "ignore:You're resuming from a checkpoint"
+    "ignore:Be aware that when using `ckpt_path`",
+    "ignore:You're resuming from a checkpoint",
+    "ignore:.*no `val_dataloader`",
 )
+PLANS = ["split_alone", "split_bundled", "validation_split", "recomputed", "offloaded"]
 
 
-def resume(name, *callbacks, **options):
-    return RUNS[name].fit(*callbacks, ckpt_path=STORED / f"{name}.ckpt", **options)
+def checkpoints(*names):
+    """One case for each release that has a checkpoint of that name."""
+    paths = [folder / f"{name}.ckpt" for folder in RELEASES for name in names]
+    assert {path.stem for path in paths if path.exists()} == set(names)
+    return pytest.mark.parametrize(
+        "path", [path for path in paths if path.exists()], ids=lambda p: f"{p.parent.name}-{p.stem}"
+    )
+
+
+def resume(path, *callbacks, **options):
+    return RUNS[path.stem].fit(*callbacks, ckpt_path=path, accelerator="cpu", **options)
 
 
 def assert_same_weights(model, expected):
@@ -24,63 +32,48 @@ def assert_same_weights(model, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-7)
 
 
-def resume_on_the_same_device(name, make_guard):
-    run = RUNS[name]
-    guard = make_guard(**run.options)
-    with run.on_its_device():
-        model = resume(name, guard)
-    assert "oom_recovered" not in [event.kind for event in guard.events]
-    return model
+@checkpoints("healthy", *PLANS, "uncompiled", "gave_up", "host_pressure")
+def test_a_resumed_run_ends_on_the_free_runs_weights(path):
+    assert_same_weights(resume(path, bundled()), RUNS[path.stem].fit())
 
 
-@pytest.mark.parametrize(
-    "name", ["healthy", "split_alone", "split_bundled", "recomputed", "gave_up"]
-)
-def test_a_resumed_run_ends_on_the_free_runs_weights(name):
-    run = RUNS[name]
-    assert_same_weights(resume(name, run.guard()), run.fit())
+@checkpoints("skipped")
+def test_a_run_that_skipped_a_batch_goes_on_as_in_plain_lightning(path):
+    guard = bundled(**RUNS["skipped"].options)
+    assert_same_weights(resume(path, guard), resume(path))
+    assert guard.history()["skipped_batches_count"].iloc[-1] == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "gauge", "value"),
-    [
-        ("split_alone", "recoveries_count", 1),
-        ("split_bundled", "recoveries_count", 1),
-        ("gave_up", "recoveries_count", 1),
-        ("bf16", "amp_flag", 1),
-    ],
-)
-def test_the_gauges_go_on(name, gauge, value):
+@checkpoints(*PLANS, "uncompiled", "gave_up", "bf16")
+def test_the_count_of_recoveries_goes_on(path):
     guard = bundled()
-    resume(name, guard)
-    assert guard.history()[gauge].iloc[-1] == value
-
-
-def plan_holds(name, make_guard):
-    with RUNS[name].on_its_device(), pytest.raises(torch.OutOfMemoryError):
-        resume(name)
-    assert_same_weights(resume_on_the_same_device(name, make_guard), RUNS[name].fit())
+    resume(path, guard)
+    expected = 2 if path.stem == "validation_split" else 1
+    assert guard.history()["recoveries_count"].iloc[-1] == expected
 
 
 @pytest.mark.parametrize("make_guard", [alone, bundled])
-@pytest.mark.parametrize("name", ["split_alone", "split_bundled", "recomputed"])
-def test_a_resumed_plan_does_not_fail_again(name, make_guard):
-    run_on_simulated_cuda(plan_holds, name, make_guard)
+@checkpoints("split_alone", "split_bundled", "validation_split", "recomputed")
+def test_a_resumed_plan_does_not_fail_again(path, make_guard):
+    run = RUNS[path.stem]
+    with pytest.raises(torch.OutOfMemoryError):
+        resume(path, run.limit())
+    guard = make_guard(**run.options)
+    assert_same_weights(resume(path, run.limit(), guard), run.fit())
+    assert "oom_recovered" not in [event.kind for event in guard.events]
 
 
-def stays_in_bf16():
-    model = resume_on_the_same_device("bf16", bundled)
-    assert_same_weights(model, resume("bf16", precision="bf16-mixed"))
+@checkpoints("bf16")
+def test_bf16_goes_on_as_lightnings_own_would(path):
+    guard = bundled()
+    assert_same_weights(resume(path, guard), resume(path, precision="bf16-mixed"))
+    assert guard.history()["amp_flag"].iloc[-1] == 1
 
 
-def stays_in_fp16_at_its_scale():
-    stored = torch.load(STORED / "fp16.ckpt")["callbacks"]["OOMRecovery"]["scaler"]["scale"]
-    assert stored < torch.amp.GradScaler().get_scale()
-    model = resume_on_the_same_device("fp16", alone)
-    plugin = MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler(init_scale=stored))
-    assert_same_weights(model, resume("fp16", plugins=plugin))
-
-
-@pytest.mark.parametrize("check", [stays_in_bf16, stays_in_fp16_at_its_scale])
-def test_mixed_precision_goes_on_as_lightnings_own_would(check):
-    run_on_simulated_cuda(check)
+@checkpoints("fp16")
+def test_fp16_goes_on_at_its_scale(path):
+    state = torch.load(path, "cpu")["callbacks"]["OOMRecovery"]
+    scale = state["scaler"]["scale"] if state["version"] == 1 else state["loss_scale"]
+    assert scale < torch.amp.GradScaler("cpu").get_scale()
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
+    assert_same_weights(resume(path, alone()), resume(path, plugins=plugin))

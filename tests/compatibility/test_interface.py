@@ -13,12 +13,30 @@ from lightning.pytorch.loggers import CSVLogger
 import lightning_memguard
 from lightning_memguard import Event, load_run
 from tests.compatibility import interface
-from tests.compatibility.runs import RUNS
-from tests.support.isolation import run_on_simulated_cuda
+from tests.compatibility.runs import RELEASES, RUNS
 
 HERE = Path(__file__).parent
-STORED = HERE / "releases/0.1.2"
-RELEASED = json.loads((STORED / "interface.json").read_text())
+pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request):
+    return request.param
+
+
+def read_interface(folder):
+    return json.loads((folder / "interface.json").read_text())
+
+
+def each_release(key):
+    """One case for each entry under a key of each release's interface."""
+    cases = [
+        pytest.param(offered[key], name, id=f"{folder.name}-{name}")
+        for folder in RELEASES
+        for offered in [read_interface(folder)]
+        for name in offered[key]
+    ]
+    return pytest.mark.parametrize(("entries", "name"), cases)
 
 
 def assert_same_calls_work(released, current):
@@ -30,9 +48,9 @@ def assert_same_calls_work(released, current):
     assert None not in defaults.values(), "a new parameter has no default"
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_an_exported_name_keeps_its_module_arguments_and_attributes(name):
-    released, thing = RELEASED["names"][name], getattr(lightning_memguard, name)
+@each_release("names")
+def test_an_exported_name_keeps_its_module_arguments_and_attributes(entries, name):
+    released, thing = entries[name], getattr(lightning_memguard, name)
     assert name in lightning_memguard.__all__
     assert getattr(import_module(released["module"]), name) is thing
     current = interface.describe(thing)
@@ -41,41 +59,40 @@ def test_an_exported_name_keeps_its_module_arguments_and_attributes(name):
         assert_same_calls_work(parameters, current["attributes"][attribute])
 
 
-@pytest.mark.parametrize("path", RELEASED["imported_by_examples"])
-def test_what_the_examples_imported_is_there(path):
-    module, name = path.split(":")
-    assert callable(getattr(import_module(module), name))
+@each_release("imported_by_examples")
+def test_what_the_examples_imported_is_there(entries, name):
+    module, attribute = name.split(":")
+    assert callable(getattr(import_module(module), attribute))
 
 
-@pytest.mark.parametrize("name", RELEASED["commands"])
-def test_a_command_keeps_its_flags(name):
-    assert set(RELEASED["commands"][name]) <= set(interface.flags(name))
+@each_release("commands")
+def test_a_command_keeps_its_flags(entries, name):
+    assert set(entries[name]) <= set(interface.flags(name))
 
 
-def test_the_event_kinds_stay():
+def test_the_event_kinds_stay(stored):
     kinds = typing.get_args(typing.get_type_hints(Event)["kind"])
-    assert set(RELEASED["event_kinds"]) <= set(kinds)
+    assert set(read_interface(stored)["event_kinds"]) <= set(kinds)
 
 
-def logged_keys():
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_loggers_get_the_same_keys(stored, accelerator):
     run, logger = RUNS["split_bundled"], CSVLogger(".")
-    with run.on_its_device():
-        run.fit(run.guard(), logger=logger, log_every_n_steps=1, max_epochs=1)
-    return logger.experiment.metrics_keys
+    options = {"logger": logger, "log_every_n_steps": 1, "accelerator": accelerator}
+    run.fit(run.limit(), run.guard(), max_epochs=1, **options)
+    keys = read_interface(stored)["logged_keys"]
+    expected = {key for key in keys if accelerator == "cuda" or "/device_" not in key}
+    assert expected <= set(logger.experiment.metrics_keys)
 
 
-def test_the_loggers_get_the_same_keys():
-    assert set(RELEASED["logged_keys"]) <= set(run_on_simulated_cuda(logged_keys))
-
-
-def test_the_documented_metrics_stay():
+def test_the_documented_metrics_stay(stored):
     current = interface.documented_metrics(HERE.parents[1])
-    assert set(RELEASED["documented_metrics"]) <= set(current)
+    assert set(read_interface(stored)["documented_metrics"]) <= set(current)
 
 
-def test_explain_writes_the_same_json_but_for_its_wording():
+def test_explain_writes_the_same_json_but_for_its_wording(stored):
     status, text = interface.command("explain", "--json", HERE / "errors.txt")
-    released, current = json.loads((STORED / "explain.json").read_text()), json.loads(text)
+    released, current = json.loads((stored / "explain.json").read_text()), json.loads(text)
     assert (status, current["version"]) == (0, released["version"])
     for before, now in zip(released["errors"], current["errors"], strict=True):
         for wording in ("summary", "advice"):
@@ -88,20 +105,22 @@ def test_explain_writes_the_same_json_but_for_its_wording():
     ("name", "headline"),
     [("split_bundled", "The run finished, after"), ("gave_up", "ran out of memory at step 1")],
 )
-def test_run_files_open_whole(name, headline):
+def test_run_files_open_whole(stored, name, headline):
     def records(file):
-        lines = (STORED / name / f"{file}-rank0.jsonl").read_text().splitlines()
+        lines = (stored / name / f"{file}-rank0.jsonl").read_text().splitlines()
         return [json.loads(line) for line in lines[1:]]
 
-    run, (*events, end) = load_run(STORED / name), records("events")
+    run, (*events, end) = load_run(stored / name), records("events")
     assert [row.dropna().to_dict() for _, row in run.samples.iterrows()] == records("samples")
+    for event in events:
+        event.pop("breakdown", None)  # It is for the report's chart.
     assert run.events.to_dict("records") == events
     assert run.endings == {0: end["ended"]}
-    assert interface.command("report", STORED / name, "--output", "page.html")[0] == 0
+    assert interface.command("report", stored / name, "--output", "page.html")[0] == 0
     assert headline in Path("page.html").read_text(encoding="utf-8")
 
 
-def test_no_stored_file_names_a_path_of_the_machine_that_wrote_it():
-    for path in filter(Path.is_file, STORED.rglob("*")):
+def test_no_stored_file_names_a_path_of_the_machine_that_wrote_it(stored):
+    for path in filter(Path.is_file, stored.rglob("*")):
         text = repr(torch.load(path, "cpu")) if path.suffix == ".ckpt" else path.read_text()
         assert not re.search(r"""[\s"'=]/(?!dev/shm)\w+/""", text), path

@@ -1,6 +1,7 @@
 """Stores what a release wrote and offered, in a folder named for its version.
 
-Run it once after a release, from the repository's root, and never write a folder again::
+Run it once after a release, from the repository's root, and never write a folder again. It needs
+a CUDA device, or the tests' stand-in for one::
 
     python -m tests.compatibility.write_fixtures PATH_TO_A_CHECKOUT_OF_THE_RELEASE
 """
@@ -14,8 +15,7 @@ import sys
 import tempfile
 import typing
 from pathlib import Path
-
-from tests.support import simulated_cuda
+from unittest import mock
 
 HERE = Path(__file__).resolve().parent
 
@@ -31,15 +31,19 @@ def write_runs(folder):
     for name, run in RUNS.items():
         guard, logger = run.guard(**run.options), CSVLogger(".", name)
         options = {"logger": logger, "log_every_n_steps": 1, "default_root_dir": "."}
-        with run.on_its_device(), contextlib.suppress(torch.OutOfMemoryError):
-            model = run.fit(guard, max_epochs=1, **options)
-            model.trainer.save_checkpoint("last.ckpt")
+        card = mock.patch("torch.cuda.is_bf16_supported", return_value=run.has_bf16)
+        with card, contextlib.suppress(torch.OutOfMemoryError):
+            model = run.fit(run.limit(), guard, accelerator="cuda", max_epochs=1, **options)
+            if not model.trainer.should_stop:
+                model.trainer.save_checkpoint("last.ckpt")
         (saved,) = Path().glob("*.ckpt")
         shutil.move(saved, folder / f"{name}.ckpt")
         if name in ("split_bundled", "gave_up"):
             shutil.copytree(Path(logger.log_dir, "memguard"), folder / name)
+            for file in (folder / name).iterdir():
+                file.write_text(file.read_text().replace(f"{HERE.parents[1]}/", ""))
             keys.update(key for key in logger.experiment.metrics_keys if "/" in key)
-        print(name, [event.kind for event in guard.events])
+        print(name, [event.kind for event in guard.events], guard.state_dict())
     return sorted(keys)
 
 
@@ -69,7 +73,6 @@ def write_interface(folder, release, logged_keys):
 
 
 def main(release):
-    simulated_cuda.load()
     sys.path.insert(0, str(release))  # `tests` is imported already, and stays this tree's.
     version = re.search(r'^version = "(.*)"', (release / "pyproject.toml").read_text(), re.M)[1]
     folder = HERE / "releases" / version
