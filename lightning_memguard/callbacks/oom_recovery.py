@@ -18,6 +18,7 @@ from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
+from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.trainer.checkpoint import batches_done
 from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_in
 from lightning_memguard.trainer.other_ranks import spare_other_ranks
@@ -44,6 +45,8 @@ class OOMRecovery(GuardCallback):
         strict: Take no step that differs from a run with enough memory by more than rounding: no
             new random draws, no unverified or inexact split, no mixed precision and no skip. Stop
             with a checkpoint instead.
+        allow_inexact_split: When no whole batch can run, allow micro-batches even though their
+            loss, logged values or outputs are seen to differ, or the step writes files.
         max_skipped_batches: How many training batches that nothing can fit may be left out.
         min_micro_batch: The fewest rows that a micro-batch may have.
         split_batch: For batches whose rows cannot be found, such as time-first ones: a function
@@ -52,7 +55,7 @@ class OOMRecovery(GuardCallback):
             rows, ``"sum"``, or a function from a batch to its count, such as its tokens.
 
     Raises:
-        ValueError: If an option is not one of its valid values.
+        ValueError: If an option has no valid value, or ``strict`` meets ``allow_inexact_split``.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -67,6 +70,7 @@ class OOMRecovery(GuardCallback):
         offload: bool | Literal["always"] = True,
         offload_dir: str | os.PathLike[str] | None = None,
         strict: bool = False,
+        allow_inexact_split: bool = False,
         max_skipped_batches: int = 0,
         min_micro_batch: int = 1,
         split_batch: Callable[[Any, int], Sequence[Any]] | None = None,
@@ -77,6 +81,9 @@ class OOMRecovery(GuardCallback):
         check_choice("recompute", recompute, True, False)
         check_choice("offload", offload, True, False, "always")
         check_choice("strict", strict, True, False)
+        check_choice("allow_inexact_split", allow_inexact_split, True, False)
+        if strict and allow_inexact_split:
+            raise ValueError("strict=True forbids what allow_inexact_split=True allows; pass one")
         check_count("max_skipped_batches", max_skipped_batches, least=0)
         check_count("min_micro_batch", min_micro_batch)
         if offload_dir is not None and not isinstance(offload_dir, str | os.PathLike):
@@ -96,12 +103,14 @@ class OOMRecovery(GuardCallback):
             offload=offload,
             offload_dir=offload_dir,
             strict=strict,
+            allow_inexact_split=allow_inexact_split,
             max_skipped_batches=max_skipped_batches,
             min_micro_batch=min_micro_batch,
             split_batch=split_batch,
             loss_weight=loss_weight,
         )
         self._state = RecoveryState()
+        self._tally: RecoveryTally = RecoveryTally()
         self._patches: TrainerPatches | None = None
         # What was found out holds for one model only.
         self._module: Callable[[], LightningModule | None] | None = None

@@ -18,6 +18,7 @@ class Options:
     offload: bool | Literal["always"] = True
     offload_dir: str | os.PathLike[str] | None = None
     strict: bool = False
+    allow_inexact_split: bool = False
     max_skipped_batches: int = 0
     min_micro_batch: int = 1
     split_batch: SplitBatch | None = None
