@@ -20,7 +20,7 @@ from lightning_memguard._compat.dispatch import (
     tensors_in,
 )
 from lightning_memguard._compat.storages import resize_storage, resizing_with
-from lightning_memguard.diagnosis.messages import Message
+from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.offloading import in_kernel
 from lightning_memguard.offloading.in_kernel import KernelRun
 from lightning_memguard.offloading.operators import (
@@ -219,7 +219,7 @@ class Offloader:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         restore: Callable[[], None] | None,
-        message: Message,
+        message: ErrorMessage,
     ) -> Any:
         """The result of an operator that has failed, or ``_FAILED``."""
         for usage in self._usages:
@@ -251,7 +251,7 @@ class Offloader:
         return _FAILED
 
     def _remedies(
-        self, rule: RetryRule, device: torch.device, message: Message, in_use: Any
+        self, rule: RetryRule, device: torch.device, message: ErrorMessage, in_use: Any
     ) -> Iterator[float | None]:
         """Free ever more memory, and yield whenever the operator should be tried again.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_memguard._compat.dispatch import Schema, kernel_of, schema_of, tensors_in, unobserved
 from lightning_memguard.diagnosis.classify import read_error
-from lightning_memguard.diagnosis.messages import Message
+from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.snapshot.randomness import RandomState
 
 # In-place operators whose result does not depend on what their target held.
@@ -147,7 +147,7 @@ def _is_collective(schema: Schema) -> bool:
     return takes_group or any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
 
 
-def oom_message(error: BaseException) -> Message | None:
+def oom_message(error: BaseException) -> ErrorMessage | None:
     """What an out-of-memory error says, without the error, whose traceback holds tensors."""
     found = read_error(error)
     return found and found[0]
