@@ -7,6 +7,7 @@ whose leak starts late returns that batch. The models are tiny, so that the step
 import ctypes
 import functools
 import gc
+import itertools
 import os
 import tempfile
 import time
@@ -17,6 +18,7 @@ from subprocess import Popen
 import lightning.pytorch as pl
 import numpy as np
 import torch
+from lightning.pytorch.profilers import PyTorchProfiler
 from torch.utils.data import DataLoader, Dataset, Subset
 from torchmetrics import CatMetric
 
@@ -416,6 +418,24 @@ def files_open_in_the_workers(callbacks, rng):
 def subprocesses_never_waited_for(callbacks, rng):
     model = Lit(lambda model, _, index: index % 10 or model.outputs.append(Popen(["true"])))
     fit(callbacks, rng, model)
+
+
+@scenario("Lit.extra", "itertools.cycle")
+def second_loader_in_a_cycle(callbacks, rng):
+    model = Lit(lambda model, *_: next(model.extra))
+    model.extra = itertools.cycle(loader(Rows(rng, 10 * STEPS, rows=HALF_MIB // 8)))
+    fit(callbacks, rng, model)
+
+
+@scenario("Trainer's profiler")
+def profiler_without_a_schedule(callbacks, rng):
+    class Ends(pl.Callback):
+        def on_train_end(self, trainer, module):
+            trainer.profiler.describe = lambda: None  # Its summary would take minutes.
+
+    model = Lit(lambda _, batch, __: [batch.sum() for _ in range(100)])
+    profiler = PyTorchProfiler(schedule=lambda _: torch.profiler.ProfilerAction.RECORD)
+    trainer([*callbacks, Ends()], profiler=profiler).fit(model, loader(Rows(rng, STEPS)))
 
 
 @scenario("torch.compile has compiled")

@@ -1,9 +1,13 @@
-"""What the Trainer's running loop holds: its workers, its datasets and its logged metrics."""
+"""What a running Trainer holds: workers, datasets, logged metrics and compiled graphs."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
+
+# Where `save_hyperparameters` keeps the arguments, and its deep copy of them.
+HYPERPARAMETER_ATTRIBUTES = ("_hparams", "_hparams_initial")
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,10 @@ class WorkerPool:
 
 def running_worker_pools(trainer: Trainer) -> list[WorkerPool]:
     """The workers that feed the current stage."""
-    loop: Any = trainer._active_loop
+    return _pools_of(trainer._active_loop)
+
+
+def _pools_of(loop: Any) -> list[WorkerPool]:
     mode = getattr(getattr(loop._data_fetcher, "iterator", None), "_iterator", None)
     return [
         WorkerPool(
@@ -28,15 +35,16 @@ def running_worker_pools(trainer: Trainer) -> list[WorkerPool]:
     ]
 
 
-def persistent_worker_pids(trainer: Trainer) -> set[int]:
-    """The workers that the Trainer's present loaders keep between epochs, in any stage."""
+def loader_worker_pids(trainer: Trainer) -> set[int]:
+    """The workers of the Trainer's present loaders, running or kept between epochs."""
     loops: list[Any] = [
         trainer._active_loop,
         trainer.fit_loop,
         trainer.fit_loop.epoch_loop.val_loop,
     ]
     iterators = (getattr(loader, "_iterator", None) for loader in _loaders_of(loops))
-    return {worker.pid for each in iterators for worker in getattr(each, "_workers", ())}
+    kept = {worker.pid for each in iterators for worker in getattr(each, "_workers", ())}
+    return kept.union(*(pool.pids for loop in loops for pool in _pools_of(loop)))
 
 
 def running_loaders(trainer: Trainer) -> list[object]:
@@ -55,3 +63,10 @@ def logged_metrics(trainer: Trainer) -> set[str]:
     loops = (fit, fit.val_loop, trainer.validate_loop, trainer.test_loop)
     names = {result.meta.metric_attribute for loop in loops for result in loop._results.values()}
     return {name for name in names if name}
+
+
+def compiled_graphs() -> int:
+    """The graphs that this process has compiled so far, recompilations included."""
+    # Importing Dynamo takes seconds, and a process that has not imported it has compiled nothing.
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0

@@ -9,11 +9,12 @@ from lightning_memguard._compat.running_loop import running_worker_pools
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
-from lightning_memguard.leaks.messages import describe_growth
+from lightning_memguard.leaks.messages import describe_leak
 from lightning_memguard.leaks.tracker import LeakTracker
 from lightning_memguard.leaks.trainer_view import TrainerView
 from lightning_memguard.options import check_count
 from lightning_memguard.units import MIB, parse_bytes
+from lightning_memguard.user_text import headline
 
 
 class LeakDetector(GuardCallback):
@@ -25,7 +26,8 @@ class LeakDetector(GuardCallback):
 
     Args:
         min_growth: The least growth that counts, in bytes or as ``"32MiB"``. Lower it to find a
-            slow leak in a short run.
+            slow leak in a short run. Each further 32,768 batches ask for as much again, up to 16
+            times. Descriptors need 64, and processes 8.
         patience: For how many batches growth may go on and still level off. Raise it for a cache
             that takes longer to fill. Growth that nears the limit is reported sooner.
 
@@ -134,16 +136,12 @@ class LeakDetector(GuardCallback):
             if is_worker_death(error):
                 raise
             self._tracker = None
-            self._emit(
-                trainer,
-                "notice",
-                f"LeakDetector failed and is off for the rest of this run: {error!r}",
-            )
+            text = f"LeakDetector failed and is off for the rest of this run: {headline(error)}"
+            self._emit(trainer, "notice", text)
             return
         self._due = self._batch + tracker.gap
         for leak in leaks:
-            growth = describe_growth(leak.resource, leak.growth, leak.headroom, training=training)
-            self._emit(trainer, "leak", f"{growth}\n  {leak.cause}")
+            self._emit(trainer, "leak", describe_leak(leak, training=training))
 
 
 def _host_limits(trainer: Trainer) -> list[float]:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_memguard._compat.compilations import compiled_graphs
 from lightning_memguard._compat.graphs import plain_tensors
+from lightning_memguard._compat.running_loop import compiled_graphs
 from lightning_memguard.leaks import objects
 from lightning_memguard.leaks.sizing import Held, ObjectSizer, Path, members
+from lightning_memguard.user_text import private
 
 SNAPSHOT_SECONDS = 1.0
 FIGURES: Path = ("matplotlib.pyplot",)
@@ -28,7 +29,6 @@ class HeapSnapshot:
         held: By path: the owner, the attribute, and on to the attribute's parts.
         lengths: Of the containers among libraries' globals, which are measured only once they grow.
         complete: Whether everything was measured.
-        compiled_graphs: How many graphs ``torch.compile`` had compiled.
     """
 
     held: dict[Path, Held] = field(default_factory=dict)
@@ -39,29 +39,26 @@ class HeapSnapshot:
 
 @dataclass(frozen=True)
 class Holder:
-    """An object that held more in the second snapshot.
-
-    Attributes:
-        path: Where it is.
-        held: What it holds now.
-        gain: By how much it grew, in the amount that was asked for.
-        metric: The torchmetrics metric whose state it is.
-    """
+    """An object that held ``gain`` more of some amount in the second snapshot."""
 
     path: Path
     held: Held
     gain: float
-    metric: str | None = None
+    in_metric: bool = False
 
     @property
     def name(self) -> str:
-        """As the user would write it, such as ``LitModel.outputs``."""
-        return "".join(self.path)
+        return path_name(self.path)
 
     @property
     def attributes(self) -> list[str]:
         """The attribute names on its path."""
         return [part[1:] for part in self.path if part.startswith(".")]
+
+
+def path_name(path: Path) -> str:
+    """As the user would write it, such as ``LitModel.outputs``. Keys are marked as private."""
+    return "".join(f"[{private(part[1:-1])}]" if part[:1] == "[" else part for part in path)
 
 
 def take_snapshot(
@@ -115,7 +112,7 @@ def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) 
     for path in after.held:
         parts[path[:-1] if path[:-1] in after.held else ()].append(path)
 
-    def find(path: Path, metric: str | None) -> list[Holder]:
+    def find(path: Path, in_metric: bool) -> list[Holder]:
         held = after.held[path]
         gain = held.amounts.get(amount, 0)
         if path in after.lengths:
@@ -124,22 +121,15 @@ def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) 
             gain -= before.held[path].amounts.get(amount, 0)
         if gain < least:
             return []
-        metric = metric or ("".join(path) if held.kind == "metric" else None)
-        inner = [
-            holder
-            for part in parts.get(path, ())
-            if part in before.held
-            for holder in find(part, metric)
-        ]
-        return (
-            inner
-            if sum(h.gain for h in inner) >= 0.7 * gain
-            else [Holder(path, held, gain, metric)]
-        )
+        in_metric = in_metric or held.kind == "metric"
+        known = [part for part in parts.get(path, ()) if part in before.held]
+        inner = [holder for part in known for holder in find(part, in_metric)]
+        is_explained = sum(holder.gain for holder in inner) >= 0.7 * gain
+        return inner if is_explained else [Holder(path, held, gain, in_metric)]
 
     # If the first snapshot ran out of time, a path that it lacks need not be new.
     tops = [path for path in parts[()] if before.complete or path in before.held]
-    return sorted((h for path in tops for h in find(path, None)), key=lambda h: -h.gain)
+    return sorted((h for path in tops for h in find(path, False)), key=lambda h: -h.gain)
 
 
 def _search_roots(
@@ -157,9 +147,8 @@ def _search_roots(
         name = objects.class_name(type(owner))
         names.append(name)
         twins = names.count(name)
-        yield from _named_attributes(
-            name if twins == 1 else f"{name}#{twins}", members(owner, sizer.attributes)
-        )
+        unique = name if twins == 1 else f"{name}#{twins}"
+        yield from _named_attributes(unique, members(owner, sizer.attributes))
 
     homes = {objects.home(type(owner)) for owner in owners}
     others = {name: found for name, found in modules.items() if not objects.is_ours(name)}
@@ -177,9 +166,8 @@ def _search_roots(
         yield from _named_attributes(objects.class_name(cls), objects.class_attributes(cls))
 
     if last is not None:
-        yield from _named_attributes(
-            objects.class_name(type(last)), members(last, sizer.attributes)
-        )
+        name = objects.class_name(type(last))
+        yield from _named_attributes(name, members(last, sizer.attributes))
     for name in others.keys() - own.keys():
         yield from _grown_containers(name, others[name], result, earlier)
 

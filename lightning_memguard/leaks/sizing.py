@@ -3,11 +3,12 @@
 import gc
 import heapq
 import io
+import itertools
 import mmap
 import socket
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
@@ -19,12 +20,14 @@ import torch
 from torchmetrics import Metric
 
 from lightning_memguard._compat import graphs
+from lightning_memguard._compat.running_loop import HYPERPARAMETER_ATTRIBUTES
 from lightning_memguard._compat.saved_tensors import tensors_on
 from lightning_memguard.leaks import objects
 
 Path = tuple[str, ...]
 
 _ATOMS = frozenset(map(id, (int, float, bool, complex, type(None))))
+_CODE = (type, ModuleType, CodeType)
 _DEEPEST = 24
 _MOST_VISITS = 40_000  # For one attribute, so that it cannot starve the others.
 _MOST_NODES = 2_000  # For one graph.
@@ -39,11 +42,12 @@ class Held:
     """What one object keeps alive.
 
     Attributes:
-        amounts: Bytes under ``host``, ``device`` and ``shared``, and under ``unviewed`` the part of
-            them that slices keep alive beyond their own elements. Counts under ``descriptors``,
-            ``children`` (processes), ``tensors``, ``arrays``, ``nodes`` (of graphs), ``figures``
-            and ``objects``. Those of a large container or graph are scaled up from a sample.
-        kind: ``tensor``, ``metric``, ``figures``, ``predictions``, ``cache``, ``dict``, ``other``.
+        amounts: Bytes under ``host``, ``device`` and ``shared``. Of those, ``unviewed`` are kept by
+            slices beyond their own elements, and ``cycled`` by ``itertools.cycle``. Counts under
+            ``descriptors``, ``children`` (processes), ``tensors``, ``arrays``, ``nodes`` (of
+            graphs), ``figures`` and ``objects``. A large container or graph is sampled.
+        kind: ``tensor``, ``metric``, ``figures``, ``predictions``, ``cache``, ``cycle``,
+            ``hyperparameters``, ``profiler``, ``dict`` or ``other``.
         fill: For a bounded ``deque`` or ``lru_cache``, how full it is, from 0 to 1.
     """
 
@@ -86,10 +90,9 @@ class ObjectSizer:
         before = dict(self._total)
         self._visit(path, value, depth, sample)
         amounts = {key: total - before.get(key, 0) for key, total in self._total.items()}
-        if amounts.get("host", 0) >= _NODE_BYTES or any(
-            map(amounts.get, ("descriptors", "children"))
-        ):
-            self.held[path] = _describe(value, amounts)
+        has_handles = amounts.get("descriptors") or amounts.get("children")
+        if has_handles or amounts.get("host", 0) >= _NODE_BYTES:
+            self.held[path] = _describe(path, value, amounts)
         return None
 
     def _visit(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
@@ -119,10 +122,12 @@ class ObjectSizer:
             cls is socket.socket and value.fileno() >= 0
         ):
             total["descriptors"] += 1
-        elif not issubclass(cls, type | ModuleType | CodeType) and not objects.is_ours(
-            objects.home(cls)
-        ):
-            self._instance(path, value, depth, sample)
+        elif cls is itertools.cycle:
+            before = _bytes_in(total)
+            self._instance(None, value, depth, sample)
+            total["cycled"] += _bytes_in(total) - before
+        elif not (issubclass(cls, _CODE) or objects.is_ours(objects.home(cls))):
+            self._instance(None if _is_profiler(cls) else path, value, depth, sample)
 
     def _instance(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
         self._total["host"] += 64
@@ -256,8 +261,25 @@ def _children(node: Any) -> list[Any]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
-def _describe(value: Any, amounts: dict[str, float]) -> Held:
+def _bytes_in(amounts: Mapping[str, float]) -> float:
+    return sum(amounts.get(key, 0) for key in ("host", "device", "shared"))
+
+
+def _is_profiler(cls: type) -> bool:
+    # By name, since each of Lightning's two namespaces has a class of its own.
+    return any(
+        objects.home(base).endswith(".profilers.profiler") for base in objects.ancestors(cls)
+    )
+
+
+def _describe(path: Path, value: Any, amounts: dict[str, float]) -> Held:
     cls: Any = type(value)
+    if amounts.get("cycled", 0) > _bytes_in(amounts) / 2:
+        return Held(amounts, "cycle")
+    if any(part[1:] in HYPERPARAMETER_ATTRIBUTES for part in path):
+        return Held(amounts, "hyperparameters")
+    if _is_profiler(cls):
+        return Held(amounts, "profiler")
     if issubclass(cls, deque) and (bound := deque.maxlen.__get__(value)):
         return Held(amounts, fill=deque.__len__(value) / bound)
     if cls is objects.CACHED_FUNCTION:

@@ -2,11 +2,14 @@
 
 import math
 import time
+from dataclasses import replace
 
 from lightning_memguard._compat.running_loop import WorkerPool
-from lightning_memguard.leaks.messages import Resource
-from lightning_memguard.leaks.watch import Leak, LeakWatch, is_much_worse
-from lightning_memguard.leaks.worker_watch import LEAST_DESCRIPTORS, WorkerRunView, WorkerWatch
+from lightning_memguard.leaks import messages
+from lightning_memguard.leaks.trainer_view import TrainerView
+from lightning_memguard.leaks.trend import Leak, Resource
+from lightning_memguard.leaks.watch import LeakWatch
+from lightning_memguard.leaks.worker_watch import LEAST_DESCRIPTORS, WorkerWatch
 
 _LEAST_CHILDREN = 8
 _LONGEST_GAP, _MOVING_GAP, _SLOW_STEP_GAP = 128, 16, 4
@@ -17,10 +20,6 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 class LeakTracker:
     """Tracks the growth of one run. It keeps no reference to any of the run's objects.
 
-    Args:
-        minimum_bytes: The least growth that counts.
-        patience: For how many batches growth may go on and still level off.
-
     Attributes:
         gap: After how many batches to check again.
     """
@@ -29,8 +28,9 @@ class LeakTracker:
         self._minimum_bytes, self._patience = minimum_bytes, patience
         # A holder that takes several of these resources is reported under the first.
         sized: tuple[Resource, ...] = ("device", "host", "shared", "free_heap")
+        self._children = LeakWatch("children", _LEAST_CHILDREN, patience)
         self._watches = [
-            LeakWatch("children", _LEAST_CHILDREN, patience),
+            self._children,
             LeakWatch("descriptors", LEAST_DESCRIPTORS, patience),
             *(LeakWatch(resource, minimum_bytes, patience) for resource in sized),
         ]
@@ -42,7 +42,7 @@ class LeakTracker:
         self._longest_gap, self._phase = 1.0, 0.0
         self.gap = 1
 
-    def check(self, run: WorkerRunView, stage: str, pools: list[WorkerPool]) -> list[Leak]:
+    def check(self, run: TrainerView, stage: str, pools: list[WorkerPool]) -> list[Leak]:
         """Read everything, and return the leaks that the user has not been told of."""
         batches, now = run.batch - self._last_batch, time.monotonic()
         affordable = _GAP_SECONDS * batches / max(now - self._last_time, 1e-9)
@@ -58,7 +58,7 @@ class LeakTracker:
             if watch.resource == "free_heap":  # Only what is resident beyond the most ever in use.
                 value = max(0, value - self._highest["host"])
             if leak := watch.check(run, value):
-                leaks.append(leak)
+                leaks.append(self._blaming_children(leak))
             growing = watch.trend.growth is not None
             self._shorten_gap(watch.resource, value, watch.trend.minimum, batches, growing=growing)
         if pools:
@@ -69,21 +69,22 @@ class LeakTracker:
             self._shorten_gap(
                 stage, workers.kept_bytes, self._minimum_bytes, batches, growing=workers.growing
             )
-            self._shorten_gap(
-                f"{stage} descriptors",
-                workers.descriptors,
-                LEAST_DESCRIPTORS,
-                batches,
-                growing=False,
-            )
+            self._shorten_gap(f"{stage} files", workers.descriptors, LEAST_DESCRIPTORS, batches)
         # Vary the gap. Read at a fixed one, a buffer that is emptied at nearly the same period
         # would alias to a slow ramp.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
         self.gap = max(1, round(self._longest_gap * (1 - self._phase / 2)))
         return [leak for leak in leaks if self._should_report(leak)]
 
+    def _blaming_children(self, leak: Leak) -> Leak:
+        """Each child takes pipes and shared memory, so more of them explain what no object does."""
+        growth = self._children.trend.growth
+        if growth is None or leak.culprit not in ("descriptors", "shared"):
+            return leak
+        return replace(leak, culprit="children", cause=messages.more_children(growth.amount))
+
     def _shorten_gap(
-        self, key: str, value: float, minimum: float, batches: int, *, growing: bool
+        self, key: str, value: float, minimum: float, batches: int, *, growing: bool = False
     ) -> None:
         """Read again sooner, the more a quantity has changed since its last reading."""
         highest = self._highest.get(key, value)
@@ -98,7 +99,7 @@ class LeakTracker:
     def _should_report(self, leak: Leak) -> bool:
         reported = self._reported.get(leak.culprit)
         if reported is not None and reported.resource == leak.resource:
-            news = is_much_worse(leak.growth, leak.headroom, reported)
+            news = leak.is_much_worse(reported)
         else:
             news = reported is None or leak.batches_left < reported.batches_left / 10
         if news:

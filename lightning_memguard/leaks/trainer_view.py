@@ -1,24 +1,26 @@
 """Reads a running Trainer for leak detection: its resources, its limits and its objects."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.running_loop import (
+    loader_worker_pids,
     logged_metrics,
-    persistent_worker_pids,
     running_loaders,
 )
 from lightning_memguard.leaks import bytecode, datasets, holders, objects
 from lightning_memguard.leaks.holders import HeapSnapshot, Holder
-from lightning_memguard.leaks.messages import Headroom, Resource
+from lightning_memguard.leaks.trend import Headroom, Resource
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory, pinned_bytes
 from lightning_memguard.probes.cgroup import job_memory
-from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes
+from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes, inherited_bytes
+from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.ulimit import enforced_ulimits
 from lightning_memguard.probes.workers import worker_memory
 
@@ -28,7 +30,6 @@ class TrainerView:
     """The run at the end of one batch.
 
     Attributes:
-        trainer: The running Trainer.
         stage: ``train``, ``validate``, ``test`` or ``predict``.
         batch: The batches so far, of all stages.
         stage_batch: The batches so far, of this stage.
@@ -52,38 +53,43 @@ class TrainerView:
     host_limits: Callable[[], list[float]]
 
     def read(self, resource: Resource) -> float | None:
-        """How much is in use; for ``free_heap``, with what is freed but still resident."""
+        """How much is in use; for ``free_heap``, with what is freed but still resident.
+
+        Overflow memory is included, since a leak goes on there once the limit is reached.
+        """
         if resource in ("host", "free_heap"):
-            resident = anonymous_bytes()
+            if (resident := anonymous_bytes()) is None:
+                return None
             freed = (free_heap_bytes() or 0) if resource == "host" else 0
             # The kernel lists pinned memory as shared, so it is not in the anonymous memory.
-            return None if resident is None else resident - freed + pinned_bytes()
+            return resident - freed + pinned_bytes() + overflow_bytes(torch.device("cpu"))
         if resource == "children":
-            children = process.child_pids()
-            # Many loaders that each start their persistent workers in turn are no leak.
-            return (
-                None if children is None else len(children - persistent_worker_pids(self.trainer))
-            )
+            return len(other_children(self.trainer))
         if resource == "descriptors":
             return process.open_descriptors()
         if resource == "shared":
             shared = process.shared_memory()
             return None if shared is None else shared.used_bytes
-        device = device_memory(self.trainer.strategy.root_device)
-        return None if device is None else device.allocated_bytes
+        device = self.trainer.strategy.root_device
+        memory = device_memory(device)
+        return None if memory is None else memory.allocated_bytes + overflow_bytes(device)
 
     def headroom(self, resource: Resource) -> Headroom | None:
         """The resource's limit and what is free under it, if that is known."""
         if resource == "descriptors":
-            return _headroom(process.descriptor_limit(), process.open_descriptors())
+            return Headroom.of(process.descriptor_limit(), process.open_descriptors())
         if resource == "shared":
             shared = process.shared_memory()
-            return None if shared is None else _headroom(shared.total_bytes, shared.used_bytes)
+            return Headroom.of(shared.total_bytes, shared.used_bytes) if shared else None
         if resource == "device":
-            device = device_memory(self.trainer.strategy.root_device)
-            return None if device is None else _headroom(device.limit_bytes, device.allocated_bytes)
+            memory = device_memory(self.trainer.strategy.root_device)
+            return Headroom.of(memory.limit_bytes, memory.allocated_bytes) if memory else None
         if resource == "children":
-            return None
+            # As many as host memory holds, if each is like the newest few.
+            pids = sorted(other_children(self.trainer))
+            each = memory_share_bytes(pids[-4:]) / max(1, len(pids[-4:]))
+            more = self._host_headroom.free / each if each else None
+            return None if more is None else Headroom(len(pids) + more, more)
         # A ulimit binds each process alone, so this one's says nothing about the workers.
         ulimits = [] if resource == "workers" else enforced_ulimits()
         own = [Headroom(each.limit_bytes, each.limit_bytes - each.used_bytes) for each in ulimits]
@@ -96,6 +102,11 @@ class TrainerView:
         return holders.take_snapshot(
             owners, last=self.trainer, predictions=predictions, earlier=earlier
         )
+
+    def records_operators(self) -> bool:
+        """Whether the Trainer runs torch's profiler, whose records no Python object shows."""
+        profiler = self.trainer.profiler  # type: ignore[attr-defined]
+        return any(cls.__name__ == "PyTorchProfiler" for cls in type(profiler).__mro__)
 
     def batches_to_epoch_end(self) -> float | None:
         """The batches left in this stage's epoch, or until ``max_steps`` if that comes first."""
@@ -116,14 +127,14 @@ class TrainerView:
 
     def is_cleared_each_epoch(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
-        if holder.held.kind == "predictions":
+        if holder.held.kind in ("predictions", "profiler"):
             return False
         if holder.held.kind == "figures":
             return not self._emptied.isdisjoint({"plt", "pyplot"})
         # A dataset's cache is full after one pass.
         if holder.path[0] in self._dataset_classes:
             return self.has_more_epochs()
-        unnamed = bytecode.SOME_METRIC if holder.metric else bytecode.SOME_CONTAINER
+        unnamed = bytecode.SOME_METRIC if holder.in_metric else bytecode.SOME_CONTAINER
         return not self._emptied.isdisjoint({unnamed, *holder.attributes})
 
     def is_cleared_in_steps(self, holder: Holder) -> bool:
@@ -187,5 +198,11 @@ class TrainerView:
         return (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
 
 
-def _headroom(limit: int | None, used: int | None) -> Headroom | None:
-    return None if limit is None or used is None else Headroom(limit, limit - used)
+def other_children(trainer: Trainer) -> set[int]:
+    """The child processes that do not work for the Trainer's present loaders. Linux only."""
+    return (process.child_pids() or set()) - loader_worker_pids(trainer)
+
+
+def memory_share_bytes(pids: Iterable[int]) -> int:
+    """The processes' anonymous memory, with each shared page divided among those that map it."""
+    return sum((anonymous_bytes(pid) or 0) - (inherited_bytes(pid) or 0) for pid in pids)

@@ -4,12 +4,24 @@ The *floor* at a moment is the lowest reading from then until now: memory that w
 back. Growth is a floor that rose in every part of a window, by a real amount, without slowing.
 """
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 from statistics import median
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Resource = Literal[
+    "host",
+    "free_heap",
+    "device",
+    "shared",
+    "descriptors",
+    "children",
+    "workers",
+    "worker_descriptors",
+]
 
 _SHORTEST_WINDOW = 8
 _AMPLE_WINDOW = 224  # Long enough for a rate that ragged batches do not sway.
@@ -40,6 +52,45 @@ class Growth:
     window: int
 
 
+class Headroom(NamedTuple):
+    """A limit, and how much is still free under it."""
+
+    limit: float
+    free: float
+
+    @staticmethod
+    def of(limit: float | None, used: float | None) -> "Headroom | None":
+        return None if limit is None or used is None else Headroom(limit, limit - used)
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Growth against its limit. ``culprit`` identifies the leak, and ``cause`` explains it."""
+
+    resource: Resource
+    growth: Growth
+    headroom: Headroom | None
+    culprit: str
+    cause: str = ""
+
+    @property
+    def batches_left(self) -> float:
+        return math.inf if self.headroom is None else max(0, self.headroom.free) / self.growth.rate
+
+    def has_lasted(self, patience: float) -> bool:
+        """Whether it has had its time to level off, or has used half of its headroom."""
+        return self.growth.batches >= min(patience, self.batches_left)
+
+    def fits(self, batches: float | None) -> bool:
+        """Whether some more batches fit; if their number is unknown, as many as there have been."""
+        return 1.1 * (self.growth.batches if batches is None else batches) < self.batches_left
+
+    def is_much_worse(self, reported: "Leak") -> bool:
+        """Whether it is four times as fast as it was reported, or ten times as near its limit."""
+        is_nearer = self.batches_left < min(reported.batches_left, 1e15) // 10
+        return is_nearer or self.growth.rate > 4 * reported.growth.rate
+
+
 class _Level(NamedTuple):
     """The floor's value from one batch to another, and the logged step at the latter."""
 
@@ -53,11 +104,7 @@ _END = attrgetter("end")
 
 
 class Trend:
-    """Follows one quantity, at every time scale, in bounded memory.
-
-    Args:
-        minimum: The least rise that counts.
-    """
+    """Follows one quantity, at every time scale, in bounded memory."""
 
     def __init__(self, minimum: float) -> None:
         self.minimum = minimum

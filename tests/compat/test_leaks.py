@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 from lightning_memguard._compat import graphs
-from lightning_memguard._compat.compilations import compiled_graphs
 from lightning_memguard._compat.running_loop import (
+    compiled_graphs,
+    loader_worker_pids,
     logged_metrics,
-    persistent_worker_pids,
     running_loaders,
     running_worker_pools,
 )
@@ -73,7 +73,7 @@ def observe_a_fit():
                 pool.persistent,
                 {len(loader) for loader in running_loaders(self.trainer)},
                 logged_metrics(self.trainer),
-                len(children & persistent_worker_pids(self.trainer)),
+                len(children & loader_worker_pids(self.trainer)),
             )
 
         def training_step(self, batch):
@@ -99,5 +99,5 @@ def observe_a_fit():
 def test_the_running_loop_shows_its_workers_loaders_and_metrics():
     assert run_isolated(observe_a_fit) == {
         "train": (2, 2, True, {2}, {"mean"}, 2),
-        "validate": (1, 3, False, {2, 3}, {"mean"}, 2),
+        "validate": (1, 3, False, {2, 3}, {"mean"}, 3),
     }

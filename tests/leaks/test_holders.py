@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import sys
 import types
 import weakref
@@ -8,12 +9,15 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard import LeakDetector
 from lightning_memguard.leaks import holders
 from lightning_memguard.leaks.holders import grown, take_snapshot
 from lightning_memguard.units import KIB
+from lightning_memguard.user_text import plain, shareable
 
 
 class Owner(torch.nn.Module):
@@ -40,7 +44,7 @@ def gains(owners, grow, amount="host", least=32 * KIB):
     before = take_snapshot(owners)
     grow()
     found = grown(before, take_snapshot(owners, earlier=before), amount, least)
-    return {holder.name: holder.gain for holder in found}
+    return {plain(holder.name): holder.gain for holder in found}
 
 
 def test_the_innermost_holders_are_named_with_their_gain():
@@ -57,6 +61,30 @@ def test_the_innermost_holders_are_named_with_their_gain():
 
     expected = {"Owner.head.kept['val']": 640 * KIB, "Owner.slotted.items": 320 * KIB}
     assert gains([owner], grow) == pytest.approx(expected, rel=0.05)
+
+
+def test_the_keys_of_the_user_s_dicts_are_private():
+    name = holders.path_name(("Owner", ".seen", "['someone@example.org']", ".rows"))
+    assert shareable(name) == "Owner.seen[<hidden>].rows"
+
+
+def test_holders_with_a_cure_of_their_own_are_recognised():
+    class WithData(LightningModule):
+        def __init__(self, rows):
+            super().__init__()
+            self.save_hyperparameters()
+
+    owner = WithData(block())
+    owner.pairs = zip(itertools.cycle(block() for _ in range(9)), range(9), strict=False)
+    owner.profiler = SimpleProfiler()
+    owner.profiler.recorded_durations["step"] += map(float, range(1000))
+    assert sum(1 for _ in owner.pairs) == 9
+    held = take_snapshot([owner]).held
+    assert {"".join(path[1:]): each.kind for path, each in held.items()}.items() >= {
+        (".pairs", "cycle"),
+        (".profiler", "profiler"),
+        ("._hparams_initial['rows']", "hyperparameters"),
+    }
 
 
 def memoize(method):
@@ -189,7 +217,7 @@ def test_tensors_without_plain_storage_do_no_harm():
     assert amounts["host"] < 4 * KIB
 
 
-def test_a_look_keeps_nothing_alive_and_leaves_the_graph_usable():
+def test_a_snapshot_keeps_nothing_alive_and_leaves_the_graph_usable():
     owner, weight, saved = Owner(), torch.ones(8, requires_grad=True), torch.full((8,), 3.0)
     owner.kept = [block(), (weight * saved).sum()]
     references = [weakref.ref(each) for each in (owner, *owner.kept)]
@@ -212,7 +240,7 @@ def test_this_packages_objects_are_never_named():
     assert gains([owner, detector], lambda: detector.rows.extend([block(), block()])) == {}
 
 
-def test_a_look_that_runs_out_of_time_accuses_nobody(monkeypatch):
+def test_a_snapshot_that_runs_out_of_time_accuses_nobody(monkeypatch):
     owner = Owner()
     owner.still = [block()]
     with monkeypatch.context() as patch:

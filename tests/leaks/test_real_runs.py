@@ -25,6 +25,7 @@ LEAKS = [
     "cleared_graphs_that_will_not_fit",
     "files_open_in_the_workers",
     "subprocesses_never_waited_for",
+    "second_loader_in_a_cycle",
 ]
 # Warm-up, jumps and caches are curves, which test_trend.py covers at less cost.
 HEALTHY = [

@@ -6,9 +6,10 @@ from types import MappingProxyType
 import pytest
 
 from lightning_memguard.leaks.holders import HeapSnapshot
-from lightning_memguard.leaks.messages import Headroom, describe_growth
+from lightning_memguard.leaks.messages import describe_leak
 from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.leaks.tracker import LeakTracker
+from lightning_memguard.leaks.trend import Headroom
 from lightning_memguard.units import MIB
 
 
@@ -34,6 +35,9 @@ class Run:
 
     def batches_to_epoch_end(self):
         return self.epoch_start + self.epoch - self.batch
+
+    def records_operators(self):
+        return False
 
     def is_cleared_each_epoch(self, holder):
         return self.released
@@ -62,7 +66,7 @@ def test_a_steady_leak_is_reported_once(resource):
 
 def test_the_headline_counts_in_logged_steps():
     (leak,) = Run(limit=10_360).leaks(400).values()
-    text = describe_growth("host", leak.growth, leak.headroom, training=True)
+    text = describe_leak(leak, training=True).splitlines()[0]
     assert "by 2 MiB a step since step 0" in text
     assert text.endswith("the limit of 10.1 GiB is 5,000 steps away.")
 
@@ -85,7 +89,7 @@ def test_a_fast_leak_is_reported_before_the_limit(onset):
 
 
 @pytest.mark.parametrize("epoch", [100, 340, 360, 400, 1000])
-def test_outputs_cleared_each_epoch_cost_few_looks_and_no_event(epoch):
+def test_outputs_cleared_each_epoch_cost_few_snapshots_and_no_event(epoch):
     run = Run(lambda batch: (batch - 1) % epoch, epoch=epoch)
     run.released = True
     assert run.leaks(20 * epoch) == {}
@@ -135,6 +139,18 @@ def test_recompilation_is_blamed_after_the_users_objects(holder, graphs_a_batch,
     assert words in leak.cause
 
 
+def test_more_child_processes_explain_descriptors_that_no_object_holds():
+    class Forking(Run):
+        def read(self, resource):
+            return {"children": 0.1, "descriptors": 0.6}.get(resource, 0) * self.batch
+
+    run = Forking(resource="descriptors")
+    run.named = False
+    assert [(leak.resource, leak.culprit) for leak in run.leaks(900).values()] == [
+        ("children", "children")
+    ]
+
+
 def test_clearing_that_does_not_happen_is_an_excuse_for_one_epoch():
     run = Run(epoch=1000)
     run.released = True
@@ -155,7 +171,7 @@ def test_a_buffer_that_is_emptied_every_few_steps_is_no_leak(period):
     assert Run(lambda batch: 4 * (batch % period)).leaks(6000) == {}
 
 
-def test_a_buffer_that_the_step_empties_may_take_half_the_room():
+def test_a_buffer_that_the_step_empties_may_take_half_the_headroom():
     run = Run(limit=4000)
     run.flushed = True
     assert 1700 < next(iter(run.leaks(2100))) < 2000
