@@ -1,7 +1,6 @@
 """The callback that acts before the kernel kills a job for its host memory."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ from typing_extensions import override
 from lightning_memguard._compat.worker_errors import find_worker_death
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.host.watch import HostWatch
-from lightning_memguard.options import check_choice
-from lightning_memguard.units import MIB, parse_bytes
+from lightning_memguard.options import check_choice, parse_limit
+from lightning_memguard.units import MIB
 
 
 class HostGuard(GuardCallback):
@@ -26,9 +25,10 @@ class HostGuard(GuardCallback):
             The limits of the machine, the job's cgroup and ``ulimit`` apply in any case.
         stop: Whether to end the fit cleanly after the checkpoint. With several ranks this adds one
             small collective to each batch, so every rank must have it.
-        reduce_workers: Whether to halve ``num_workers`` and ``prefetch_factor`` from the next epoch
-            on, when the workers hold much of the memory. Samples and their order stay the same,
-            but random augmentation in the workers draws other numbers.
+        reduce_workers: Whether to halve ``num_workers`` from the next epoch on, when the workers
+            hold much of the memory. Random augmentation then draws other numbers, and a dataset
+            that reads ``get_worker_info()`` can give other samples. By default only
+            ``prefetch_factor`` is halved, and only where that changes no sample.
 
     Raises:
         ValueError: If an option has no valid value.
@@ -43,12 +43,12 @@ class HostGuard(GuardCallback):
         *,
         limit: int | float | str | None = None,
         stop: bool = False,
-        reduce_workers: bool = True,
+        reduce_workers: bool = False,
     ) -> None:
         super().__init__()
         check_choice("stop", stop, True, False)
         check_choice("reduce_workers", reduce_workers, True, False)
-        self._limit_bytes = None if limit is None else _limit_bytes(limit)
+        self._limit_bytes = None if limit is None else parse_limit("limit", limit)
         self._stop, self._reduce_workers = stop, reduce_workers
         self._watch: HostWatch | None = None
 
@@ -134,12 +134,3 @@ class HostGuard(GuardCallback):
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
-
-
-def _limit_bytes(limit: object) -> int:
-    size = parse_bytes(limit) if isinstance(limit, str) else limit
-    if isinstance(size, bool) or not isinstance(size, int | float) or not 1 <= size < math.inf:
-        raise ValueError(
-            f"limit must be None, at least 1 byte or a size such as '16GiB'; got {limit!r}"
-        )
-    return int(size)

@@ -16,19 +16,16 @@ from lightning_memguard.probes.prefetch import (
     prefetches,
 )
 from lightning_memguard.probes.process import SharedMemory
+from lightning_memguard.probes.workers import worker_pids
 
 _REMEASURE_S = 5.0
 
 
 class PrefetchQueues:
-    """The batches that wait in the loaders of the current stage.
-
-    Args:
-        shared: Shared memory before any worker started.
-    """
+    """The batches that wait in the current loaders. ``shared`` is from before any worker."""
 
     def __init__(self, shared: SharedMemory | None) -> None:
-        self._room_bytes = shared.total_bytes - shared.used_bytes if shared else None
+        self._free_bytes = shared.total_bytes - shared.used_bytes if shared else None
         self._queues: list[Prefetch] = []
         self._source: object = None
         self._measured_at = 0.0
@@ -50,24 +47,28 @@ class PrefetchQueues:
 
     def shortfall(self, shared: SharedMemory | None, local_ranks: int) -> str | None:
         """A warning, if shared memory is too small for the queues or nearly full."""
-        if not self.total_bytes or shared is None or self._room_bytes is None:
+        if not self.total_bytes or shared is None or self._free_bytes is None:
             return None
         needed = self.total_bytes * local_ranks
-        if needed > self._room_bytes:
+        if needed > self._free_bytes:
             queue = max(self._queues, key=lambda queue: queue.total_bytes)
             settings = f"num_workers={queue.num_workers}, prefetch_factor={queue.prefetch_factor}"
             return messages.describe_shortfall(
-                queue.batch_bytes, needed, self._room_bytes, settings, local_ranks
+                queue.batch_bytes, needed, self._free_bytes, settings, local_ranks
             )
         if shared.used_bytes >= 0.9 * shared.total_bytes:
             return messages.describe_full(shared)
         return None
 
 
-class WorkerReducer:
-    """Halves the workers and the prefetch of a fit's loaders, until ``restore``."""
+class LoaderReducer:
+    """Halves the prefetch of a fit's loaders until ``restore``, and their workers if allowed to.
 
-    def __init__(self) -> None:
+    Each worker has generators and state of its own, so only a lower prefetch keeps the samples.
+    """
+
+    def __init__(self, *, fewer_workers: bool) -> None:
+        self.fewer_workers = fewer_workers
         self._resized: dict[int, ResizedLoader] = {}
         self._halvings = 0
 
@@ -76,7 +77,7 @@ class WorkerReducer:
         loaders = loaders_with_workers(_current_loaders(trainer)) or loaders_with_workers(
             [trainer.train_dataloader, trainer.val_dataloaders]
         )
-        reasons = [_obstacle(loader) for loader in loaders]
+        reasons = [self._obstacle(loader) for loader in loaders]
         if not reasons:
             return "they do not belong to a plain DataLoader"
         return reasons[0] if all(reasons) else None
@@ -97,11 +98,12 @@ class WorkerReducer:
         changes = []
         for key, (stage, loader) in reversed(loaders.items()):
             halvings = halve if key in self._resized else self._halvings
-            if halvings and _obstacle(loader) is None:
+            if halvings and self._obstacle(loader) is None:
                 workers, prefetch = loader.num_workers, loader.prefetch_factor or 1
                 resized = self._resized.setdefault(key, ResizedLoader(loader))
                 # Never to 0: the dataset would then draw from the model's random numbers.
-                resized.resize(max(workers >> halvings, 1), max(prefetch >> halvings, 1))
+                fewer = max(workers >> halvings, 1) if self.fewer_workers else workers
+                resized.resize(fewer, max(prefetch >> halvings, 1))
                 changes.append(
                     f"the {stage} loader from num_workers={workers}, prefetch_factor={prefetch} "
                     f"to {loader.num_workers} and {loader.prefetch_factor}"
@@ -114,11 +116,25 @@ class WorkerReducer:
             while self._resized:
                 stack.callback(self._resized.popitem()[1].restore)
 
+    def _obstacle(self, loader: DataLoader[Any]) -> str | None:
+        if not self.fewer_workers and (loader.persistent_workers or loader.prefetch_factor == 1):
+            return why_fixed(loader) or "new workers draw other samples; reduce_workers allows that"
+        if batches_in_flight(loader) == 1:
+            return "it has one worker and one prefetched batch, and no worker changes random draws"
+        return why_fixed(loader)
 
-def _obstacle(loader: DataLoader[Any]) -> str | None:
-    if batches_in_flight(loader) == 1:
-        return "it has one worker and one prefetched batch, and num_workers=0 changes random draws"
-    return why_fixed(loader)
+
+def joining_workers(trainer: Trainer) -> tuple[int, int]:
+    """The workers that run now, and how many more the next validation will start beside them."""
+    loaders = loaders_with_workers(trainer.val_dataloaders)
+    if not loaders or not trainer.training or not trainer.enable_validation:
+        return 0, 0
+    # Validation's loaders run one after the other, and only persistent workers outlast their turn.
+    needed = max((each.num_workers for each in loaders if not each.persistent_workers), default=0)
+    needed += sum(each.num_workers for each in loaders if each.persistent_workers)
+    needed += sum(each.num_workers for each in loaders_with_workers(trainer.train_dataloader))
+    running = len(worker_pids())
+    return running, max(0, needed - running) if running else 0
 
 
 def _current_loaders(trainer: Trainer) -> object:

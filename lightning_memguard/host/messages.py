@@ -2,18 +2,15 @@
 
 import signal
 
+from lightning_memguard.diagnosis.advice import host as advice
 from lightning_memguard.host.pressure import Pressure
 from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.units import format_bytes
 
-FEWER_WORKERS = "Lower num_workers, prefetch_factor or the batch size"
-MORE_SHARED_MEMORY = (
-    f"{FEWER_WORKERS}, or enlarge /dev/shm (Docker: --shm-size; Kubernetes: an emptyDir with "
-    "medium: Memory)."
-)
 _WHEN_FULL = (
-    f"When it is full, workers die of a bus error or the loader hangs.\n  {MORE_SHARED_MEMORY}"
+    "When it is full, workers die of a bus error or the loader hangs.\n"
+    f"  {advice.MORE_SHARED_MEMORY}"
 )
 _LIMITS = {
     "machine": "the machine's {}",
@@ -62,6 +59,15 @@ def describe_pressure(pressure: Pressure, reading: HostReading, queued_bytes: in
     return f"{text}\n  {_holders(reading)}.{queued}"
 
 
+def describe_joining(workers: int, each_bytes: float, then: HostLimit) -> str:
+    """That validation's workers would pass a limit."""
+    return (
+        f"validation will start {workers} workers beside training's. If each takes "
+        f"{format_bytes(each_bytes)}, as those do, host memory will be at {describe_use(then)}."
+        f"{_AT_THE_LIMIT[then.source]}\n  {advice.FEWER_VALIDATION_WORKERS}"
+    )
+
+
 def describe_shortfall(
     batch_bytes: int, needed_bytes: int, free_bytes: int, settings: str, ranks: int
 ) -> str:
@@ -79,14 +85,16 @@ def describe_full(shared: SharedMemory) -> str:
     return f"shared memory is low: {describe_shared(shared)}. {_WHEN_FULL}"
 
 
-def describe_reduction(epoch: int, changes: list[str]) -> str:
+def describe_reduction(epoch: int, changes: list[str], *, fewer_workers: bool) -> str:
     """What was lowered, and what that does to the result."""
-    return (
-        f"host memory is short, so from epoch {epoch} on HostGuard lowers {', and '.join(changes)}."
-        "\n  Every sample still comes once, in the same order. Random augmentation in the workers "
-        "draws other numbers than it would have, and persistent workers start afresh. To keep a "
-        "run bit for bit, pass HostGuard(reduce_workers=False)."
-    )
+    effect = "The samples and their order are unchanged."
+    if fewer_workers:
+        effect = (
+            "The sampler's order is unchanged. As reduce_workers=True allows, random augmentation "
+            "draws other numbers than it would have, and persistent workers start afresh."
+        )
+    lowered = ", and ".join(changes)
+    return f"host memory is short, so from epoch {epoch} on HostGuard lowers {lowered}.\n  {effect}"
 
 
 def describe_death(exit_code: int | None, last: HostReading, age_s: float, oom_killed: bool) -> str:
@@ -107,11 +115,11 @@ def describe_death(exit_code: int | None, last: HostReading, age_s: float, oom_k
 
 
 def _cause(exit_code: int | None, last: HostReading, oom_killed: bool) -> str:
-    remedy = f"{FEWER_WORKERS}, look for a cache that grows in the dataset, or ask for more memory."
+    remedy = advice.KILLED_WORKER
     if exit_code == -_SIGBUS:
         return (
             "The likely cause is that shared memory ran out; a memory-mapped file that shrank "
-            f"does the same. {MORE_SHARED_MEMORY}"
+            f"does the same. {advice.MORE_SHARED_MEMORY}"
         )
     if exit_code not in (None, -_SIGKILL):
         return (

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.units import GIB, MIB
@@ -71,15 +71,23 @@ class PressureTrend:
         return [(new[1] - old[1]) / (new[0] - old[0]) for old, new in itertools.pairwise(series)]
 
 
-def loading_is_large(reading: HostReading, pressure: Pressure, queued_bytes: int) -> bool:
-    """Whether the workers and their waiting batches hold enough for fewer of them to help."""
-    loading = (reading.workers_bytes or 0) + queued_bytes
+def is_large(size_bytes: float, reading: HostReading, limit: HostLimit) -> bool:
+    """Whether some memory outside this process is enough to explain the pressure on a limit."""
     # The last test spares a small job on a machine that others have filled.
     return (
-        not pressure.limit.is_per_process
-        and loading >= 0.2 * (reading.process_bytes + loading)
-        and loading >= 0.02 * pressure.limit.limit_bytes
+        not limit.is_per_process
+        and size_bytes >= 0.2 * (reading.process_bytes + size_bytes)
+        and size_bytes >= 0.02 * limit.limit_bytes
     )
+
+
+def fullest_after(extra_bytes: float, reading: HostReading, local_ranks: int) -> HostLimit:
+    """The fullest limit, once the workers of each rank on this machine have taken some more."""
+    limits = []
+    for limit in reading.limits:
+        ranks = 1 if limit.source == "option" else local_ranks
+        limits.append(replace(limit, used_bytes=limit.used_bytes + round(ranks * extra_bytes)))
+    return replace(reading, limits=tuple(limits)).fullest
 
 
 def _batches_left(limit: HostLimit, rate: float) -> float:

@@ -5,26 +5,36 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import store
 from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
 from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
+from lightning_memguard.diagnosis.advice import host as advice
+from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER, holder_cure
 from lightning_memguard.events import EventKind
 from lightning_memguard.host import messages
-from lightning_memguard.host.loaders import PrefetchQueues, WorkerReducer
+from lightning_memguard.host.loaders import LoaderReducer, PrefetchQueues, joining_workers
 from lightning_memguard.host.pressure import (
     LONGEST_PAUSE_S,
+    THRESHOLD,
     Pressure,
     PressureTrend,
-    loading_is_large,
+    fullest_after,
+    is_large,
 )
+from lightning_memguard.leaks.trainer_view import memory_share_bytes, other_children
+from lightning_memguard.memory.owners import training_state
 from lightning_memguard.probes.host import HostProbe, HostReading
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
-from lightning_memguard.user_text import attach
+from lightning_memguard.trainer.oom_report.holders import find_holders
+from lightning_memguard.units import format_bytes
+from lightning_memguard.user_text import attach, headline
 
 _CHECKPOINT = "host_pressure"
 _HORIZON_BATCHES = 4
+_MANY_CHILDREN = 3
 
 
 class HostWatch:
@@ -42,18 +52,14 @@ class HostWatch:
         self._trainer, self._emit = trainer, emit
         self._fitting = trainer.state.fn == "fit"
         self._stops = stop and self._fitting
-        self._reduces = reduce_workers and self._fitting
-        self._probe, self._trend, self._reducer = (
-            HostProbe(limit_bytes),
-            PressureTrend(),
-            WorkerReducer(),
-        )
-        self._batches = 0
+        self._probe, self._trend = HostProbe(limit_bytes), PressureTrend()
+        self._reducer = LoaderReducer(fewer_workers=reduce_workers)
+        self._batches = self._global_step = 0
         self._next_check = self._read_at = 0.0
-        self._global_step = 0
         self._has_stepped = self._epoch_ended = False
         self._under_pressure = self._checkpoint_pending = self._reduction_pending = False
-        self._reported_shared = self._reported_failure = False
+        self._first_children: int | None = None
+        self._emitted: set[str] = set()
         self.last: HostReading | None = None
         with self._reporting_errors():
             # Clear an earlier fit's claim. No rank can claim before the barrier after `setup`.
@@ -81,16 +87,14 @@ class HostWatch:
     def after_batch(self, batch: object, dataloader_idx: int) -> None:
         self._batches += 1
         if time.monotonic() >= self._next_check:
-            self._next_check = time.monotonic() + LONGEST_PAUSE_S
-            with self._reporting_errors():
-                self._queues.measure(self._trainer, batch, dataloader_idx)
-            with self._reporting_errors():
-                self._check()
+            self._sample(batch, dataloader_idx)
 
     def after_training_batch(self, batch: object) -> None:
         step = optimizer_steps(self._trainer)
         self._has_stepped, self._global_step = step != self._global_step, step
-        self.after_batch(batch, 0)
+        self._batches += 1
+        if time.monotonic() >= self._next_check:
+            self._sample(batch, 0)
         if self._checkpoint_pending and self._at_optimizer_step:
             self._emit("notice", f"host memory is short. {self._save()}")
         if self._stops:
@@ -100,7 +104,7 @@ class HostWatch:
         self._epoch_ended = True
         if self._stops:
             self._stop_if_under_pressure()
-        if self._under_pressure and self._reduces and not self._reduction_pending:
+        if self._under_pressure and not self._reduction_pending:
             with self._reporting_errors():
                 self._check()
 
@@ -110,8 +114,9 @@ class HostWatch:
             halve, self._reduction_pending = self._reduction_pending, False
             with self._reporting_errors():
                 if changes := self._reducer.start_epoch(self._trainer, halve=halve):
-                    epoch = self._trainer.current_epoch
-                    self._emit("workers_reduced", messages.describe_reduction(epoch, changes))
+                    epoch, fewer = self._trainer.current_epoch, self._reducer.fewer_workers
+                    text = messages.describe_reduction(epoch, changes, fewer_workers=fewer)
+                    self._emit("workers_reduced", text)
 
     def explain_death(self, death: RuntimeError) -> None:
         """Report a dead worker, and add the report to the error that the user will see."""
@@ -131,10 +136,25 @@ class HostWatch:
         self.last, self._read_at = self._probe.read(**options), time.monotonic()
         return self.last
 
+    def _emit_once(self, kind: EventKind, message: str) -> None:
+        if kind not in self._emitted:
+            self._emitted.add(kind)
+            self._emit(kind, message)
+
+    def _sample(self, batch: object, dataloader_idx: int) -> None:
+        self._next_check = time.monotonic() + LONGEST_PAUSE_S
+        with self._reporting_errors():
+            self._queues.measure(self._trainer, batch, dataloader_idx)
+        with self._reporting_errors():
+            self._check()
+
     def _check(self) -> None:
         trainer = self._trainer
+        if self._first_children is None:
+            self._first_children = len(other_children(trainer))
         horizon = _HORIZON_BATCHES + trainer.accumulate_grad_batches
-        reading = self._read(with_workers=self._under_pressure and self._reduces)
+        running, joining = joining_workers(trainer)
+        reading = self._read(with_workers=bool(joining) or self._under_pressure)
         self._trend.add(self._batches, reading)
         pressure = self._trend.pressure(horizon)
         if pressure and not self._under_pressure:
@@ -146,37 +166,60 @@ class HostWatch:
             self._act(pressure, reading)
         if not self._under_pressure:
             self._next_check = time.monotonic() + self._trend.pause_s(horizon)
-        warning = self._queues.shortfall(reading.shared, trainer.num_devices)
-        if warning and not self._reported_shared:
-            self._reported_shared = True
-            self._emit("shared_memory_low", warning)
+        if joining and reading.workers_bytes:
+            each_bytes = reading.workers_bytes / running
+            then = fullest_after(joining * each_bytes, reading, trainer.num_devices)
+            # Near a limit, the pressure itself is the news, unless these workers would pass it.
+            if reading.fullest.fraction < 1 and then.fraction >= (1 if pressure else THRESHOLD):
+                text = messages.describe_joining(joining, each_bytes, then)
+                self._emit_once("host_pressure", text)
+        if warning := self._queues.shortfall(reading.shared, trainer.num_devices):
+            self._emit_once("shared_memory_low", warning)
 
     def _act(self, pressure: Pressure, reading: HostReading) -> None:
         queued = self._queues.total_bytes
-        large = loading_is_large(reading, pressure, queued)
-        obstacle = self._reducer.obstacle(self._trainer) if large and self._reduces else None
-        reduces = large and self._reduces and obstacle is None
-        self._reduction_pending |= reduces
+        loading = (reading.workers_bytes or 0) + queued
+        reducible = loading if self._reducer.fewer_workers else queued
+        helps = self._fitting and is_large(reducible, reading, pressure.limit)
+        obstacle = self._reducer.obstacle(self._trainer) if helps else None
+        self._reduction_pending |= helps and obstacle is None
         if self._under_pressure:
             return
         self._under_pressure = True
         lines = [messages.describe_pressure(pressure, reading, queued)]
         if self._fitting:
             lines.append(self._save())
+        with self._reporting_errors():
+            lines.append(self._advice(pressure, reading, loading))
         if self._stops:
             lines.append(
                 "Training stops at the next optimizer step that min_epochs and min_steps allow."
             )
-        elif reduces:
-            lines.append("The next epoch, if there is one, runs with fewer workers.")
-        elif large:
-            why = f" HostGuard leaves the workers alone: {obstacle}." if obstacle else ""
-            lines.append(f"{messages.FEWER_WORKERS}.{why}")
-        else:
-            lines.append(
-                "Ask for more memory, or keep less in it; a `leak` event names what grows."
-            )
+        elif obstacle:
+            lines.append(f"HostGuard leaves the loaders alone: {obstacle}.")
+        elif helps:
+            lines.append("The next epoch, if there is one, prefetches fewer batches.")
         self._emit("host_pressure", "\n  ".join(lines))
+
+    def _advice(self, pressure: Pressure, reading: HostReading, loading_bytes: int) -> str:
+        """What holds enough memory to matter: new children, the loaders, or an object."""
+        trainer, before = self._trainer, self._first_children or 0
+        children = other_children(trainer)
+        size = memory_share_bytes(children) if len(children) >= before + _MANY_CHILDREN else 0
+        if is_large(size, reading, pressure.limit):
+            return (
+                f"The number of child processes has grown from {before} to {len(children)}, and "
+                f"they hold {format_bytes(size)}. {WITHOUT_HOLDER['children']}"
+            )
+        if is_large(loading_bytes, reading, pressure.limit):
+            return f"{advice.FEWER_WORKERS}."
+        state = training_state(trainer.lightning_module, trainer.optimizers)
+        holders = find_holders(trainer, torch.device("cpu"), [each.tensor for each in state], ())
+        for holder in holders:
+            if holder.size_bytes >= pressure.limit.used_bytes / 10 and not holder.is_dataset:
+                cure = holder_cure(holder.held.kind, holder.held.amounts)
+                return f"{holder.name} holds {format_bytes(holder.size_bytes)}. {cure}"
+        return advice.MORE_HOST_MEMORY
 
     def _save(self) -> str:
         """Save the run's one checkpoint, or put that off. Returns what to tell the user."""
@@ -199,7 +242,7 @@ class HostWatch:
             if is_worker_death(error):
                 raise
             store.release(_CHECKPOINT)
-            return f"The checkpoint could not be saved: {error!r}"
+            return f"The checkpoint could not be saved: {headline(error)}"
 
     def _stop_if_under_pressure(self) -> None:
         """Stop if any rank is under pressure. A collective: all ranks call it equally often."""
@@ -225,6 +268,4 @@ class HostWatch:
             # torch raises this from a signal handler, and so also in the middle of our code.
             if is_worker_death(error):
                 raise
-            if not self._reported_failure:
-                self._reported_failure = True
-                self._emit("notice", f"HostGuard failed and will keep trying: {error!r}")
+            self._emit_once("notice", f"HostGuard failed and will keep trying: {headline(error)}")

@@ -9,14 +9,15 @@ from typing import Literal
 
 from lightning_memguard._compat import frames
 from lightning_memguard._compat.frames import Stack
-from lightning_memguard.host.messages import MORE_SHARED_MEMORY, describe_shared
+from lightning_memguard.diagnosis.advice import host as advice
+from lightning_memguard.host.messages import describe_shared
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.worker_stacks import WorkerStack
 
 Wait = Literal["data", "step", "hook", "ranks", "backward"]
 
 USUAL_PATIENCE_S = 300.0
-# Under the 30 minutes after which Lightning's process group gives up without a word of why.
+# Under the 30 minutes after which Lightning's process group gives up without saying why.
 _UNSTEADY_FACTOR = 4
 _SLOW_WORK_FACTOR = 12
 
@@ -29,7 +30,6 @@ _WAITS: dict[Wait, str] = {
 }
 _OPENCV = re.compile(r"\bcv2\b|opencv|albumentations")
 _OPENMP = re.compile(r"lib[gi]?omp|\b(sklearn|xgboost|lightgbm|numba|faiss)\b")
-_SPAWN = 'pass multiprocessing_context="spawn" to the DataLoader'
 _LISTED = 8
 
 
@@ -77,13 +77,7 @@ def what_waits(stack: Stack, *, in_batch: bool, distributed: bool) -> Wait:
 
 
 def default_patience_s(stack: Stack, *, steady: bool, longest_pause_s: float) -> float:
-    """How long to wait when the user gave no timeout.
-
-    Args:
-        stack: The training thread's.
-        steady: Whether it is fetching or running a batch, and not the first of its loop.
-        longest_pause_s: The longest pause from which this run came back.
-    """
+    """How long to wait without a timeout. ``steady``: at a batch that is not a loop's first."""
     factor = 1 if steady else _UNSTEADY_FACTOR
     if frames.is_slow_by_nature(stack):
         factor = _SLOW_WORK_FACTOR
@@ -119,20 +113,19 @@ def _loader_causes(stall: Stall) -> list[str]:
     if _OPENMP.search(evidence):
         causes.append(
             "Likely cause: OpenMP after fork. A forked worker waits for threads that only its "
-            f"parent has. Keep the dataset's code on one thread, or {_SPAWN}."
+            f"parent has. {advice.OPENMP_AFTER_FORK}"
         )
     elif _OPENCV.search(evidence) or (forked and stall.has_opencv):
         causes.append(
             f"{'Likely' if _OPENCV.search(evidence) else 'Possible'} cause: OpenCV after fork, "
-            "whose thread pool does not survive it. Call cv2.setNumThreads(0) before the workers "
-            f"start, or {_SPAWN}."
+            f"whose thread pool does not survive it. {advice.OPENCV_AFTER_FORK}"
         )
     if stall.workers and frames.is_receiving(stall.stack):
         shared = stall.shared
         if shared and shared.used_bytes >= 0.9 * shared.total_bytes:
             causes.append(
                 f"Likely cause: shared memory is full; {describe_shared(shared)}. "
-                f"{MORE_SHARED_MEMORY}"
+                f"{advice.MORE_SHARED_MEMORY}"
             )
         elif not busy:
             now = f" ({describe_shared(shared)})" if shared else ""
@@ -148,16 +141,10 @@ def _rank_causes(stall: Stall) -> list[str]:
     if stall.own.wait not in ("ranks", "backward"):
         return []
     if uneven := _uneven_counts(stall.ranks):
-        return [
-            f"Likely cause: uneven batch counts. {uneven} Give every rank as many batches, as "
-            "DistributedSampler or an integer limit_train_batches does."
-        ]
+        return [f"Likely cause: uneven batch counts. {uneven} {advice.EVEN_BATCH_COUNTS}"]
     if _has_culprit(stall.ranks):
         return ["The cause is on a rank that waits on data or on itself: see its own report."]
-    return [
-        "Look for a collective that not every rank reaches: uneven batch counts, or "
-        "save_checkpoint, all_gather or self.log(sync_dist=True) on some ranks only."
-    ]
+    return [advice.UNMATCHED_COLLECTIVE]
 
 
 def _has_culprit(ranks: Mapping[int, RankStatus]) -> bool:

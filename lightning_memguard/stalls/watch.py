@@ -23,9 +23,9 @@ from lightning_memguard.probes.worker_stacks import WorkerStacks
 from lightning_memguard.probes.workers import worker_pids
 from lightning_memguard.stalls import analysis
 from lightning_memguard.stalls.analysis import RankStatus, Stall
+from lightning_memguard.user_text import headline
 
 T = TypeVar("T")
-Phase = Literal["set-up", "boundary", "in", "after"]
 
 # As timeout(1) exits.
 ABORT_EXIT_CODE = 124
@@ -53,7 +53,7 @@ class _Position(NamedTuple):
         batches: Those since that boundary.
     """
 
-    phase: Phase
+    phase: Literal["set-up", "boundary", "in", "after"]
     totals: tuple[tuple[int, int], ...]
     counter: BatchCounter | None = None
     batches: Batches = Batches()
@@ -85,7 +85,7 @@ class StallWatch:
         try:
             self._stacks = WorkerStacks()
         except OSError as error:
-            emit("notice", f"StallWatchdog will not be able to show workers' stacks: {error!r}")
+            emit("notice", f"StallWatchdog cannot show the workers' stacks: {headline(error)}")
         self._post(self._posted)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="memguard-stall", daemon=True)
@@ -138,7 +138,7 @@ class StallWatch:
         try:
             self._watch()
         except Exception as error:
-            self._emit("notice", f"StallWatchdog failed and watches this run no more: {error!r}")
+            self._emit("notice", f"StallWatchdog failed and is off for this run: {headline(error)}")
         finally:
             if self._stacks:
                 self._stacks.close()
@@ -156,7 +156,7 @@ class StallWatch:
             if (latest := self._position) != position:
                 self._longest_pause_s = max(self._longest_pause_s, idle_s)
                 position, idle_s, reported, self._not_before_s = latest, 0.0, False, 0.0
-                self._tell_ranks(RankStatus(ended=self._ended))
+                self._post_status(RankStatus(ended=self._ended))
             else:
                 idle_s += elapsed_s
                 # From half-way on, so that the ranks know of each other when the first reports.
@@ -172,10 +172,10 @@ class StallWatch:
         if frames.is_in_debugger(stack):
             return False
         own = self._status(position, stack)
-        self._tell_ranks(own)
+        self._post_status(own)
         if idle_s < max(own.patience_s, self._not_before_s):
             return False
-        ranks = self._ask_ranks()
+        ranks = self._read_statuses()
         if self._timeout_s is None and own.wait != "data":
             # Another rank may be compiling, or writing the checkpoint.
             self._not_before_s = max((rank.patience_s for rank in ranks.values()), default=0.0)
@@ -223,11 +223,11 @@ class StallWatch:
         if self._distributed:
             store.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(status)))
 
-    def _tell_ranks(self, status: RankStatus) -> None:
+    def _post_status(self, status: RankStatus) -> None:
         if self._distributed and status != self._posted:
             _call_with_timeout(lambda: self._post(status))
 
-    def _ask_ranks(self) -> dict[int, RankStatus]:
+    def _read_statuses(self) -> dict[int, RankStatus]:
         if not self._distributed:
             return {}
         posts = _call_with_timeout(lambda: store.read_posts(_TOPIC, self._trainer.world_size))

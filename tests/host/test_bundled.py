@@ -14,7 +14,7 @@ from tests.support.trainers import quiet_trainer
 
 def test_a_run_that_stopped_resumes_at_the_next_batch(tmp_path):
     stopped, resumed = Model(), Model()
-    guard = MemGuard(host=HostGuard(limit=1, stop=True))
+    guard = MemGuard(host=HostGuard(limit="1MiB", stop=True))
     quiet_trainer(guard, accumulate_grad_batches=2).fit(stopped, DataLoader(Rows()))
     (path,) = tmp_path.glob("*.ckpt")
     trainer = quiet_trainer(MemGuard(), accumulate_grad_batches=2)

@@ -1,6 +1,12 @@
+import contextlib
 import copy
+import gc
+import itertools
+import multiprocessing
 import os
 import pickle
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +15,7 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
-from lightning_memguard import HostGuard, MemGuard
+from lightning_memguard import HostGuard, LeakDetector, MemGuard, StallWatchdog
 from lightning_memguard.host import watch as host_watch
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
@@ -18,16 +24,18 @@ from lightning_memguard.probes.host import HostLimit, HostReading
 from lightning_memguard.probes.process import MachineMemory, rss_bytes
 from lightning_memguard.units import GIB, MIB
 from tests.host.data import Rows
-from tests.host.tools import Model, OtherModel, Validated, kinds, of_kind, set_cgroup
+from tests.host.tools import (
+    Model,
+    OtherModel,
+    Validated,
+    kinds,
+    of_kind,
+    set_cgroup,
+    use_empty_machine,
+)
 from tests.support.isolation import run_isolated
 from tests.support.ranks import run_ranks
 from tests.support.trainers import quiet_trainer
-
-
-@pytest.fixture(autouse=True)
-def _roomy_machine(monkeypatch):
-    monkeypatch.setattr(host, "machine_memory", lambda: MachineMemory(64 * GIB, 60 * GIB))
-    monkeypatch.setattr(host, "job_memory", lambda: None)
 
 
 def trend_of(*used_mib, limit_mib=1000):
@@ -53,18 +61,21 @@ def test_pressure_is_ninety_percent_or_a_steady_rise(used_mib, pressed):
     assert (trend_of(*used_mib).pressure(horizon=5) is not None) == pressed
 
 
-def test_looks_come_sooner_as_room_shrinks():
+def test_checks_come_sooner_near_the_limit():
     roomy, tight, rising = trend_of(9, 9, limit_mib=64_000), trend_of(700, 700), trend_of(300, 400)
     assert roomy.pause_s(5) > tight.pause_s(5) > rising.pause_s(5) == 0
 
 
-@pytest.mark.parametrize("limit", [0, -1, True, "lots", "0", float("nan"), float("inf"), 0.9, [1]])
+@pytest.mark.parametrize(
+    "limit", [0, 16, -1, True, "lots", "0", float("nan"), float("inf"), 0.9, [1]]
+)
 def test_a_bad_limit_is_refused(limit):
-    with pytest.raises(ValueError, match="16GiB"):
+    with pytest.raises(ValueError, match="GiB"):
         HostGuard(limit=limit)
 
 
 def grow_towards_the_limit(folder):
+    use_empty_machine()
     quiet_trainer(max_steps=1).fit(Model(), DataLoader(Rows()))
     limit, kept = rss_bytes() + 300 * MIB, []
     guard = HostGuard(limit=limit, stop=True)
@@ -82,6 +93,52 @@ def test_real_growth_is_stopped_before_ninety_percent(tmp_path):
     assert fraction < 0.9
 
 
+class WithData(Model):
+    def __init__(self, rows):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+
+def advice_for(case):
+    def hold():
+        held = np.ones(60 * MIB, np.uint8)
+        ready.release()
+        time.sleep(held.size)
+
+    def start_child(_):
+        context.Process(target=hold, daemon=True).start()
+        ready.acquire()
+
+    use_empty_machine()
+    context = multiprocessing.get_context("fork")
+    ready = context.Semaphore(0)
+    model = Model(start_child if case == "children" else None)
+    if case == "hyperparameters":
+        model = WithData(torch.ones(80 * MIB, dtype=torch.uint8))
+    if case == "cycle":
+        model.extra = itertools.cycle(np.ones(40 * MIB, np.uint8) for _ in range(99))
+        model.each = lambda model: next(model.extra).size
+    guard = HostGuard(
+        limit=rss_bytes() + (0 if case == "hyperparameters" else 480 * MIB), stop=True
+    )
+    quiet_trainer(guard).fit(model, DataLoader(Rows(12)))
+    return guard.events[0].message
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "cure"),
+    [
+        ("children", "child processes has grown from 1 to", "never closed"),
+        ("hyperparameters", "WithData._hparams", "save_hyperparameters(ignore="),
+        ("cycle", "Model.extra holds", "itertools.cycle"),
+    ],
+)
+def test_pressure_names_what_holds_the_memory(case, cause, cure):
+    advice = run_isolated(advice_for, case).splitlines()[3]
+    assert cause in advice
+    assert cure in advice
+
+
 class Ragged(Model):
     """A step of several MiB a row, which differs from batch to batch."""
 
@@ -91,6 +148,7 @@ class Ragged(Model):
 
 
 def fit_under_a_cap(case):
+    use_empty_machine()
     prepare_host()
     quiet_trainer(MemGuard(summary=False), max_steps=1).fit(Model(), DataLoader(Rows()))
     guard, kept = MemGuard(host=HostGuard(stop=True), stall=False), []
@@ -124,6 +182,19 @@ def test_growth_towards_a_ulimit_is_stopped_with_a_checkpoint():
     assert "Saved a checkpoint" in pressure.message
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_callbacks_keep_no_model_alive(fails):
+    guards = HostGuard(limit="1MiB"), LeakDetector(), StallWatchdog()
+    model = Model(lambda model: 1 / (len(model.seen) - 3 if fails else 1))
+    weight = weakref.ref(model.layer.weight)
+    with contextlib.suppress(ZeroDivisionError):
+        quiet_trainer(*guards).fit(model, DataLoader(Rows()))
+    del model
+    gc.collect()
+    assert weight() is None
+    assert kinds(guards[0]) == ["host_pressure"]
+
+
 def test_a_healthy_run_hears_nothing(tmp_path):
     guard = HostGuard(limit="60GiB")
     quiet_trainer(guard, max_epochs=2).fit(Model(), DataLoader(Rows(), num_workers=2))
@@ -147,7 +218,7 @@ def test_each_limit_gives_one_event_and_one_checkpoint(source, tmp_path, monkeyp
 
 
 def test_the_checkpoint_and_the_stop_wait_for_the_optimizer(tmp_path):
-    guard, model = HostGuard(limit=1, stop=True), Model()
+    guard, model = HostGuard(limit="1MiB", stop=True), Model()
     quiet_trainer(guard, accumulate_grad_batches=3).fit(model, DataLoader(Rows()))
     (path,) = tmp_path.glob("*.ckpt")
     assert kinds(guard) == ["host_pressure", "notice"]
@@ -172,7 +243,7 @@ def test_pressure_in_validation_saves_at_once_and_resumes(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("call", ["validate", "test", "predict"])
 def test_other_stages_only_warn(call, tmp_path):
-    guard, model = HostGuard(limit=1, stop=True), Validated()
+    guard, model = HostGuard(limit="1MiB", stop=True), Validated()
     getattr(quiet_trainer(guard), call)(model, DataLoader(Rows()))
     assert kinds(guard) == ["host_pressure"]
     assert len(model.seen) == 8
@@ -181,7 +252,7 @@ def test_other_stages_only_warn(call, tmp_path):
 
 def test_a_checkpoint_that_fails_ends_no_run(tmp_path):
     (tmp_path / "file").touch()
-    guard = HostGuard(limit=1)
+    guard = HostGuard(limit="1MiB")
     trainer = quiet_trainer(guard, default_root_dir=tmp_path / "file" / "folder")
     trainer.fit(Model(), DataLoader(Rows()))
     assert "could not be saved" in guard.events[0].message
@@ -196,7 +267,7 @@ def test_a_failing_probe_is_reported_once(monkeypatch):
 
 
 def test_it_pickles_in_mid_run_and_fits_again_in_the_other_namespace():
-    guard, copies = HostGuard(limit=1), []
+    guard, copies = HostGuard(limit="1MiB"), []
     model = Model(lambda _: copies.append(copy.deepcopy(pickle.loads(pickle.dumps(guard)))))
     quiet_trainer(guard).fit(model, DataLoader(Rows(2)))
     quiet_trainer(copies[-1], namespace=pytorch_lightning).fit(OtherModel(), DataLoader(Rows(2)))
@@ -209,14 +280,13 @@ class Sharded(Model):
 
 
 def fits_on_two_ranks(folder):
-    host.machine_memory = lambda: MachineMemory(64 * GIB, 60 * GIB)
-    host.job_memory = lambda: None
-    one_rank = 1 if os.environ["RANK"] == "1" else None
+    use_empty_machine()
+    one_rank = "1MiB" if os.environ["RANK"] == "1" else None
     results = {}
     for name, guard, model in [
         ("unguarded", None, Model()),
         ("one", HostGuard(limit=one_rank), Model()),
-        ("both", HostGuard(limit=1), Model()),
+        ("both", HostGuard(limit="1MiB"), Model()),
         ("stop", HostGuard(limit=one_rank, stop=True), Model()),
         ("sharded", HostGuard(limit=one_rank), Sharded()),
         ("sharded-stop", HostGuard(limit=one_rank, stop=True), Sharded()),

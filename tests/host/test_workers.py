@@ -15,13 +15,15 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_memguard import HostGuard, explain
+from lightning_memguard.host import loaders
 from lightning_memguard.host import watch as host_watch
+from lightning_memguard.host.loaders import PrefetchQueues
 from lightning_memguard.probes import host
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.workers import worker_memory, worker_pids
 from lightning_memguard.units import MIB
 from tests.host.data import Rows, Stream, end_by
-from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup
+from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup, use_empty_machine
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -85,7 +87,7 @@ def test_fewer_workers_keep_samples_order_and_random_numbers(loading, options, p
     make = functools.partial(
         DataLoader, Rows(12), num_workers=2, persistent_workers=persistent, **loading
     )
-    guard = HostGuard(limit=1)
+    guard = HostGuard(limit="1MiB", reduce_workers=True)
     expected, expected_draws = fit(None, make, **options)
     model, draws = fit(guard, make, **options)
     assert [set(model.column(1, epoch=epoch)) for epoch in range(3)] == [{2}, {1}, {1}]
@@ -98,6 +100,47 @@ def test_fewer_workers_keep_samples_order_and_random_numbers(loading, options, p
 
 
 @pytest.mark.usefixtures("_heavy_workers")
+@pytest.mark.parametrize(("persistent", "prefetch"), [(False, [4, 2, 1]), (True, [4, 4, 4])])
+def test_by_default_only_the_prefetch_is_lowered_and_no_sample_changes(
+    persistent, prefetch, monkeypatch
+):
+    def make():
+        options = {"num_workers": 2, "prefetch_factor": 4, "persistent_workers": persistent}
+        return DataLoader(Rows(12), sampler=Lazy(), **options)
+
+    def note(trainer, *_):
+        seen[trainer.current_epoch] = trainer.train_dataloader.prefetch_factor
+
+    monkeypatch.setattr(PrefetchQueues, "total_bytes", 4000 * MIB)
+    guard, seen = HostGuard(limit="1MiB"), {}
+    guard.on_train_batch_start = note
+    expected, expected_draws = fit(None, make, limit_train_batches=3)
+    model, draws = fit(guard, make, limit_train_batches=3)
+    assert list(seen.values()) == prefetch
+    assert (model.seen, draws) == (expected.seen, expected_draws)
+
+
+@pytest.mark.parametrize(
+    ("workers", "persistent", "joining"),
+    [([3], True, 3), ([3], False, 3), ([1], True, 0), ([2, 2], True, 4), ([2, 2], False, 0)],
+)
+def test_validation_s_workers_are_announced_if_they_would_pass_the_limit(
+    workers, persistent, joining, monkeypatch
+):
+    monkeypatch.setattr(loaders, "worker_pids", lambda: [1])
+    monkeypatch.setattr(host, "_workers_bytes", lambda _: 200 * MIB)
+    set_cgroup(monkeypatch, 450)
+    validation = [
+        DataLoader(Rows(1), num_workers=n, persistent_workers=persistent) for n in workers
+    ]
+    guard = HostGuard()
+    trainer = quiet_trainer(guard, max_steps=2)
+    trainer.fit(Validated(), DataLoader(Rows(), num_workers=1), validation)
+    assert [(event.kind, event.step) for event in guard.events] == [("host_pressure", 0)][:joining]
+    assert all(f"start {joining} workers" in event.message for event in guard.events)
+
+
+@pytest.mark.usefixtures("_heavy_workers")
 @pytest.mark.parametrize("fails", [False, True])
 def test_loaders_are_halved_while_pressure_lasts_and_then_restored(fails):
     def each(model):
@@ -107,7 +150,8 @@ def test_loaders_are_halved_while_pressure_lasts_and_then_restored(fails):
     train = DataLoader(Rows(4), num_workers=4, persistent_workers=True)
     val = DataLoader(Rows(2), num_workers=2)
     before, others = [dict(vars(train)), dict(vars(val))], worker_pids()
-    model, trainer = Validated(each), quiet_trainer(HostGuard(limit=1), max_epochs=3)
+    guard = HostGuard(limit="1MiB", reduce_workers=True)
+    model, trainer = Validated(each), quiet_trainer(guard, max_epochs=3)
     if fails:
         with pytest.raises(ZeroDivisionError):
             trainer.fit(model, train, val)
@@ -125,7 +169,8 @@ def hold_ballast(worker_id):
 
 
 def fit_with_real_ballast():
-    guard, model = HostGuard(limit=host.rss_bytes() + 150 * MIB), Model()
+    use_empty_machine()
+    guard, model = HostGuard(limit=host.rss_bytes() + 150 * MIB, reduce_workers=True), Model()
     loader = DataLoader(Rows(), num_workers=2, worker_init_fn=hold_ballast)
     model.each = lambda _: time.sleep(0.03)
     quiet_trainer(guard, max_epochs=2).fit(model, loader)
@@ -147,13 +192,13 @@ class OwnLoader(DataLoader):
 @pytest.mark.parametrize(
     ("loader", "options", "words"),
     [
-        (DataLoader(Stream(), num_workers=2), {}, "IterableDataset"),
-        (OwnLoader(Rows(), num_workers=2), {}, "OwnLoader"),
-        (DataLoader(Rows(), num_workers=2), {"reduce_workers": False}, "Lower num_workers"),
+        (DataLoader(Stream(), num_workers=2), {"reduce_workers": True}, "IterableDataset"),
+        (OwnLoader(Rows(), num_workers=2), {"reduce_workers": True}, "OwnLoader"),
+        (DataLoader(Rows(), num_workers=2), {}, "Lower num_workers"),
     ],
 )
 def test_some_loaders_only_get_advice(loader, options, words):
-    guard, model = HostGuard(limit=1, **options), Model()
+    guard, model = HostGuard(limit="1MiB", **options), Model()
     quiet_trainer(guard, max_epochs=2).fit(model, loader)
     (event,) = guard.events
     assert words in event.message
@@ -163,7 +208,7 @@ def test_some_loaders_only_get_advice(loader, options, words):
 def test_light_workers_are_left_alone(monkeypatch):
     set_private_memory(monkeypatch, lambda pids: MIB)
     monkeypatch.setattr(host, "resident_bytes", lambda pids: worker_memory().resident_bytes)
-    guard = HostGuard(limit=1)
+    guard = HostGuard(limit="1MiB", reduce_workers=True)
     quiet_trainer(guard, max_epochs=2).fit(Model(), DataLoader(Rows(), num_workers=2))
     assert kinds(guard) == ["host_pressure"]
 
@@ -235,7 +280,7 @@ def test_a_death_is_explained_wherever_the_signal_handler_raises(during, monkeyp
             monkeypatch.setattr(host_watch, "save_checkpoint", kill_and_wait)
 
     set_cgroup(monkeypatch, 100)
-    guard = HostGuard(limit=1)
+    guard = HostGuard(limit="1MiB")
     with pytest.raises(RuntimeError, match="cgroup counted a kill"):
         quiet_trainer(guard).fit(Model(each), DataLoader(Rows(), num_workers=1))
     assert kinds(guard) == ["worker_died"]

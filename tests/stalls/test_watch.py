@@ -19,7 +19,7 @@ import torch
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lightning_memguard import StallWatchdog
+from lightning_memguard import MemGuard, StallWatchdog
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.probes import worker_stacks
 from lightning_memguard.probes.process import SharedMemory
@@ -411,6 +411,16 @@ def test_every_batch_of_a_tuner_is_progress(tuner):
     assert watchdog._watch is None
 
 
+def test_a_stall_in_a_tuner_s_run_is_among_the_bundle_s_events(hang):
+    def on_event(event):
+        hang.released.touch()
+
+    guard = MemGuard(stall=StallWatchdog(timeout=0.1), on_event=on_event, summary=False)
+    model = Tunable(lambda model: len(model.seen) == 2 and hang.users_own_function())
+    TUNERS["lr_find"](quiet_trainer(guard), model)
+    assert kinds(guard).count("stall") == 1
+
+
 def test_the_default_reports_in_the_end(hang, monkeypatch):
     monkeypatch.setattr(analysis, "USUAL_PATIENCE_S", 0.1)
     watchdog = StallWatchdog()
@@ -422,7 +432,7 @@ def test_the_default_reports_in_the_end(hang, monkeypatch):
 @pytest.mark.parametrize(("timeout", "reports"), [(None, [False, True]), (600, [True, True])])
 def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monkeypatch):
     compiling = {1: analysis.RankStatus("in training batch 0", "step", patience_s=3600)}
-    monkeypatch.setattr(stall_watch.StallWatch, "_ask_ranks", lambda _: dict(compiling))
+    monkeypatch.setattr(stall_watch.StallWatch, "_read_statuses", lambda _: dict(compiling))
     watchdog, seen = StallWatchdog(timeout=timeout), []
 
     def each(_):
