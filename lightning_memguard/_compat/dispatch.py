@@ -43,13 +43,17 @@ def never_compiled(function: F) -> F:
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sends each operator on plain tensors through ``handler``, compiled code staying compiled."""
+    """Sends each operator on plain tensors through ``handler``, compiled code staying compiled.
+
+    Args:
+        also: Classes with a ``__torch_dispatch__`` of their own that count as plain.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, *, also: tuple[type, ...] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
+        self._handler, self._also = handler, also
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             _register_with_higher_order_operators(type(self))
 
@@ -76,7 +80,9 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        is_plain = not types or types == (Tensor,) or all(map(is_ordinary, types))
+        is_plain = not types or types == (Tensor,)
+        if not is_plain:
+            is_plain = all(is_ordinary(kind) or kind in self._also for kind in types)
         # Autograd sends one for each saved tensor, and it allocates nothing.
         if func is _DETACH and is_plain:
             return _DETACH_KERNEL(*args)
