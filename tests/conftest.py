@@ -13,19 +13,17 @@ os.environ.update(
 
 import pytest
 
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 
 # Not in `pytest_configure`: by then a folder's own conftest.py has imported torch.
-if "--simulated-cuda" in sys.argv:
-    os.environ["MEMGUARD_SIMULATED_CUDA"] = "1"  # xdist's workers have another command line.
-if os.environ.get("MEMGUARD_SIMULATED_CUDA") and not simulated_cuda.why_unavailable():
-    simulated_cuda.load()
+if "--mock-cuda" in sys.argv:
+    os.environ["MEMGUARD_MOCK_CUDA"] = "1"  # xdist's workers have another command line.
+if os.environ.get("MEMGUARD_MOCK_CUDA") and not mock_cuda.build.why_unavailable():
+    mock_cuda.load()
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--simulated-cuda", action="store_true", help="run on tests/support/simulated_cuda"
-    )
+    parser.addoption("--mock-cuda", action="store_true", help="run on tests/support/mock_cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -41,12 +39,12 @@ def _no_banners():
 
 
 def pytest_runtest_setup(item):
-    if item.config.getoption("--simulated-cuda"):
-        if reason := simulated_cuda.why_unavailable():
+    if item.config.getoption("--mock-cuda"):
+        if reason := mock_cuda.build.why_unavailable():
             pytest.skip(reason)
-        assert simulated_cuda.is_loaded(), "give --simulated-cuda on the command line itself"
+        assert mock_cuda.is_loaded(), "give --mock-cuda on the command line itself"
         if item.get_closest_marker("real_gpu") or item.get_closest_marker("cpu_only"):
-            pytest.skip("is not for the simulated CUDA device")
+            pytest.skip("is not for mock CUDA")
     if item.get_closest_marker("gpu") or item.get_closest_marker("real_gpu"):
         import torch
 

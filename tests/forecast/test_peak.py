@@ -13,8 +13,8 @@ from lightning_memguard import preflight
 from lightning_memguard.probes.data_cap import host_cap, return_freed_memory
 from lightning_memguard.units import GIB, MIB
 from tests.forecast.models import FAMILIES, LanguageModel, Lstm, ResNet, Task, peak_of_a_fit
-from tests.support import simulated_cuda
-from tests.support.isolation import run_isolated, run_on_simulated_cuda
+from tests.support import mock_cuda
+from tests.support.isolation import run_isolated, run_on_mock_cuda
 from tests.support.trainers import quiet_trainer
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")]
@@ -185,19 +185,18 @@ def test_a_step_too_large_for_this_machine(family, model_options, loader_options
 
 
 def on_a_small_card():
-    memory = simulated_cuda.memory()
     options = {"precision": "16-mixed"}
     peak = peak_of_a_fit(LanguageModel(), LanguageModel.loader(32), max_epochs=3, **options)
     model = LanguageModel()
-    with memory.capped(peak // 2):
+    with mock_cuda.tensor_limit(peak // 2):
         result = preflight(quiet_trainer(**options), model, LanguageModel.loader(32))
-        left_bytes = memory.used_bytes
+        left_bytes = torch.cuda.memory_allocated()
         quiet_trainer(**options).fit(model, LanguageModel.loader(result.max_batch_size))
     return peak, result, left_bytes
 
 
 def test_on_a_device_the_limit_is_its_own_and_the_largest_batch_size_runs():
-    peak, result, left_bytes = run_on_simulated_cuda(on_a_small_card)
+    peak, result, left_bytes = run_on_mock_cuda(on_a_small_card)
     assert not result.fits
     assert result.limit_bytes == pytest.approx(peak // 2, abs=16)
     assert result.peak_bytes == pytest.approx(peak, rel=0.1)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -46,7 +46,7 @@ def device_leaks(keep):
 def test_a_device_leak_is_named_within_400_steps(keep):
     events = run_isolated(device_leaks, keep)
     # The simulated device's memory is the host's, which therefore grows too.
-    (event,) = events[:1] if simulated_cuda.is_loaded() else events
+    (event,) = events[:1] if mock_cuda.is_loaded() else events
     rate_kib = re.search(r"device memory has grown by (\d+) KiB a step", event.message)
     assert event.kind == "leak"
     assert event.step <= 400

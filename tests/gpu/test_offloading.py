@@ -12,11 +12,11 @@ from lightning_memguard.offloading.store import Store
 from lightning_memguard.probes.data_cap import cuda_cap
 from tests.offloading import models
 from tests.offloading.meters import FailsAfter
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 
 pytestmark = pytest.mark.gpu
 # Activations of 32 MiB, so that the allocator's segments do not blur the cap.
-ROWS = 2048 if simulated_cuda.is_loaded() else 2**18
+ROWS = 2048 if mock_cuda.is_loaded() else 2**18
 
 
 def convolutions(rows, device):

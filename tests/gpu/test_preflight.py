@@ -6,13 +6,13 @@ import torch
 from lightning_memguard import preflight
 from lightning_memguard.probes.data_cap import cuda_cap
 from tests.forecast.models import LanguageModel, Lstm, ResNet, peak_of_a_fit
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.gpu
 
 # On a real card the step must dwarf cuBLAS's workspaces and the allocator's 20 MiB segments.
-SCALE = 1 if simulated_cuda.is_loaded() else 8
+SCALE = 1 if mock_cuda.is_loaded() else 8
 CASES = [
     pytest.param(LanguageModel, {"length": 48 * SCALE}, id="language model"),
     pytest.param(ResNet, {"side": 16 * SCALE}, id="ResNet"),

@@ -17,7 +17,7 @@ from tests.support.steps import as_loader, distance, fit, kinds, messages
 pytestmark = pytest.mark.gpu
 # At the start of each attempt. Recovery would undo a list on the module.
 ALLOCATED = []
-HIDDEN_BYTES = sized(real=512 * MIB, simulated=2 * MIB)
+HIDDEN_BYTES = sized(real=512 * MIB, mock=20 * MIB)
 LONG_ROW = (1, HIDDEN_BYTES // (512 * 4), 8)
 
 
@@ -105,7 +105,7 @@ def test_a_batch_that_nothing_can_fit_is_skipped_and_leaves_no_trace():
 
 
 WIDTH = 64
-ROWS = sized(real=2**17, simulated=512)
+ROWS = sized(real=2**17, mock=2048)
 OFFLOADED = {"offload_enabled", "oom_recovered"}
 
 
@@ -152,7 +152,7 @@ def test_only_strict_mode_keeps_dropout_s_masks(strict, event):
 
 
 def test_manual_optimization_ends_on_the_same_bits():
-    guard, data = OOMRecovery(), rows(*[sized(real=2**18, simulated=1024)] * 3)
+    guard, data = OOMRecovery(), rows(*[sized(real=2**18, mock=1024)] * 3)
     free, model = free_and_capped(Gan, data, guard)
     assert set(kinds(guard)) == OFFLOADED
     assert distance(model, free) == 0

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_memguard import OOMRecovery
 from tests.gpu.capped import free_and_capped, sized
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 from tests.support.isolation import run_isolated
 from tests.support.steps import as_loader, distance, kinds, messages
 
@@ -70,7 +70,7 @@ def new_switch(*_):
 
 def under_tf32(switch):
     """For each loss: whether it was split, its events, and its error as a share of the update."""
-    data, found = random_batches(32, 4, sized(real=1024, simulated=4), WIDTH), []
+    data, found = random_batches(32, 4, sized(real=1024, mock=4), WIDTH), []
     # Lightning's set-up reads the old switch once, which raises after a new one has been set.
     tf32 = LambdaCallback(on_train_start=switch)
     for loss in (own_negatives, in_batch_negatives, small_balance_loss):
@@ -121,7 +121,7 @@ class Flex(Trained):
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.real_gpu)])
 def test_a_parameter_that_flex_attention_captures_gets_its_gradient(is_compiled):
     attend = torch.compile(flex_attention) if is_compiled else flex_attention
-    data = random_batches(*sized(real=(1024, 128), simulated=(32, 16)), WIDTH)
+    data = random_batches(*sized(real=(1024, 128), mock=(32, 16)), WIDTH)
     guard = OOMRecovery()
     free, model = free_and_capped(lambda: Flex(attend), data, guard)
     assert "oom_recovered" in kinds(guard)
@@ -133,9 +133,9 @@ def test_a_parameter_that_flex_attention_captures_gets_its_gradient(is_compiled)
 
 def test_a_hugging_face_model_under_bf16_is_split_with_no_warning():
     transformers = pytest.importorskip("transformers")
-    if not (simulated_cuda.is_loaded() or torch.cuda.is_bf16_supported(including_emulation=False)):
+    if not (mock_cuda.is_loaded() or torch.cuda.is_bf16_supported(including_emulation=False)):
         pytest.skip("needs a GPU with bf16")
-    rows, length, words = sized(real=(64, 256, 8192), simulated=(16, 16, 256))
+    rows, length, words = sized(real=(64, 256, 8192), mock=(16, 16, 256))
 
     class Llama(Trained):
         def __init__(self):

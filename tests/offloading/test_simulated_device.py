@@ -7,26 +7,26 @@ from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.offloading.schedule import WatchSchedule
 from lightning_memguard.offloading.store import Store
 from tests.offloading import models
-from tests.support import simulated_cuda
-from tests.support.isolation import run_on_simulated_cuda
+from tests.support import mock_cuda
+from tests.support.isolation import run_on_mock_cuda
 
 STEPS = [make for make in models.STEPS if make is not models.compiled_blocks]
 
 
 class Peak:
     def __enter__(self):
-        self.start = simulated_cuda.memory().used_bytes
-        simulated_cuda.memory().reset_peak()
+        self.start = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
 
     def __exit__(self, *_):
-        self.end = simulated_cuda.memory().peak_bytes
+        self.end = torch.cuda.max_memory_allocated()
 
 
 def at_a_third():
     found = {}
     for make in STEPS:
         expected = models.run(make, peak := Peak(), rows=1024, device="cuda")
-        cap = simulated_cuda.memory().capped(peak.start + (peak.end - peak.start) // 3)
+        cap = mock_cuda.tensor_limit(peak.start + (peak.end - peak.start) // 3)
         # No folder can be made there, so nothing may need the file.
         offloader = Offloader(directory=f"{__file__}/none")
         actual = models.run(make, cap, offloader, rows=1024, device="cuda")
@@ -35,7 +35,7 @@ def at_a_third():
 
 
 def test_exact_at_a_third_of_the_peak():
-    assert run_on_simulated_cuda(at_a_third) == dict.fromkeys(STEPS, (True, True, None))
+    assert run_on_mock_cuda(at_a_third) == dict.fromkeys(STEPS, (True, True, None))
 
 
 def some_of_everything(rows, device):
@@ -58,22 +58,25 @@ def some_of_everything(rows, device):
 
 
 def fail_each_allocation(budget):
-    memory, wrong = simulated_cuda.memory(), []
+    memory, wrong = mock_cuda.card(), []
     expected = models.run(some_of_everything, rows=16, device="cuda")
     for n in range(1, 1000):
-        contexts, before = (memory.failing_at(n), Offloader(budget_bytes=budget)), memory.failures
-        used = memory.used_bytes
+        contexts, before = (
+            (mock_cuda.failing_at(n), Offloader(budget_bytes=budget)),
+            memory.injected_failures,
+        )
+        used = torch.cuda.memory_allocated()
         actual = models.run(some_of_everything, *contexts, rows=16, device="cuda")
-        if memory.failures == before:
+        if memory.injected_failures == before:
             return n, wrong
-        if not torch.equal(actual, expected) or memory.used_bytes != used:
+        if not torch.equal(actual, expected) or torch.cuda.memory_allocated() != used:
             wrong.append(n)
     raise AssertionError("the allocations did not end")
 
 
 @pytest.mark.parametrize("budget", [None, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_failure_at_every_allocation_in_turn(budget):
-    allocations, wrong = run_on_simulated_cuda(fail_each_allocation, budget)
+    allocations, wrong = run_on_mock_cuda(fail_each_allocation, budget)
     assert allocations > 50
     assert wrong == []
 
@@ -88,14 +91,15 @@ def through_the_file(folder):
 
 
 def test_a_full_host_sends_a_device_tensor_to_the_file(tmp_path):
-    *found, refusal = run_on_simulated_cuda(through_the_file, tmp_path)
+    *found, refusal = run_on_mock_cuda(through_the_file, tmp_path)
     assert found == ["cuda", (1, 1000), True]
     assert refusal.startswith("cannot write to")
 
 
 def watched_as_the_device_fills():
-    memory, schedule = simulated_cuda.memory(), WatchSchedule(torch.device("cuda"))
-    memory.total_bytes = memory.limit_bytes = 64 << 20
+    memory, schedule = mock_cuda.card(), WatchSchedule(torch.device("cuda"))
+    memory.total_bytes = 64 << 20
+    torch.cuda.init()
 
     def steps():
         return [(schedule.wants(10), schedule.record(10, offloaded=False))[0] for _ in range(4)]
@@ -103,14 +107,14 @@ def watched_as_the_device_fills():
     found = [steps()]
     torch.cuda.set_per_process_memory_fraction(0.5)
     found.append(steps())
-    _leak = torch.empty(1 << 20, device="cuda")
+    _leak = torch.empty(3 << 20, device="cuda")
     found.append(steps())
-    memory.total_bytes = memory.limit_bytes = 16 << 20  # A neighbour has taken the rest.
+    memory.others_bytes = 48 << 20  # A neighbour has taken the rest.
     return [*found, steps()], memory.synchronizations
 
 
 def test_a_step_is_watched_once_the_device_has_less_room():
-    (first, *later), synchronizations = run_on_simulated_cuda(watched_as_the_device_fills)
+    (first, *later), synchronizations = run_on_mock_cuda(watched_as_the_device_fills)
     assert first == [True, True, True, False]
     assert later == [[True, False, False, False]] * 3
     assert synchronizations == 0

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp, was_split
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 from tests.support.plain_loop import compare_loops, run_loop
 from tests.support.steps import oom, token_mean
 
-pytestmark = pytest.mark.skipif(not simulated_cuda.is_loaded(), reason="needs --simulated-cuda")
+pytestmark = pytest.mark.skipif(not mock_cuda.is_loaded(), reason="needs --mock-cuda")
 
 
 class Recurrent(nn.Module):

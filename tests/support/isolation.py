@@ -10,13 +10,13 @@ from unittest import mock
 
 import pytest
 
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Importing these takes seconds. The fork server pays once for all tests.
 _PRELOAD = ["lightning.pytorch", "pytorch_lightning", "torch._dynamo"]
-_PRELOAD_WITH_DEVICE = ["tests.support.simulated_cuda.preload", *_PRELOAD]
-_CONTEXT.set_forkserver_preload(_PRELOAD_WITH_DEVICE if simulated_cuda.is_loaded() else _PRELOAD)
+_PRELOAD_WITH_DEVICE = ["tests.support.mock_cuda.preload", *_PRELOAD]
+_CONTEXT.set_forkserver_preload(_PRELOAD_WITH_DEVICE if mock_cuda.is_loaded() else _PRELOAD)
 # The device is loaded before torch, so an ordinary session needs a second server for it.
 _SERVER_WITH_DEVICE = forkserver.ForkServer()
 _SERVER_WITH_DEVICE.set_forkserver_preload(_PRELOAD_WITH_DEVICE)
@@ -69,13 +69,13 @@ def run_isolated(function, *args, timeout=120, **kwargs):
     return Isolated(function, *args, **kwargs).result(timeout)
 
 
-def run_on_simulated_cuda(function, *args, timeout=120, **kwargs):
-    """As `run_isolated`, on the simulated device. Skips the test where that cannot be built."""
-    if simulated_cuda.is_loaded():
+def run_on_mock_cuda(function, *args, timeout=120, **kwargs):
+    """As `run_isolated`, on mock CUDA. Skips the test where that cannot be built."""
+    if mock_cuda.is_loaded():
         return run_isolated(function, *args, timeout=timeout, **kwargs)
-    if reason := simulated_cuda.why_unavailable():
+    if reason := mock_cuda.build.why_unavailable():
         pytest.skip(reason)
-    simulated_cuda.library()  # Here, a compiler's error reaches the test.
+    mock_cuda.build.libraries()  # Here, a compiler's error reaches the test.
     connect = _SERVER_WITH_DEVICE.connect_to_new_process
     with mock.patch.object(forkserver, "connect_to_new_process", connect):
         process = Isolated(function, *args, **kwargs)

@@ -14,10 +14,10 @@ from lightning_memguard.recovery.messages import messages_for
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 from tests.support.memory_limit import MemoryLimit
 
-DEVICE = torch.device("cuda", 0) if simulated_cuda.is_loaded() else torch.device("cpu")
+DEVICE = torch.device("cuda", 0) if mock_cuda.is_loaded() else torch.device("cpu")
 
 
 class NoLogs:

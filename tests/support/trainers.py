@@ -2,12 +2,12 @@
 
 import lightning.pytorch as pl
 
-from tests.support import simulated_cuda
+from tests.support import mock_cuda
 
 
 def quiet_trainer(*callbacks, namespace=pl, **options):
     defaults = {
-        "accelerator": "cuda" if simulated_cuda.is_loaded() else "cpu",
+        "accelerator": "cuda" if mock_cuda.is_loaded() else "cpu",
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,

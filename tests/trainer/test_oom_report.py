@@ -22,8 +22,8 @@ from lightning_memguard import MemGuard, OOMRecovery, load_run
 from lightning_memguard.probes.data_cap import host_cap, prepare_host
 from lightning_memguard.reporting.page import write_report
 from lightning_memguard.units import MIB
-from tests.support import simulated_cuda
-from tests.support.isolation import run_isolated, run_on_simulated_cuda
+from tests.support import mock_cuda
+from tests.support.isolation import run_isolated, run_on_mock_cuda
 from tests.support.torch_features import needs_visible_saved_tensors
 from tests.support.trainers import quiet_trainer
 
@@ -72,13 +72,13 @@ def advice(account):
 
 def die_on_the_device(limit_mib, make, loaders=None, recovery=None, call="fit", **options):
     guard = OOMRecovery(**{"amp": False, **(recovery or {})})
-    with simulated_cuda.memory().capped(limit_mib * MIB), pytest.raises(torch.OutOfMemoryError):
+    with mock_cuda.tensor_limit(limit_mib * MIB), pytest.raises(torch.OutOfMemoryError):
         getattr(quiet_trainer(guard, **options), call)(make(), *(loaders or [batches(3)]))
     return account_of(guard)
 
 
 def on_the_device(*args, **kwargs):
-    return run_on_simulated_cuda(die_on_the_device, *args, **kwargs)
+    return run_on_mock_cuda(die_on_the_device, *args, **kwargs)
 
 
 class KeepsLogits(Small):
@@ -189,7 +189,7 @@ def fine_tune():
 
 
 def test_a_loaded_checkpoint_that_stays_alive_in_the_callers_variable():
-    account = run_on_simulated_cuda(fine_tune)
+    account = run_on_mock_cuda(fine_tune)
     assert advice(account)[0].startswith("fine_tune().loaded holds 8.03 MiB, a loaded checkpoint")
 
 
