@@ -1,18 +1,13 @@
 """Reads torch's device allocators. Nothing here synchronises a device or resets a peak."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 
 # torch's default for how far MPS may go beyond the size that Metal recommends.
 _MPS_HIGH_WATERMARK_RATIO = 1.7
-
-# The addresses of the CUDA allocator's segments that are host memory. Offloading keeps the set.
-overflow_segments: set[int] = set()
-# By device, once it has overflowed. It bounds torch's peak, which counts overflow memory for good.
-_most_reserved_bytes: dict[int, int] = {}
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,6 @@ class DeviceMemory:
         retries: How often the cache was flushed because an allocation failed.
         limit_bytes: The device's memory, times the per-process fraction if one is set. On MPS,
             the high watermark at which torch raises.
-        overflow_bytes: Held by live tensors in overflow memory, which the other figures leave out.
     """
 
     allocated_bytes: int
@@ -36,16 +30,12 @@ class DeviceMemory:
     inactive_split_bytes: int | None = None
     retries: int | None = None
     limit_bytes: int | None = None
-    overflow_bytes: int = 0
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:
     """The allocator's figures, or ``None`` on a CPU and on a device that is not started yet."""
-    if device.type == "cuda" and (memory := _caching_allocator(torch.cuda, device)):
-        index = torch.cuda.current_device() if device.index is None else device.index
-        return _without_overflow(memory, index)
-    if device.type == "xpu":
-        return _caching_allocator(torch.xpu, device)
+    if device.type in ("cuda", "xpu"):
+        return _caching_allocator(getattr(torch, device.type), device)
     if device.type == "mps":
         return DeviceMemory(
             torch.mps.current_allocated_memory(),
@@ -99,27 +89,4 @@ def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemor
         inactive_split_bytes=stats.get("inactive_split_bytes", {}).get("all", {}).get("current"),
         retries=stats.get("num_alloc_retries"),
         limit_bytes=int(backend.get_device_properties(device).total_memory * fraction),
-    )
-
-
-def _without_overflow(memory: DeviceMemory, index: int) -> DeviceMemory:
-    """Takes out the segments that torch counts as the card's, although they are host memory."""
-    segments = [
-        segment
-        for segment in (torch.cuda.memory_snapshot() if overflow_segments else ())  # type: ignore[no-untyped-call]
-        if segment["address"] in overflow_segments and segment["device"] == index
-    ]
-    if not segments and index not in _most_reserved_bytes:
-        return memory
-    allocated = sum(segment["allocated_size"] for segment in segments)
-    reserved = memory.reserved_bytes - sum(segment["total_size"] for segment in segments)
-    gaps = sum(each["total_size"] - each["active_size"] for each in segments if each["active_size"])
-    _most_reserved_bytes[index] = max(_most_reserved_bytes.get(index, 0), reserved)
-    return replace(
-        memory,
-        allocated_bytes=memory.allocated_bytes - allocated,
-        reserved_bytes=reserved,
-        peak_bytes=min(memory.peak_bytes or 0, _most_reserved_bytes[index]),
-        inactive_split_bytes=max((memory.inactive_split_bytes or 0) - gaps, 0),
-        overflow_bytes=allocated,
     )

@@ -8,10 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_memguard.units import MIB
-
 _M_MMAP_THRESHOLD = -3
-_CUDA_PAGE_BYTES = 2 * MIB
 
 
 def can_cap_host() -> bool:
@@ -67,26 +64,3 @@ def cuda_cap(headroom_bytes: int) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-@contextmanager
-def cuda_ballast(headroom_bytes: int) -> Iterator[None]:
-    """Fill the current device but for this much, outside torch's allocator. Linux only.
-
-    Unlike `cuda_cap`, it leaves overflow memory unlimited, and starves other processes too.
-    """
-    torch.cuda.empty_cache()
-    runtime = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}")
-    blocks = []
-    try:
-        # In parts, since the driver's own tables take some memory for each.
-        while pages := max(torch.cuda.mem_get_info()[0] - headroom_bytes, 0) // _CUDA_PAGE_BYTES:
-            blocks.append(ctypes.c_void_p())
-            size = ctypes.c_size_t(max(pages // 2, 1) * _CUDA_PAGE_BYTES)
-            if runtime.cudaMalloc(ctypes.byref(blocks[-1]), size):
-                runtime.cudaGetLastError()  # Or torch would report it at its next kernel.
-                break
-        yield
-    finally:
-        for block in blocks:
-            runtime.cudaFree(block)

@@ -1,15 +1,18 @@
 """Two ways to leave a CUDA device short of memory, on a real card and on the mock alike."""
 
+import ctypes
 import gc
 from contextlib import contextmanager
 
 import torch
 
-from lightning_memguard.probes.data_cap import cuda_ballast, cuda_cap
+from lightning_memguard.probes.data_cap import cuda_cap
+from lightning_memguard.units import MIB
 from tests.support import mock_cuda
 from tests.support.steps import fit
 
 CUDA = {"accelerator": "cuda", "devices": 1}
+_PAGE_BYTES = 2 * MIB
 
 
 def sized(*, real, mock):
@@ -22,7 +25,7 @@ def sized(*, real, mock):
 
 @contextmanager
 def cap(headroom_bytes):
-    """A memory fraction. It also counts overflow memory, which therefore cannot help."""
+    """A memory fraction, which binds only torch's allocator and leaves the card to others."""
     gc.collect()
     with cuda_cap(int(headroom_bytes)):
         yield
@@ -30,10 +33,23 @@ def cap(headroom_bytes):
 
 @contextmanager
 def ballast(headroom_bytes):
-    """A full card, where overflow memory can help. No other test can use the card meanwhile."""
+    """A full card: the driver itself refuses, also cuBLAS and cuDNN, and any other process."""
     gc.collect()
-    with cuda_ballast(int(headroom_bytes)):
+    torch.cuda.empty_cache()
+    runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")
+    blocks = []
+    try:
+        # In parts, since the driver's own tables take some memory for each.
+        while (pages := int(torch.cuda.mem_get_info()[0] - headroom_bytes) // _PAGE_BYTES) > 0:
+            blocks.append(ctypes.c_void_p())
+            size = ctypes.c_size_t(max(pages // 2, 1) * _PAGE_BYTES)
+            if runtime.cudaMalloc(ctypes.byref(blocks[-1]), size):
+                runtime.cudaGetLastError()  # Or torch would report it at its next kernel.
+                break
         yield
+    finally:
+        for block in blocks:
+            runtime.cudaFree(block)
 
 
 def free_and_capped(make, data, guard, *callbacks, share=0.5, limit=cap, **options):

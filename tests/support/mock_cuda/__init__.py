@@ -97,8 +97,7 @@ def headroom(free_bytes):
 def tensor_limit(limit_bytes):
     """Let all live tensors together, also those from before, take at most this much.
 
-    It is exact at any size, since it ignores segments. Like a memory fraction, it also counts
-    overflow memory, which therefore cannot help.
+    It is exact at any size, since it ignores segments.
     """
     return _setting("tensor_limit_bytes", int(limit_bytes))
 
