@@ -2,9 +2,9 @@
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,9 +16,32 @@ from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.store import gather_on_rank_zero
 from lightning_memguard.events import Event, EventKind, EventLog, FatalEvent, Sections
 from lightning_memguard.reporting.console import is_news, print_event
+from lightning_memguard.reporting.progress import follow_recovery
+from lightning_memguard.reporting.tally import RecoveryTally, merged
+from lightning_memguard.user_text import headline, shareable
 
 BUNDLE_KEY = "MemGuard"
 BUNDLE_VERSION = 1
+
+# The Tuner takes a Trainer's callbacks away for its trials, while their threads go on.
+_GUARDS_AT_SETUP: "weakref.WeakKeyDictionary[Trainer, list[weakref.ref[GuardCallback]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class _ModuleMethod:
+    """Lightning binds the module's ``log`` to each callback for good. This holds it weakly."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, callback: object, method: Any) -> None:
+        reference = weakref.WeakMethod(method) if inspect.ismethod(method) else lambda: method
+        vars(callback)[self._name] = reference
+
+    def __get__(self, callback: object, owner: type) -> Any:
+        reference = getattr(callback, "__dict__", {}).get(self._name)
+        return reference() if reference else None
 
 
 class _Originals:
@@ -47,6 +70,9 @@ class GuardCallback(Callback):
     # If any callback on a Trainer turns this off, no event is printed.
     _verbose = True
     _originals = _Originals()
+    # How the steps of the latest Trainer ran, on a callback that recovers them.
+    _tally: RecoveryTally | None = None
+    log, log_dict = _ModuleMethod(), _ModuleMethod()
 
     def __init__(self) -> None:
         self._events = EventLog()
@@ -61,7 +87,6 @@ class GuardCallback(Callback):
         return self._events.kept()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning attaches the module's methods, which would bring the whole model along.
         state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
         return {**state, "_originals": _Originals(*self._originals.references, owner=self)}
 
@@ -69,6 +94,10 @@ class GuardCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self in trainer.callbacks:  # type: ignore[attr-defined]
             report_errors_here(trainer, functools.partial(self.on_exception, trainer, pl_module))
+        guards = guards_of(trainer)
+        _GUARDS_AT_SETUP[trainer] = [weakref.ref(guard) for guard in guards]
+        if self._tally is not None:
+            follow_recovery(trainer, self._tally, verbose=all(guard._verbose for guard in guards))
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -99,29 +128,32 @@ class GuardCallback(Callback):
         shown: str | None = None,
         breakdown: Sections | None = None,
     ) -> None:
-        """Record an event and tell the user.
+        """Record an event and print it.
 
         Args:
-            trainer: The Trainer.
-            kind: The event's kind.
-            message: Its message, which gets its ``step N:`` here.
-            shown: What to print in its place, if the message reaches the user another way.
+            message: It gets its ``step N:`` here. Its private parts stay out of shared files.
+            shown: What to print in its place, if the message reaches the user in an error.
             breakdown: What held the memory, for the report.
         """
         step = logged_step(trainer)
         fields = kind, step, f"step {step}: {message}", trainer.global_rank
-        event = FatalEvent(*fields, breakdown=breakdown) if breakdown else Event(*fields)
-        guards = list(guards_of(trainer))
-        tell = all(guard._verbose for guard in guards) and is_news(event, self._events.like(event))
+        event = Event(*fields)
+        if breakdown:
+            sections = {
+                shareable(title): [(shareable(name), size) for name, size in rows]
+                for title, rows in breakdown.items()
+            }
+            event = FatalEvent(*fields, breakdown=sections)
+        guards = guards_of(trainer)
+        prints = all(each._verbose for each in guards) and is_news(event, self._events.like(event))
         # Recorded before it is printed, since a terminal can block.
         keepers = [self, *(guard for guard in guards if guard._keeps_all_events)]
         for log in {each._events for keeper in keepers for each in keeper._with_originals()}:
             log.add(event)
         for guard in guards:
             guard._on_event(trainer, event)
-        if tell:
-            event = event if shown is None else replace(event, message=f"step {step}: {shown}")
-            print_event(event, name_rank=trainer.world_size > 1, has_bar=has_bar(trainer))
+        if prints:
+            print_event(trainer, kind, f"step {step}: {shown or message}")
 
     def _on_event(self, trainer: Trainer, event: Event) -> None:
         """Hear an event of any callback on the Trainer. It may come from another thread."""
@@ -129,6 +161,9 @@ class GuardCallback(Callback):
     def _gauges(self) -> Mapping[str, float]:
         """Current values that ``MemoryMonitor`` logs beside memory, named without the prefix."""
         return {}
+
+    def _route(self, *names: str) -> None:
+        """Take note that a member has switched these hooks on or off."""
 
     def _members(self) -> Iterator["GuardCallback"]:
         """This callback and those that it bundles."""
@@ -154,7 +189,7 @@ class GuardCallback(Callback):
                 type(self).__name__, (logs, facts), rank, trainer.world_size
             )
         except Exception as error:  # The run itself has succeeded.
-            self._emit(trainer, "notice", f"the ranks could not share their events: {error!r}")
+            self._emit(trainer, "notice", f"the ranks could not share events: {headline(error)}")
             return {rank: facts}
         for other, (their_logs, _) in ranks.items():
             for name in logs.keys() & their_logs.keys():
@@ -163,8 +198,8 @@ class GuardCallback(Callback):
             self._emit(
                 trainer,
                 "notice",
-                f"no word came from rank {', '.join(map(str, silent))}, so `events` is incomplete. "
-                f"Give {type(self).__name__} to the Trainer on every rank.",
+                f"rank {', '.join(map(str, silent))} did not send its events, so `events` is "
+                f"incomplete. Give {type(self).__name__} to the Trainer on every rank.",
             )
         return {other: their_facts for other, (_, their_facts) in ranks.items()}
 
@@ -176,13 +211,14 @@ class GuardCallback(Callback):
         vars(self).update(results)
 
 
-def guards_of(trainer: Trainer) -> Iterator[GuardCallback]:
+def guards_of(trainer: Trainer) -> list[GuardCallback]:
     """Every callback of this package on the Trainer, bundled or alone."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, GuardCallback):
-            yield from callback._members()
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    own = [callback for callback in callbacks if isinstance(callback, GuardCallback)]
+    earlier = (reference() for reference in _GUARDS_AT_SETUP.get(trainer, ()))
+    return [member for each in own for member in each._members()] or list(filter(None, earlier))
 
 
-def has_bar(trainer: Trainer) -> bool:
-    """Whether the Trainer draws a progress bar."""
-    return trainer.progress_bar_callback is not None
+def tally_of(trainer: Trainer) -> RecoveryTally:
+    """A copy of the tally of the Trainer's steps."""
+    return merged(guard._tally for guard in guards_of(trainer) if guard._tally is not None)

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard.callbacks.base import BUNDLE_KEY, BUNDLE_VERSION, GuardCallback
+from lightning_memguard.user_text import headline
 
 _HOOKS = ["teardown", *(name for name in dir(Callback) if name.startswith("on_"))]
 _EVERY_STEP = [
@@ -30,19 +31,19 @@ class Bundle(GuardCallback):
     def __init__(self, members: Sequence[GuardCallback]) -> None:
         super().__init__()
         self._bundled = tuple(members)
-        self._route()
+        self._routes: dict[str, tuple[GuardCallback, ...]] = {}
+        self._route(*_HOOKS)
 
-    def _route(self) -> None:
-        self._routes = {
-            name: tuple(member for member in self._bundled if _listens(member, name))
-            for name in _HOOKS
-        }
-        for name in _EVERY_STEP:
+    @override
+    def _route(self, *names: str) -> None:
+        for name in names:
+            self._routes[name] = tuple(each for each in self._bundled if _listens(each, name))
             if vars(self).get(name, True) is None:
                 delattr(self, name)
             # Lightning skips a hook that is not callable, and with it the profiler's bookkeeping,
             # which costs more than most of the members' hooks do.
-            if not self._routes[name] and not _overrides(self, Bundle, name):
+            is_unused = not self._routes[name] and not _overrides(self, Bundle, name)
+            if is_unused and name in _EVERY_STEP:
                 setattr(self, name, None)
 
     @override
@@ -50,7 +51,7 @@ class Bundle(GuardCallback):
         super().setup(trainer, pl_module, stage)
         for member in self._bundled:
             member.setup(trainer, pl_module, stage=stage)
-        self._route()
+        self._route(*_HOOKS)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -96,7 +97,8 @@ class Bundle(GuardCallback):
             try:
                 getattr(member, name)(trainer, *args)
             except Exception as error:
-                self._emit(trainer, "notice", f"{type(member).__name__}.{name} failed: {error!r}")
+                hook = f"{type(member).__name__}.{name}"
+                self._emit(trainer, "notice", f"{hook} failed: {headline(error)}")
 
 
 def _overrides(callback: GuardCallback, base: type, name: str) -> bool:
@@ -113,7 +115,7 @@ def _forwarder(name: str) -> Callable[..., None]:
             if hook := getattr(member, name):
                 hook(*args, **kwargs)
             else:
-                self._route()
+                self._route(name)
 
     forward.__name__ = name
     return forward

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard.callbacks.base import GuardCallback, guards_of, has_bar
+from lightning_memguard.callbacks.base import GuardCallback, guards_of, tally_of
 from lightning_memguard.callbacks.bundle import Bundle
 from lightning_memguard.callbacks.event_relay import EventRelay
 from lightning_memguard.callbacks.host_guard import HostGuard
@@ -23,6 +23,7 @@ from lightning_memguard.reporting.console import show
 from lightning_memguard.reporting.ranks import RankFacts, imbalance
 from lightning_memguard.reporting.run_files import FINISHED, describe_ending
 from lightning_memguard.reporting.summary import summary
+from lightning_memguard.user_text import headline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,8 +48,9 @@ class MemGuard(Bundle):
         stall: Says where a run is stuck.
         summary: Whether to print a few lines when the run ends.
         on_event: A function that gets each ``Event`` as it happens, on the rank and in the thread
-            where it happens. An error that it raises ends the run when the current batch ends.
-        verbose: With ``False``, no event and no summary is printed. Everything is still recorded.
+            where it happens. An error that it raises ends the run when the current batch ends,
+            or is added to the error of a run that is already failing.
+        verbose: With ``False``, nothing is printed or put in the progress bar. It is still recorded.
 
     Example::
 
@@ -159,7 +161,7 @@ class MemGuard(Bundle):
                 peaks |= {name: gauges[name] for name in _OUTCOME_GAUGES if gauges.get(name)}
             if isinstance(guard, MemoryMonitor):
                 peaks = guard._peaks() | peaks
-        return RankFacts(peaks, self._events.counts(trainer.global_rank))
+        return RankFacts(peaks, self._events.counts(trainer.global_rank), tally_of(trainer))
 
     def _close(
         self, trainer: Trainer, ranks: dict[int, RankFacts], error: BaseException | None
@@ -184,14 +186,14 @@ class MemGuard(Bundle):
             wanted = rank == 0 and (stage == "fit" or counts != self._summarised)
         if wanted and self._prints_summary:
             self._summarised = counts
-            ending = FINISHED if error is None else f"ended by {self._ending}"
+            ending = FINISHED if error is None else f"ended by {headline(error)}"
             text = summary(
                 self._ranks,
                 ending=f"{stage} {ending}",
                 world_size=trainer.world_size,
                 folder=self._folder,
             )
-            show(text, rank=rank, has_bar=has_bar(trainer))
+            show(trainer, text)
 
     @override
     def _results(self) -> dict[str, Any]:

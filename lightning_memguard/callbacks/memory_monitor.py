@@ -1,6 +1,7 @@
 """Samples memory for the loggers, the run files and ``history()``."""
 
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +12,21 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard._compat.steps import is_accumulating, logged_step
-from lightning_memguard.callbacks.base import GuardCallback, guards_of
+from lightning_memguard.callbacks.base import GuardCallback, guards_of, tally_of
 from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.probes.footprint import Footprint
 from lightning_memguard.probes.sampler import high_water_marks
 from lightning_memguard.reporting.history import History
 from lightning_memguard.reporting.recorder import Recorder
+from lightning_memguard.reporting.step_peak import StepPeak
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MEASURE = "measure the footprint"
-_FIRST_STEP_HOOKS = ("on_before_backward", "on_after_backward")
+_MEASURE_PEAK = "measure a step's peak"
+_TALLY_EVERY_S = 10.0
 # A high-water mark that rises this much after the last sample gets one more.
 _LATE_RISE = 1.05
 
@@ -58,6 +61,8 @@ class MemoryMonitor(GuardCallback):
         self._has_fitted = False
         self._interval = sys.maxsize
         self._last_row: dict[str, Any] = {}
+        self._step_peak: StepPeak | None = None
+        self._tally_due = 0.0
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each, oldest first.
@@ -68,13 +73,12 @@ class MemoryMonitor(GuardCallback):
         return self._history.frame()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None, "_step_peak": None}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        for hook in _FIRST_STEP_HOOKS:
-            vars(self).pop(hook, None)
+        self._listen(trainer, on_before_backward=True, on_after_backward=True)
         self._follow(trainer)
         self._last_row = {}
         self._history.keep_rank(trainer.global_rank)
@@ -88,34 +92,45 @@ class MemoryMonitor(GuardCallback):
         )
         self._has_fitted |= stage == "fit"
         self._measure(trainer, self._footprint.before_setup)
+        self._stop_measuring()
+        device = trainer.strategy.root_device
+        self._step_peak = self._recorder.attempt(trainer, _MEASURE_PEAK, StepPeak, device)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._measure(trainer, self._footprint.model_on_device, pl_module)
 
     @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._prepare_step(trainer, logged_step(trainer))
+
+    @override
     def on_before_backward(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if not self._footprint.complete:
-            self._measure(trainer, self._footprint.after_forward)
+        self._measure(trainer, self._footprint.after_forward)
+        if self._step_peak is not None:
+            self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.read)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._footprint.complete:
-            self._measure(trainer, self._footprint.after_backward, pl_module)
+        self._measure(trainer, self._footprint.after_backward, pl_module)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step = logged_step(trainer)
-        due = (step + 1) % self._interval == 0
-        if (not due and self._footprint.complete) or is_accumulating(trainer):
+        # Only a sampled step and the one before it have anything to do.
+        if ((step + 2) % self._interval > 1 and self._footprint.complete) or is_accumulating(
+            trainer
+        ):
             return
+        due, is_first = (step + 1) % self._interval == 0, not self._footprint.complete
         self._measure(trainer, self._measure_step, trainer)
-        if self._footprint.complete:
-            # A hook that is not callable costs nothing.
-            vars(self).update(dict.fromkeys(_FIRST_STEP_HOOKS))
-        if due or self._footprint.complete:
-            # The footprint goes on record at once, for a run that is killed before it logs.
-            self._sample(trainer, step, log=due)
+        if is_first and self._footprint.complete:
+            # It goes on record at once, for a run that is killed before it logs.
+            self._listen(trainer, on_after_backward=False)
+            self._sample(trainer, step, log=due, ends_step=True)
+        elif due:
+            self._sample(trainer, step, ends_step=True)
+        self._prepare_step(trainer, step + 1)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -126,6 +141,7 @@ class MemoryMonitor(GuardCallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             self._measure(trainer, self._footprint.model_on_device, pl_module)
+        self._prepare_step(trainer, 0)
 
     @override
     def on_validation_batch_end(
@@ -139,13 +155,21 @@ class MemoryMonitor(GuardCallback):
     ) -> None:
         if not self._footprint.complete and trainer.state.fn != "fit":
             self._measure(trainer, self._footprint.after_evaluation_batch, pl_module)
-        if (batch_idx + 1) % self._interval == 0 and not trainer.sanity_checking:
-            self._sample(trainer, logged_step(trainer))
+        if (batch_idx + 2) % self._interval > 1 or trainer.sanity_checking:
+            return
+        if (batch_idx + 1) % self._interval == 0:
+            self._sample(trainer, logged_step(trainer), ends_step=True)
+        self._prepare_step(trainer, batch_idx + 1)
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._sample(trainer, logged_step(trainer), in_full=True)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._prepare_step(trainer, logged_step(trainer) + (not is_accumulating(trainer)))
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -159,14 +183,14 @@ class MemoryMonitor(GuardCallback):
             if self._recorder.running:
                 self._sample(trainer, logged_step(trainer), in_full=True)
         finally:
-            self._recorder.finish(trainer, exception)
+            self._finish(trainer, exception)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         try:
             self._sample_late_peak(trainer)
         finally:
-            self._recorder.finish(trainer, None)
+            self._finish(trainer, None)
 
     @override
     def _on_event(self, trainer: Trainer, event: Event) -> None:
@@ -197,14 +221,57 @@ class MemoryMonitor(GuardCallback):
         may_skip = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._footprint.after_step(trainer.lightning_module, trainer.optimizers, may_skip=may_skip)
 
+    def _listen(self, trainer: Trainer, **hooks: bool) -> None:
+        """Switch hooks on or off. One that is not callable costs a step nothing."""
+        for name, is_on in hooks.items():
+            if is_on == (getattr(self, name) is not None):
+                continue
+            delattr(self, name) if is_on else setattr(self, name, None)
+            for guard in guards_of(trainer):
+                guard._route(name)
+
+    def _prepare_step(self, trainer: Trainer, step: int) -> None:
+        """Measure the peak of the step that comes next, if it is to be sampled."""
+        is_sampled = (step + 1) % self._interval == 0 or not self._footprint.complete
+        self._listen(trainer, on_before_backward=is_sampled)
+        if self._step_peak is not None:
+            self._step_peak.is_measuring = False
+            if is_sampled:
+                self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.begin)
+
+    def _stop_measuring(self) -> None:
+        step_peak, self._step_peak = self._step_peak, None
+        if step_peak is not None:
+            step_peak.close()
+
+    def _finish(self, trainer: Trainer, error: BaseException | None) -> None:
+        self._stop_measuring()
+        self._recorder.tally(trainer, tally_of(trainer))
+        self._recorder.finish(trainer, error)
+
     def _sample(
-        self, trainer: Trainer, step: int, *, log: bool = True, in_full: bool = False
+        self,
+        trainer: Trainer,
+        step: int,
+        *,
+        log: bool = True,
+        in_full: bool = False,
+        ends_step: bool = False,
     ) -> None:
-        gauges = [guard._gauges for guard in guards_of(trainer)]
+        guards = guards_of(trainer)
+        gauges = [guard._gauges for guard in guards]
+        if self._step_peak is not None:
+            self._step_peak.is_measuring &= ends_step
+            peak = self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.end) or {}
+            gauges.append(lambda: peak)
         footprint = self._footprint.take()
         self._last_row = self._recorder.sample(
             trainer, step, gauges, footprint, log=log, in_full=in_full
         )
+        # For a run that is killed.
+        if any(guard._tally for guard in guards) and time.monotonic() >= self._tally_due:
+            self._tally_due = time.monotonic() + _TALLY_EVERY_S
+            self._recorder.tally(trainer, tally_of(trainer))
         for monitor in self._with_originals():
             monitor._history.add(self._last_row)
 

@@ -24,7 +24,6 @@ from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_
 from lightning_memguard.trainer.other_ranks import spare_other_ranks
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
-from lightning_memguard.user_text import attach
 
 
 class OOMRecovery(GuardCallback):

@@ -91,6 +91,7 @@ _PANELS = [
         "host_limit_mib",
         floor=1,
     ),
+    _Panel("What a step needed", {"step_peak_mib": "peak of the sampled step"}),
     _Panel("Offloaded activations", {"offloaded_mib": "offloaded in a step"}),
     _Panel("Micro-batch", {"micro_batch_rows": "rows"}, is_memory=False),
 ]

@@ -60,9 +60,9 @@ def log_events(logger: Any, earlier: Sequence[Event], new: Sequence[Event]) -> N
     if "TensorBoardLogger" in kinds:
         for event in new:
             # TensorBoard renders Markdown, and shows an indented block as it is.
-            text = textwrap.indent(event.message, "    ")
+            text = textwrap.indent(event.shareable_message, "    ")
             logger.experiment.add_text(f"{_EVENTS_KEY}/{event.kind}", text, event.step)
     elif "WandbLogger" in kinds:
         # W&B shows only the latest table of a key.
-        rows = [[event.step, event.kind, event.message] for event in (*earlier, *new)]
+        rows = [[event.step, event.kind, event.shareable_message] for event in (*earlier, *new)]
         logger.log_text(_EVENTS_KEY, ["step", "kind", "message"], rows, step=new[-1].step)

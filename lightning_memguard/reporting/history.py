@@ -8,7 +8,13 @@ if TYPE_CHECKING:
 
 INDEX_COLUMNS = ("step", "time", "epoch", "stage", "rank")
 # The curves whose spikes survive thinning everywhere, and not only where they are highest.
-_SPIKY_COLUMNS = ("host_rss_mib", "workers_pss_mib", "device_allocated_mib", "device_reserved_mib")
+_SPIKY_COLUMNS = (
+    "step_peak_mib",
+    "host_rss_mib",
+    "workers_pss_mib",
+    "device_allocated_mib",
+    "device_reserved_mib",
+)
 
 
 class History:

@@ -1,7 +1,6 @@
 """The HTML report: one page that needs no other file, no script and no network."""
 
 import contextlib
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,8 +14,17 @@ import pandas as pd
 from lightning_memguard.events import Event
 from lightning_memguard.reporting.charts import breakdown_charts, charts
 from lightning_memguard.reporting.effect import RECOVERIES
+from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
-from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, breakdowns_in, load_run
+from lightning_memguard.reporting.run_files import (
+    EVENT_COLUMNS,
+    Run,
+    breakdowns_in,
+    event_record,
+    load_run,
+    replace_file,
+)
+from lightning_memguard.reporting.tally import merged
 from lightning_memguard.reporting.verdict import WARNINGS, verdict
 from lightning_memguard.user_text import printable
 
@@ -43,14 +51,14 @@ def write_report(
     Args:
         run: What to show.
         path: The file to write, or a folder for ``report.html``.
-        known: What the ranks told of themselves, for those whose samples are not in ``run``.
+        known: What the callback knows of the ranks, for those whose samples are not in ``run``.
     """
     target = Path(path or run.folder or "memguard-report.html")
     if target.is_dir():
         target /= "report.html"
     page = _render(run, _rank_facts(run, known or {}))
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(page, encoding="utf-8", errors="replace")
+    replace_file(target, page)
     return target
 
 
@@ -61,7 +69,7 @@ def live_run(
     folder: Path | None,
 ) -> Run:
     """What a callback remembers, joined with its run files where there are any."""
-    records = [dataclasses.asdict(event) for event in events]
+    records = [event_record(event) for event in events]
     remembered, breakdowns = pd.DataFrame(records, columns=EVENT_COLUMNS), breakdowns_in(records)
     if folder is not None:
         with contextlib.suppress(FileNotFoundError):
@@ -74,6 +82,7 @@ def live_run(
                 stored.endings | endings,
                 folder,
                 stored.breakdowns | breakdowns,
+                stored.tallies,
             )
     return Run(history, remembered, endings, None, breakdowns)
 
@@ -88,13 +97,13 @@ def _union(first: pd.DataFrame, second: pd.DataFrame, key: list[str]) -> pd.Data
 def _rank_facts(run: Run, known: Mapping[int, RankFacts]) -> dict[int, RankFacts]:
     maxima = run.samples.groupby("rank").max(numeric_only=True)
     ranks = {}
-    for rank in sorted({*run.endings, *known, *maxima.index, *run.events["rank"]}):
-        told = known.get(rank, RankFacts())
-        peaks: dict[Any, Any] = dict(told.peaks)
+    for rank in sorted({*run.endings, *run.tallies, *known, *maxima.index, *run.events["rank"]}):
+        own = known.get(rank, RankFacts())
+        peaks: dict[Any, Any] = dict(own.peaks)
         if rank in maxima.index:
             peaks |= maxima.loc[rank].dropna().to_dict()
-        counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(told.events)
-        ranks[int(rank)] = RankFacts(peaks, counts)
+        counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(own.events)
+        ranks[int(rank)] = RankFacts(peaks, counts, own.tally or run.tallies.get(rank, own.tally))
     return ranks
 
 
@@ -105,16 +114,21 @@ def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    templates.filters.update(mib=format_mib, printable=printable, commas="{:,}".format)
+    templates.filters.update(mib=format_mib, commas="{:,}".format)
     shown = _shown_events(run.events)
     hidden = Counter(run.events["kind"]) - Counter(shown["kind"])
     # The first fit's: a later test or predict has a footprint too, but no backward.
     first = run.samples.reindex(columns=["rank", *_STAGES, *_PARTS]).groupby("rank").first().head(1)
     footprint = first.iloc[0].dropna() if len(first) else pd.Series(dtype=float)
+    tally = merged(facts.tally for facts in ranks.values())
     return templates.get_template("report.html").render(
         run=run,
         verdict=verdict(run, ranks),
+        steps=how_steps_ran(tally),
+        next_run=NEXT_RUN,
+        settings=[] if total_counts(ranks)["oom_fatal"] else settings(tally),
         figures=_figures(run, ranks),
         charts=[
             *breakdown_charts(run.breakdowns, name_ranks=len(ranks) > 1),

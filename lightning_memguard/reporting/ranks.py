@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.units import MIB, format_bytes
 
 # Rank 0's loggers alone can take 150 MiB.
@@ -37,10 +38,12 @@ class RankFacts:
     Attributes:
         peaks: The maximum of each column of ``history()``.
         events: How many events of each kind it had.
+        tally: How its steps ran.
     """
 
     peaks: Mapping[str, float] = field(default_factory=dict)
     events: Mapping[str, int] = field(default_factory=dict)
+    tally: RecoveryTally = field(default_factory=RecoveryTally)
 
     def __post_init__(self) -> None:
         # The run files of 0.1 have only the samples, and not the kernel's high-water mark.

@@ -16,6 +16,8 @@ from lightning_memguard.probes.sampler import Columns, column_readers
 from lightning_memguard.reporting.dashboards import Outbox, log_events
 from lightning_memguard.reporting.run_files import RunWriter
 from lightning_memguard.reporting.run_folder import claim_run_folder
+from lightning_memguard.reporting.tally import RecoveryTally
+from lightning_memguard.user_text import headline
 
 T = TypeVar("T")
 
@@ -73,7 +75,6 @@ class Recorder:
         """Read, write and log a row, and return it.
 
         Args:
-            trainer: The running Trainer.
             step: The row's place on the step axis.
             gauges: Give further columns, which win over the probes'.
             footprint: Values that are measured once. The loggers get them with their next row.
@@ -103,6 +104,11 @@ class Recorder:
             self._log_events(trainer)
         return row
 
+    def tally(self, trainer: Trainer, tally: RecoveryTally) -> None:
+        """Record how the steps have run so far."""
+        if tally and self._writer is not None:
+            self.attempt(trainer, _WRITE, self._writer.tally, tally)
+
     def event(self, trainer: Trainer, event: Event) -> None:
         """Record an event, from any thread, also before the start and after the end."""
         if self._writer is None:
@@ -129,7 +135,7 @@ class Recorder:
                 self._emit(
                     trainer,
                     "notice",
-                    f"MemoryMonitor could not {task} ({type(error).__name__}: {error}). "
+                    f"MemoryMonitor could not {task} ({headline(error)}). "
                     "Training is not affected; some values will be missing.",
                 )
             return None

@@ -5,8 +5,11 @@ import dataclasses
 import io
 import json
 import os
+import shutil
 import threading
 import time
+import traceback
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -14,7 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_memguard.events import Event, Sections
-from lightning_memguard.user_text import headline
+from lightning_memguard.reporting.tally import LoaderTally, RecoveryTally
+from lightning_memguard.units import GIB, MIB, format_bytes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,9 +27,11 @@ FORMAT = "lightning-memguard"
 VERSION = 1
 FINISHED = "finished"
 EVENT_COLUMNS = [field.name for field in dataclasses.fields(Event)]
+_TALLY_FIELDS = ("steps", "overflow_bytes", "seconds", "lost_seconds")
 _UNITS = ("_mib", "_count", "_pct", "_flag", "_rows")
 # Beyond any real value, and within what pandas and timedelta can hold.
 _LARGEST, _LATEST = 1e18, 1e13
+LARGEST_FILE_BYTES, LONGEST_LINE = GIB, 16 * MIB
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=float).encode
 
@@ -53,7 +59,15 @@ class RunWriter:
 
     def event(self, event: Event) -> None:
         """Write an event. One that comes after ``close`` is kept, and leaves no file open."""
-        self._write("events", dataclasses.asdict(event))
+        self._write("events", event_record(event))
+
+    def tally(self, tally: RecoveryTally) -> None:
+        """Replace the file that says how the steps ran."""
+        loaders = [vars(loader) for loader in tally.loaders]
+        values = {name: getattr(tally, name) for name in _TALLY_FIELDS}
+        record = {"format": FORMAT, "version": VERSION, "rank": self._rank, "loaders": loaders}
+        if not self._failed:
+            replace_file(self._folder / f"steps-rank{self._rank}.json", _encode(record | values))
 
     def close(self, error: BaseException | None = None) -> None:
         """Record how the run ended, and close the files. A later sample opens them again.
@@ -112,9 +126,36 @@ def _append(file: io.FileIO, record: Mapping[str, Any]) -> None:
         line = line[file.write(line) :]
 
 
+def replace_file(path: Path, text: str) -> None:
+    """Write a file. If that fails, the one that was there stays whole."""
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_text(text, encoding="utf-8", errors="replace")
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def event_record(event: Event) -> dict[str, Any]:
+    """An event's fields, without the user's data."""
+    return dataclasses.asdict(event) | {"message": event.shareable_message}
+
+
 def describe_ending(error: BaseException | None) -> str:
-    """``"finished"``, or the type and the first line of the error that ended a run."""
-    return FINISHED if error is None else headline(error)
+    """``"finished"``, or an error's type and where it was raised. Its text may hold user data."""
+    if error is None:
+        return FINISHED
+    places = [
+        f": raised in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return type(error).__name__ + "".join(places[-1:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,10 +165,11 @@ class Run:
     Attributes:
         samples: A row per sample, with the columns of ``history()``, rank after rank.
         events: A row per event, with the fields of ``Event``, oldest first.
-        endings: By rank, ``"finished"``, the error that ended it, or ``None`` where no end was
-            recorded: the process was killed or is still running.
+        endings: By rank, ``"finished"``, the type and place of the error that ended it, or
+            ``None`` where no end was recorded: the process was killed or is still running.
         folder: Where the files are.
         breakdowns: By rank, what held the memory at its latest ``oom_fatal``.
+        tallies: By rank, how the steps ran, if any needed recovery.
     """
 
     samples: "pd.DataFrame"
@@ -135,6 +177,7 @@ class Run:
     endings: dict[int, str | None]
     folder: Path | None = None
     breakdowns: dict[int, Sections] = dataclasses.field(default_factory=dict)
+    tallies: dict[int, RecoveryTally] = dataclasses.field(default_factory=dict)
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
@@ -143,9 +186,15 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     Args:
         folder: The folder of the files, or one up to four levels above that holds a single run.
 
+    Returns:
+        ``samples`` and ``events`` as DataFrames, and by rank ``endings`` (``"finished"``, an
+        error's type and place, or ``None`` if killed or still running), ``breakdowns`` (what held
+        the memory at a fatal error) and ``tallies``. ``folder`` is where the files were found.
+
     Raises:
         FileNotFoundError: If there are no run files.
-        ValueError: If there are several runs, or a file is of another format or a later version.
+        ValueError: If there are several runs, or a file is of another format, of a later version,
+            or larger than 1 GiB.
     """
     import pandas as pd
 
@@ -174,7 +223,38 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         dict(sorted(endings.items())),
         home,
         breakdowns_in(events),
+        dict(item for path in sorted(home.glob("steps-rank*.json")) for item in _tallies(path)),
     )
+
+
+def _tallies(path: Path) -> Iterator[tuple[int, RecoveryTally]]:
+    for rank, record in _records(path, lambda record: False):
+        loaders = record.get("loaders")
+        example = LoaderTally("", 0)
+        if (
+            _is_like(record, {name: getattr(RecoveryTally(), name) for name in _TALLY_FIELDS})
+            and isinstance(loaders, list)
+            and all(_is_like(loader, vars(example)) for loader in loaders)
+        ):
+            known = [
+                LoaderTally(**{name: each[name] for name in vars(example)}) for each in loaders
+            ]
+            yield rank, RecoveryTally(loaders=known, **{key: record[key] for key in _TALLY_FIELDS})
+        else:
+            warnings.warn(f"{path}: skipped, since it is damaged.", stacklevel=1)
+
+
+def _is_like(record: Any, example: Mapping[str, Any]) -> bool:
+    """Whether each of the example's keys has a value of its kind. Dicts hold counts."""
+
+    def is_like(value: Any, model: Any) -> bool:
+        if isinstance(model, dict):
+            return isinstance(value, dict) and all(is_like(count, 0) for count in value.values())
+        if isinstance(model, str):
+            return isinstance(value, str)
+        return (_is_integer if isinstance(model, int) else _is_number)(value) and value >= 0
+
+    return isinstance(record, dict) and all(is_like(record.get(k), v) for k, v in example.items())
 
 
 def breakdowns_in(events: Iterable[Mapping[str, Any]]) -> dict[int, Sections]:
@@ -236,8 +316,18 @@ def _records(
     rank = None
     damaged: list[int] = []
     torn = None
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
+    if not path.is_file():
+        raise ValueError(f"{path} is not a run file: it is no regular file.")
+    if (size := path.stat().st_size) > LARGEST_FILE_BYTES:
+        raise ValueError(
+            f"{path} has {format_bytes(size)}, and a run file may have at most "
+            f"{format_bytes(LARGEST_FILE_BYTES)}. Copy its first line and the lines that you need."
+        )
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+            if len(line) == LONGEST_LINE:
+                limit = format_bytes(LONGEST_LINE)
+                raise ValueError(f"{path} is not a run file: line {number} is longer than {limit}.")
             if line.isspace():
                 continue
             record = _parse(line)
@@ -317,7 +407,7 @@ def _is_event_or_end(record: Mapping[str, Any]) -> bool:
 
 def _check_header(path: Path, header: Mapping[str, Any]) -> int:
     if header["format"] != FORMAT or not _is_integer(header.get("rank")):
-        raise ValueError(f"{path} is not a run file: its header is {header}.")
+        raise ValueError(f"{path} is not a run file: its header is {header!s:.200}.")
     if header.get("version") != VERSION:
         raise ValueError(
             f"{path} has format version {header.get('version')!r}, and this release reads "

@@ -9,7 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_memguard.reporting.effect import effect_on_training
+from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
+from lightning_memguard.reporting.tally import merged
 from lightning_memguard.user_text import printable
 
 _MOST_ROWS = 8
@@ -19,20 +21,19 @@ _LIMITS = {"device_peak_mib": "device_limit_mib"}
 def summary(
     ranks: Mapping[int, RankFacts], *, ending: str, world_size: int, folder: Path | None
 ) -> Text:
-    """Peaks, counts by kind, and what recovery did to training.
+    """Peaks, how the steps ran, what that did to training, and settings for the next run.
 
     Args:
         ranks: The ranks that are known; after an exception, only this one.
         ending: How the run ended, such as ``fit finished``.
-        world_size: How many ranks the run had.
-        folder: Where the run files are.
     """
     lines = [Text.assemble(("[memguard]", "bold"), " Summary: ", printable(ending))]
     if len(ranks) < world_size:
         known = ", ".join(map(str, ranks))
         lines.append(Text(f"This covers only rank {known}, of {world_size} ranks."))
     lines += _peaks_by_rank(ranks) if len(ranks) > 1 else _peaks(*ranks.values())
-    counts = total_counts(ranks)
+    counts, tally = total_counts(ranks), merged(facts.tally for facts in ranks.values())
+    lines += map(Text, how_steps_ran(tally))
     lines.append(Text(f"Events: {_list(counts)}"))
     if counts["batch_skipped"]:
         lines.append(Text(f"Skipped batches: {counts['batch_skipped']:,}", "yellow"))
@@ -40,6 +41,9 @@ def summary(
         lines.append(Text(str(effect), "green" if effect.level == "same weights" else "yellow"))
     if folder is not None:
         lines.append(Text(printable(f"Report: lightning-memguard report {_quote(folder)}")))
+    # After a fatal error the steps that passed say little, and the error has its own advice.
+    if not counts["oom_fatal"] and (changes := settings(tally)):
+        lines += [Text(NEXT_RUN, "bold"), *(Text(f"  {printable(line)}") for line in changes)]
     return Text("\n  ").join(lines)
 
 

@@ -47,7 +47,7 @@ def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> Verdict:
     if counts["batch_skipped"]:
         details.append(f"Skipped batches: {counts['batch_skipped']:,}.")
     recoveries = counts["oom_recovered"]
-    recovered = f"recovering from {plural(recoveries, 'out-of-memory step')}"
+    recovered = f"recovering from {recoveries:,} out-of-memory step{'s' * (recoveries != 1)}"
 
     if run.endings and all(ending == FINISHED for ending in run.endings.values()):
         if recoveries:
@@ -105,8 +105,3 @@ def _near_host_limit(run: Run) -> str | None:
     if available < 0.1 * limit:
         return f"{reading} The kernel probably killed it for want of host memory."
     return reading
-
-
-def plural(count: int, noun: str) -> str:
-    """Such as ``1 step`` or ``1,200 steps``."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,6 +7,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch.utils.data import DataLoader
 
 from lightning_memguard.callbacks.base import GuardCallback
+from lightning_memguard.reporting.tally import RecoveryTally, StepRecord
 
 
 class Speaker(GuardCallback):
@@ -41,3 +42,29 @@ class OutOfMemory(BoringModel):
         if len(batch) > self.rows and self.global_rank == self.rank:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         return self(batch).square().mean()
+
+
+class Recoverer(GuardCallback):
+    """Counts each step as `script(stage, batch_idx)` says: `StepRecord`'s fields, or routine."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script, self._tally = script, RecoveryTally()
+
+    def count(self, stage, index, loader=0):
+        if fields := self.script(stage, index):
+            self._tally.add(StepRecord(stage=stage, loader=loader, **fields))
+        else:
+            self._tally.add_routine(stage)
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.count("train", batch_idx)
+
+    def on_validation_batch_start(self, trainer, pl_module, batch, batch_idx, dataloader_idx=0):
+        self.count("validate", batch_idx, dataloader_idx)
+
+
+def split(rows, micro_batch_rows, **fields):
+    """The fields of a step that ran as micro-batches."""
+    parts = {"micro_batches": -(-rows // micro_batch_rows), "micro_batch_rows": micro_batch_rows}
+    return {"methods": ["split"], "rows": rows, "splittable": True, **parts, **fields}

@@ -1,6 +1,8 @@
 """A member of MemGuard gets the same hooks as it would alone."""
 
+import sys
 import time
+from collections import Counter
 
 import pytest
 from lightning.pytorch import Callback
@@ -115,3 +117,30 @@ def test_a_callback_that_wraps_it_can_always_call_the_hook():
 
     fit(Wrapper())
     assert guard.history().step.tolist()[-2:] == [49, 99]
+
+
+def calls_in_steps(first, last, *callbacks):
+    """How often each Python function is called from one step's start to another's."""
+    calls = Counter()
+
+    def count(frame, event, _):
+        if event == "call":
+            calls[frame.f_code.co_name] += 1
+
+    class Counted(BoringModel):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx in (first, last):
+                sys.setprofile(count if batch_idx == first else None)
+
+    fit(*callbacks, model=Counted(), limit_val_batches=0)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("members", "most"), [({"leaks": False, "host": False}, 12), ({}, 20)], ids=["monitor", "all"]
+)
+def test_a_healthy_step_between_samples_takes_few_calls(members, most):
+    guard = MemGuard(recovery=False, **members)
+    added = calls_in_steps(105, 125, guard) - calls_in_steps(105, 125)
+    every_step = {name: count // 20 for name, count in added.items() if count >= 20}
+    assert sum(every_step.values()) <= most, every_step

@@ -1,7 +1,10 @@
+import contextlib
 import copy
+import gc
 import pickle
 import sys
 import threading
+import weakref
 
 import pytest
 import pytorch_lightning
@@ -203,9 +206,10 @@ def test_a_member_that_fails_to_clean_up_stops_no_other(capsys, tmp_path, fails)
         trainer.fit(model)
     run = load_run(tmp_path)
     assert run.events["kind"].tolist() == ["notice", "host_pressure"]
-    assert "dropped it" in run.events["message"][0]
-    assert run.endings == {0: "KeyError: 'mine'" if fails else "finished"}
-    assert "1 notice, 1 host_pressure" in capsys.readouterr().err
+    assert run.endings[0].partition(":")[0] == ("KeyError" if fails else "finished")
+    printed = capsys.readouterr().err
+    assert "dropped it" in printed
+    assert "1 notice, 1 host_pressure" in printed
 
 
 def test_the_report_works_without_run_files_and_before_a_run(tmp_path):
@@ -290,3 +294,30 @@ trainer:
     members = {type(member): member for member in guard._members()}
     assert set(members) == {MemGuard, MemoryMonitor, OOMRecovery, HostGuard, StallWatchdog}
     assert members[HostGuard]._gauges() == {"host_limit_mib": 65536}
+
+
+@pytest.mark.parametrize(
+    "make", [MemGuard, MemoryMonitor, OOMRecovery, LeakDetector, HostGuard, StallWatchdog]
+)
+def test_a_kept_callback_keeps_no_model_trainer_or_thread(make):
+    guard, references, threads = make(), [], threading.active_count()
+    for rows in (4, 2, 0):
+        model, trainer = OutOfMemory(rows), short_trainer(guard, enable_progress_bar=True)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            trainer.fit(model)
+        assert guard.log == model.log
+        references += map(weakref.ref, (model.layer.weight, trainer))
+        del model, trainer
+        gc.collect()
+        assert [each() for each in references] == [None] * len(references)
+    assert threading.active_count() <= threads + 1  # tqdm's monitor.
+
+
+def test_an_event_arrives_while_the_tuner_has_taken_the_callbacks_away():
+    heard, speaker = [], Speaker()
+    guard = MemGuard(on_event=heard.append)
+    trainer = short_trainer(guard, speaker)
+    trainer.fit(BoringModel())
+    trainer.callbacks = []
+    speaker._emit(trainer, "stall", "a")
+    assert heard == guard.events == speaker.events != []

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -70,3 +71,42 @@ def test_a_ulimit_is_the_hosts_limit(name, field):
     assert set(history.host_limit_mib) == {limit_mib}
     assert list(history.host_available_mib) == pytest.approx([200] * len(history), abs=30)
     assert events == []
+
+
+def step_peaks(stage, interval, accumulate):
+    """Step 2 takes 160 MiB for a moment, and step 5 takes 80."""
+
+    class Spiky(Model):
+        def spike(self, index):
+            if mib := {2: 160, 5: 80}.get(index):
+                held = np.ones(mib * MIB, np.uint8)
+                time.sleep(0.1)
+                del held
+
+        def training_step(self, batch, index):
+            self.spike(None if index % accumulate else index // accumulate)
+            return super().training_step(batch, index)
+
+        def predict_step(self, batch, batch_idx):
+            self.spike(batch_idx)
+
+    guard = MemGuard(recovery=False, verbose=False)
+    trainer = quiet_trainer(guard, log_every_n_steps=interval, accumulate_grad_batches=accumulate)
+    getattr(trainer, stage)(Spiky(), loader(9 * accumulate))
+    rows = guard.history().dropna(subset="step_peak_mib")
+    return list(rows.step_peak_mib - rows.host_rss_mib), peak_rss_bytes() / MIB - rows.host_rss_mib
+
+
+@pytest.mark.parametrize(
+    ("stage", "interval", "accumulate", "expected"),
+    [
+        ("fit", 1, 1, [0, 0, 160, 0, 0, 80, 0, 0, 0]),
+        ("fit", 3, 2, [0, 160, 80, 0]),
+        ("fit", 2, 1, [0, 0, 0, 80, 0]),
+        ("predict", 3, 1, [160, 80, 0]),
+    ],
+)
+def test_each_sampled_step_has_its_own_peak(stage, interval, accumulate, expected):
+    needed, lifetime = run_isolated(step_peaks, stage, interval, accumulate)
+    assert needed == pytest.approx(expected, abs=15)
+    assert lifetime.min() > 145

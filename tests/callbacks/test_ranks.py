@@ -68,7 +68,7 @@ def _fit_with_a_callback_on_one_rank(rank):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_callback_on_one_rank_alone_hangs_nothing(rank):
     messages, others = run_ranks(_fit_with_a_callback_on_one_rank, rank)
-    assert ["no word came from rank 1" in message for message in messages] == [True] * (rank == 0)
+    assert ["rank 1 did not send" in message for message in messages] == [True] * (rank == 0)
     assert others == []
 
 

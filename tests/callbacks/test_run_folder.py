@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
@@ -81,6 +83,6 @@ def test_an_error_in_the_first_step_leaves_the_footprint_so_far():
     monitor = MemoryMonitor()
     with pytest.raises(MemoryError):
         quiet_trainer(monitor, LambdaCallback(on_before_backward=fail)).fit(Model(), loader(1))
-    run = load_run(monitor._folder)
-    assert run.endings == {0: "MemoryError: full"}
+    run, line = load_run(monitor._folder), fail.__code__.co_firstlineno + 1
+    assert run.endings == {0: f"MemoryError: raised in fail ({Path(__file__).name}, line {line})"}
     assert run.samples.footprint_after_forward_mib[0] > 0

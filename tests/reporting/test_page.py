@@ -1,6 +1,9 @@
 import base64
+import contextlib
 import html
+import io
 import re
+import resource
 
 import matplotlib
 import numpy as np
@@ -9,11 +12,13 @@ import pytest
 
 from lightning_memguard import Event, load_run
 from lightning_memguard.cli.main import main
+from lightning_memguard.probes.process import status_bytes
 from lightning_memguard.reporting.charts import thin
 from lightning_memguard.reporting.page import write_report
 from lightning_memguard.reporting.ranks import RankFacts, imbalance
 from lightning_memguard.reporting.run_files import RunWriter
 from lightning_memguard.reporting.summary import summary
+from tests.support.isolation import run_isolated
 
 KILLED = object()
 
@@ -60,7 +65,7 @@ def chart_texts(page):
         (["oom_fatal"], {"end": MemoryError()}, "ran out of memory at step 1 and could not go on"),
         (["oom_fatal"], {"end": KILLED}, "ran out of memory at step 1"),
         (["oom_fatal"], {"end": KeyError(), "time": 1e11}, "ended by an error"),
-        ([], {"end": KeyError("a")}, "ended by an error after step 2. Error: KeyError: 'a'"),
+        ([], {"end": KeyError("a")}, "ended by an error after step 2. Error: KeyError"),
         ([], {"end": KILLED}, "killed after step 2, or is still going."),
         (
             [],
@@ -182,3 +187,33 @@ def test_the_summary_of_many_ranks_stays_short():
     assert len(text.splitlines()) < 15
     assert re.search(r"rank 63 +163 MiB +1 leak", text)
     assert "64 leak" in text
+
+
+def report_under_a_limit(folder, name, size):
+    """The command's status and complaint, after it has once run freely on the folder `short`."""
+    main(["report", str(folder / "short"), "--output", str(folder / "pages/run.html")])
+    before = (folder / "pages/run.html").read_bytes()
+    size += status_bytes("VmData") if name == "RLIMIT_DATA" else 0
+    resource.setrlimit(getattr(resource, name), (size, resource.RLIM_INFINITY))
+    with contextlib.redirect_stderr(io.StringIO()) as complaint:
+        status = main(["report", str(folder / "long"), "--output", str(folder / "pages/run.html")])
+    return status, complaint.getvalue(), before
+
+
+@pytest.mark.parametrize(("name", "size"), [("RLIMIT_FSIZE", 1024), ("RLIMIT_DATA", 2**20)])
+def test_a_report_that_fails_says_one_line_and_leaves_the_old_one(tmp_path, name, size):
+    write(tmp_path / "short")
+    write(tmp_path / "long", steps=50_000 if name == "RLIMIT_DATA" else 4)
+    status, complaint, before = run_isolated(report_under_a_limit, tmp_path, name, size)
+    assert (status, complaint.count("\n")) == (2, 1)
+    assert [page.read_bytes() for page in (tmp_path / "pages").iterdir()] == [before]
+
+
+def test_a_replaced_report_keeps_its_link_and_its_permissions(tmp_path):
+    write(tmp_path)
+    page, link = tmp_path / "page.html", tmp_path / "link.html"
+    page.touch(0o600)
+    link.symlink_to(page)
+    write_report(load_run(tmp_path), link)
+    assert (link.is_symlink(), page.stat().st_mode & 0o777) == (True, 0o600)
+    assert page.read_text().endswith("</html>")

@@ -153,7 +153,7 @@ def test_threads_lose_no_line_even_across_a_close(tmp_path):
     for thread in threads:
         thread.join()
     run = load_run(tmp_path)
-    assert (len(run.events), run.endings) == (800, {0: "KeyError: 'k'"})
+    assert (len(run.events), run.endings) == (800, {0: "KeyError"})
     assert not open_files(tmp_path)
 
 
@@ -165,3 +165,18 @@ def test_an_open_writer_pickles(tmp_path):
     copy.sample({"step": 1})
     copy.close()
     assert load_run(tmp_path).samples.to_dict("list") == {"step": [0, 1], "rank": [3, 3]}
+
+
+def test_a_file_or_a_line_that_is_too_large_is_refused(tmp_path):
+    write(tmp_path, range(2))
+    path = tmp_path / "samples-rank0.jsonl"
+    for size, reason in [(2**30 + 1, "at most 1 GiB"), (17 * 2**20, "line 4 is longer than 16")]:
+        os.truncate(path, size)  # Sparse, so it takes no disk.
+        with pytest.raises(ValueError, match=reason):
+            load_run(tmp_path)
+
+
+def test_a_pipe_in_place_of_a_file_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "samples-rank0.jsonl")
+    with pytest.raises(ValueError, match="not a run file"):
+        load_run(tmp_path)
