@@ -19,8 +19,6 @@ from torchmetrics import MeanAbsoluteError
 
 from lightning_memguard import MemGuard
 
-# MemGuard looks more often at first. Over a run of hours that does not count.
-WARM_UP = 100
 VARIANTS = {
     "bare": list,
     "MemGuard": lambda: [MemGuard(summary=False)],
@@ -35,6 +33,8 @@ class Case:
     width: int
     rows: int
     steps: int = 200
+    # MemGuard looks more often at first. Over a run of hours that does not count.
+    warm_up: int = 100
     turn: int = 4
     logs: bool = True
     accumulate: int = 1
@@ -43,6 +43,9 @@ class Case:
     stateful: bool = False
     ragged: bool = False
     manual: bool = False
+    # BatchNorm modules that run side by side, and tensors of 256 KiB that the step only reads.
+    batch_norms: int = 0
+    cached: int = 0
     # The step's length that the case stands for. Only cases that have one are counted.
     usual_s: float | None = None
 
@@ -56,6 +59,8 @@ CASES = [
     Case("changing shapes", 50, 64, 48, ragged=True, usual_s=0.01),
     Case("manual optimization", 50, 64, 48, steps=1000, manual=True, usual_s=0.01),
     Case("1000 tensors", 500, 16, 16, steps=50, turn=1),
+    Case("2,200 BatchNorm modules", 1, 16, 8, steps=10, warm_up=10, turn=1, batch_norms=2200),
+    Case("a cache of 250 tensors", 1, 256, 256, steps=400, turn=10, cached=250),
     Case("2 workers", 50, 64, 48, workers=2),
     Case("20 workers", 50, 64, 48, workers=20),
 ]
@@ -77,14 +82,22 @@ class Model(pl.LightningModule):
         self.net = nn.Sequential(*(m for _ in range(case.layers) for m in layer(case)))
         if case.stateful:
             self.error = MeanAbsoluteError()
+        if case.batch_norms:
+            self.norms = nn.ModuleList(nn.BatchNorm1d(case.width) for _ in range(case.batch_norms))
+        if case.cached:
+            self.cache = {key: torch.randn(case.rows, case.width) for key in range(case.cached)}
 
     def on_train_batch_start(self, batch, batch_idx):
-        step = batch_idx - WARM_UP
+        step = batch_idx - self.case.warm_up
         if step >= 0 and step % self.case.turn == 0:
             self.turns.before(step, self.global_rank)
 
     def training_step(self, batch, batch_idx):
         output = self.net(batch[0])
+        if self.case.batch_norms:
+            output = torch.stack([norm(output) for norm in self.norms]).mean(0)
+        if self.case.cached:
+            output = output + self.cache[batch_idx % self.case.cached]
         loss = nn.functional.mse_loss(output, batch[1])
         if self.case.stateful:
             self.error.update(output.detach(), batch[1])
@@ -106,7 +119,7 @@ def fit(case, variant, turns, rank, port, accelerator):
     model = Model(case, turns)
     sizes = range(case.rows - 8, case.rows + 9, 4) if case.ragged else [case.rows]
     batches = cycle([(torch.randn(n, case.width), torch.randn(n, case.width)) for n in sizes])
-    data = DataLoader([*islice(batches, WARM_UP + case.steps + 1)], None, num_workers=case.workers)
+    data = DataLoader([*islice(batches, case.warm_up + case.steps + 1)], None, num_workers=case.workers)
     with tempfile.TemporaryDirectory() as folder:
         pl.Trainer(
             accelerator=accelerator,

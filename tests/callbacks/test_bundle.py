@@ -137,9 +137,10 @@ def calls_in_steps(first, last, *callbacks):
 
 
 @pytest.mark.parametrize(
-    ("members", "most"), [({"leaks": False, "host": False}, 12), ({}, 20)], ids=["monitor", "all"]
+    ("members", "most"), [({"leaks": False, "host": False}, 14), ({}, 19)], ids=["monitor", "all"]
 )
 def test_a_healthy_step_between_samples_takes_few_calls(members, most):
+    """Eleven of them are Lightning's, for the one hook."""
     guard = MemGuard(recovery=False, **members)
     added = calls_in_steps(105, 125, guard) - calls_in_steps(105, 125)
     every_step = {name: count // 20 for name, count in added.items() if count >= 20}
