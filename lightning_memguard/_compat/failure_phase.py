@@ -1,7 +1,13 @@
-"""Reads from a traceback which part of Lightning's loop was running."""
+"""Reads from a traceback which part of Lightning's loop was running, and on what."""
 
 import re
+import sys
 import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from inspect import CO_OPTIMIZED
+from types import FrameType
+from typing import Any
 
 _OURS = re.compile(
     r"/(lightning/(pytorch|fabric)|pytorch_lightning|torch/(nn/parallel|amp|optim|utils/data))/"
@@ -19,6 +25,14 @@ _PLACES = {
     "_next_data": "loader",
 }
 _CLOSURES = ("closure", "_wrap_closure")
+# Lightning's functions that call hooks, each with the variable for the hook's owner.
+_CALLERS = {
+    "_call_lightning_module_hook": "pl_module",
+    "_call_callback_hooks": "callback",
+    "_call_lightning_datamodule_hook": "",
+    "_call_strategy_hook": "",
+}
+_LOOP_STEPS = ("advance", "_evaluation_step", "_predict_step")
 
 
 def places_of(error: BaseException) -> set[str]:
@@ -39,3 +53,42 @@ def places_of(error: BaseException) -> set[str]:
         elif name in _CLOSURES:
             places.discard("update")
     return places
+
+
+def running_hook(frames: Sequence[FrameType]) -> str | None:
+    """The innermost hook, as in ``LitModel.on_validation_epoch_end``.
+
+    ``None`` inside a strategy's method, such as ``backward``, which is no hook of the user's.
+    """
+    for frame in reversed(frames):
+        if (owner_name := _CALLERS.get(frame.f_code.co_name)) is not None:
+            variables = frame.f_locals
+            owner = variables.get(owner_name, getattr(variables.get("fn"), "__self__", None))
+            if frame.f_code.co_name == "_call_strategy_hook" or owner is None:
+                return None
+            return f"{type(owner).__name__}.{variables['hook_name']}"
+    return None
+
+
+def running_batch(frames: Sequence[FrameType]) -> Any:
+    """The batch that Lightning's loop was working on, if any."""
+    loops = (f for f in reversed(frames) if f.f_code.co_name in _LOOP_STEPS)
+    return next((frame.f_locals["batch"] for frame in loops if "batch" in frame.f_locals), None)
+
+
+@contextmanager
+def reading_locals(frames: Sequence[FrameType]) -> Iterator[None]:
+    """Let the block read the frames' ``f_locals`` without keeping their values alive.
+
+    Before Python 3.13, reading it leaves a copy of the variables on the frame, which ``del`` and
+    ``frame.clear()`` do not reach.
+    """
+    try:
+        yield
+    finally:
+        for frame in frames:
+            code, copy = frame.f_code, frame.f_locals
+            # Beyond the frame, `copy` and this call, only the result of `locals()` refers to it.
+            if type(copy) is dict and code.co_flags & CO_OPTIMIZED and sys.getrefcount(copy) <= 3:
+                for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                    copy.pop(name, None)

@@ -26,7 +26,7 @@ _NOT_TEXT = {
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the groups. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
+    """Print the errors. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
     name = "standard input" if args.file == "-" else ascii(args.file)
     try:
         explanation = _read(args.file)
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"lightning-memguard explain: cannot read {name}: {_reason(error)}", file=sys.stderr)
         return 2
     print(json.dumps(_as_json(explanation), indent=2) if args.json else _as_text(explanation, name))
-    return 0 if explanation.groups else 1
+    return 0 if explanation.errors else 1
 
 
 def _read(file: str) -> Explanation:
@@ -66,7 +66,7 @@ def _reason(error: OSError) -> str:
 
 
 def _place(group: ErrorGroup) -> str:
-    place = f"Line {group.line}"
+    place = f"Line {group.first.line.number}"
     if group.count > 1:
         place += f", {group.count:,} times in all"
     if ranks := sorted(group.ranks):
@@ -77,8 +77,8 @@ def _place(group: ErrorGroup) -> str:
 
 
 def _as_text(explanation: Explanation, name: str) -> str:
-    errors = [f"{_place(group)}\n{group.diagnosis}" for group in explanation.groups]
-    pointers = [f"Line {pointer.line}: {pointer.text}" for pointer in explanation.pointers]
+    errors = [f"{_place(group)}\n{diagnosis}" for group, diagnosis in explanation.errors]
+    pointers = [f"Line {line}: {text}" for line, text in explanation.pointers]
     if errors:
         return "\n\n".join(errors + pointers)
     return "\n".join([f"Found no memory error in {name}.", *pointers])
@@ -86,11 +86,11 @@ def _as_text(explanation: Explanation, name: str) -> str:
 
 def _as_json(explanation: Explanation) -> dict[str, object]:
     errors = [
-        {"line": found.line, "count": found.count, "ranks": sorted(found.ranks)}
-        | asdict(found.diagnosis)
-        for found in explanation.groups
+        {"line": group.first.line.number, "count": group.count, "ranks": sorted(group.ranks)}
+        | asdict(diagnosis)
+        for group, diagnosis in explanation.errors
     ]
     document: dict[str, object] = {"version": _JSON_VERSION, "errors": errors}
     if explanation.pointers:
-        document["pointers"] = [asdict(pointer) for pointer in explanation.pointers]
+        document["pointers"] = [{"line": line, "text": text} for line, text in explanation.pointers]
     return document

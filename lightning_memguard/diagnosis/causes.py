@@ -33,8 +33,8 @@ _OUTSIDE_SHARE = 0.2
 
 _BY_KIND: dict[ErrorKind, CauseAndSummary] = {
     "allocator": ("unknown", "The device refused {request}; too few sizes follow to tell why."),
-    "driver": ("unknown", "The driver or a library beside torch's allocator found no room."),
-    "nccl": ("unknown", "NCCL found no room on the device for its own buffers."),
+    "driver": ("unknown", "The driver or a library beside torch's allocator could not get memory."),
+    "nccl": ("unknown", "NCCL could not get memory on the device for its own buffers."),
     "nvml": ("unknown", "The allocator failed, then failed to ask NVML why, as on MIG and Jetson."),
     "host": ("host_memory", "The host refused {request}: this is RAM, not the GPU."),
     "pinned": ("host_memory", "Page-locked host memory ran out while a batch was being pinned."),
@@ -44,7 +44,7 @@ _BY_KIND: dict[ErrorKind, CauseAndSummary] = {
     "shm_full": ("shared_memory", "Shared memory (/dev/shm), which carries batches, is full."),
     "shm_mapping": ("shared_memory", "The process could not map one more shared tensor."),
     "overflow": ("absurd_request", "One tensor's size overflowed: a shape is probably wrong."),
-    "unplaced": ("unknown", "There was no room for {request}; the message does not say where."),
+    "unplaced": ("unknown", "Something refused {request}; the message does not say where."),
     "look_alike": ("unknown", "This is no memory error."),
 }
 
@@ -94,18 +94,27 @@ def own_bytes(sizes: Sizes) -> int | None:
 
 
 def find_cause(message: ErrorMessage) -> CauseAndSummary:
-    """The cause, and one sentence that shows it."""
+    """The cause, and the figures that show it."""
+    cause, summary = _judge(message)
+    if doubt := message.format.doubt:
+        summary += f" The message is ambiguous: it can also mean {doubt}."
+    return cause, summary
+
+
+def _judge(message: ErrorMessage) -> CauseAndSummary:
     sizes, known = message.sizes, message.format
     requested = sizes.requested
     if requested is not None:
-        room = sizes.total or sizes.allowed
-        if requested >= (room * _ABSURD_TIMES_TOTAL if room else _ABSURD_BYTES):
+        capacity = sizes.total or sizes.allowed
+        if requested >= (capacity * _ABSURD_TIMES_TOTAL if capacity else _ABSURD_BYTES):
             beyond = (
-                f"{requested / room:,.0f} times the {format_bytes(room)}" if room else "more than"
+                f"{requested / capacity:,.0f} times the {format_bytes(capacity)}"
+                if capacity
+                else "more than"
             )
             return "absurd_request", (
                 f"One tensor needed {format_bytes(requested)}, {beyond} "
-                f"{'there is' if room else 'a step can plausibly use'}: a shape is probably wrong."
+                f"{'there is' if capacity else 'a step can plausibly use'}: a shape is probably wrong."
             )
         if known.kind == "allocator":
             judge = {"mps": _on_mps, "xpu": _on_xpu}.get(known.device, _on_gpu)
@@ -121,11 +130,11 @@ def find_cause(message: ErrorMessage) -> CauseAndSummary:
 def _on_mps(sizes: Sizes, requested: int) -> CauseAndSummary:
     asked = format_bytes(requested)
     if sizes.allocated is None or sizes.allowed is None:
-        return "too_large", f"The step needed a buffer of {asked}, which Metal refused."
+        return "too_large", f"Torch needed a buffer of {asked}, which Metal refused."
     if sizes.allocated + (sizes.untracked or 0) + requested < sizes.allowed / 2:
         return "unknown", f"Metal refused {asked} far below its limit, as in a virtual machine."
     return "too_large", (
-        f"The step needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
+        f"Torch needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
         f"Metal {format_bytes(sizes.untracked or 0)} of the {format_bytes(sizes.allowed)} allowed."
     )
 
@@ -163,7 +172,7 @@ def _on_gpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
 
     shares = shares_of(sizes)
     left = "" if free is None else f" with {format_bytes(free)} free"
-    opening = f"The step needed {asked} more{left}"
+    opening = f"Torch needed {asked} more{left}"
     if verdict := _blame(sizes, shares, total):
         return verdict[0], f"{opening}, and {verdict[1]} of the device's {capacity}."
     if allocated is None or (free is None and allocated + requested < 0.75 * total):

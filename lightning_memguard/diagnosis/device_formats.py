@@ -1,4 +1,4 @@
-"""The ways of saying that a device's memory ran out."""
+"""The messages that say that a device's memory ran out."""
 
 from lightning_memguard.diagnosis.formats import known
 
@@ -77,6 +77,8 @@ DEVICE_FORMATS = (
         "cufft_alloc_failed",
         "curand_status_allocation_failed",
         "cusolver error: 2, when calling",
+        "memoryerror: (bad allocation|std::bad_alloc): (out_of_memory|cuda|rmm)",  # RMM
+        "std::bad_alloc: (out_of_memory|cuda|rmm)",
         retry=True,
     ),
     known(
@@ -89,8 +91,7 @@ DEVICE_FORMATS = (
         r"cudasuccess \(2 vs\. 0\) out of memory",
         r"cufft_success \(2 vs\. 0\)",
         r"cufft (batched)? plan: 2(?!\d)",
-        "memoryerror: (bad allocation|std::bad_alloc): (out_of_memory|cuda|rmm)",
-        "std::bad_alloc: (out_of_memory|cuda|rmm|temporary_buffer)",  # RMM, Thrust
+        "std::bad_alloc: temporary_buffer",  # Thrust
         "failed to allocate memory for requested buffer of size",  # ONNX Runtime
         "error out of memory at line",  # bitsandbytes
         "cannot allocate memory on gpu",  # MAGMA

@@ -2,17 +2,16 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from lightning_memguard.diagnosis.advice.errors import RunFacts, advise
-from lightning_memguard.diagnosis.advice.sites import PLACES
+from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
+from lightning_memguard.diagnosis.advice.sites import sites_of
+from lightning_memguard.diagnosis.catalog import MEMGUARD, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.causes import Cause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
-from lightning_memguard.diagnosis.clues import MEMGUARD, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.messages import ErrorMessage, reportable, scan_text
-from lightning_memguard.diagnosis.tracebacks import site_of
-
-__all__ = ["Diagnosis", "ErrorGroup", "RunFacts", "explain", "explain_log", "explain_run"]
+from lightning_memguard.diagnosis.tracebacks import frames_of
 
 # The first three report memory errors, and the rest can only quote one. Any other type, such as a
 # launcher's, may carry a child process's traceback, and is read like a log.
@@ -59,41 +58,10 @@ class Diagnosis:
         return "\n".join([heading, self.summary, "What to try, best first:", *remedies])
 
 
-@dataclass(frozen=True)
-class ErrorGroup:
-    """The errors in a log that share a kind and a cause.
-
-    Attributes:
-        diagnosis: That of the first.
-        line: Where the first starts, from 1.
-        count: How often the log holds it.
-        ranks: The ranks that line prefixes name.
-    """
-
-    diagnosis: Diagnosis
-    line: int
-    count: int
-    ranks: set[int]
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """One line about a failure that is no memory error, and the log's line that first shows it."""
-
-    line: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """All that a log shows."""
-
-    groups: list[ErrorGroup]
-    pointers: list[Pointer]
-
-
 @dataclass
-class _Group:
+class ErrorGroup:
+    """The errors in a log that share a format and a cause, and the ranks that wrote them."""
+
     first: ErrorMessage
     count: int = 0
     ranks: set[int] = field(default_factory=set)
@@ -103,8 +71,15 @@ class _Group:
         if message.line.rank is not None:
             self.ranks.add(message.line.rank)
         # A logger may print an error by itself before Python prints it with its traceback.
-        if message.site and not self.first.site and message.sizes == self.first.sizes:
-            self.first = replace(self.first, site=message.site)
+        if not self.first.frames and message.sizes == self.first.sizes:
+            self.first = replace(self.first, frames=message.frames)
+
+
+class Explanation(NamedTuple):
+    """A log's errors, and by line number its remarks on what only looks like a memory error."""
+
+    errors: list[tuple[ErrorGroup, Diagnosis]]
+    pointers: list[tuple[int, str]]
 
 
 def explain(error_or_text: BaseException | str) -> Diagnosis | None:
@@ -121,68 +96,53 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
         'host_memory'
     """
     if isinstance(error_or_text, _JUDGED_BY_TYPE):
-        return explain_run(error_or_text, RunFacts())
+        return _explain_exception(error_or_text)
     if not isinstance(error_or_text, BaseException | str):
         raise TypeError(f"explain takes an exception or a str; got {type(error_or_text).__name__}")
-    groups = explain_log(scan_text(str(error_or_text))).groups
-    return groups[0].diagnosis if groups else None
-
-
-def explain_run(error: BaseException, facts: RunFacts) -> Diagnosis | None:
-    """Diagnose an exception with what is known about the run that raised it."""
-    found = read_error(error)
-    if found is None:
-        return None
-    message, inner = found
-    site = message.site
-    if site is None and message.format.has_own_traceback:
-        site = site_of(error) if inner is error else site_of(error, inner)
-    if facts.in_optimizer_step:
-        site = "optimizer"
-    elif facts.guarded and site == "optimizer":
-        site = None  # Recovery knows better whether the update had begun.
-    clues = {each.format for each in scan_text(text_of(error))}
-    return _diagnose(replace(message, site=site), _with_clues(facts, clues))
+    errors = explain_log(scan_text(str(error_or_text))).errors
+    return errors[0][1] if errors else None
 
 
 def explain_log(messages: Iterable[ErrorMessage]) -> Explanation:
     """Group a log's messages, the first one first. There are few groups, however long the log."""
-    tallies: dict[tuple[Format, bool, Cause], _Group] = {}
+    groups: dict[tuple[Format, bool, Cause], ErrorGroup] = {}
     clues: dict[Format, int] = {}
     for message in messages:
         if message.format.kind == "clue":
             clues.setdefault(message.format, message.line.number)
         else:
             key = (message.format, message.is_echo, find_cause(message)[0])
-            tallies.setdefault(key, _Group(message)).add(message)
-    facts = _with_clues(RunFacts(), clues)
-    by_first = {group.first: group for group in tallies.values()}
-    groups = [
-        ErrorGroup(
-            _diagnose(first, facts), first.line.number, by_first[first].count, by_first[first].ranks
-        )
-        for first in reportable(by_first)
-    ]
-    pointers = [Pointer(line, POINTERS[clue]) for clue, line in clues.items() if clue in POINTERS]
-    return Explanation(groups, pointers)
+            groups.setdefault(key, ErrorGroup(message)).add(message)
+    by_first = {group.first: group for group in groups.values()}
+    return Explanation(
+        [(by_first[first], _diagnose(first, clues)) for first in reportable(by_first)],
+        [(line, POINTERS[clue]) for clue, line in clues.items() if clue in POINTERS],
+    )
 
 
-def _with_clues(facts: RunFacts, clues: Container[Format]) -> RunFacts:
-    request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
-    return replace(facts, guarded=facts.guarded or MEMGUARD in clues, memory_request=request)
+def _explain_exception(error: BaseException) -> Diagnosis | None:
+    if (found := read_error(error)) is None:
+        return None
+    message, inner = found
+    # The text has frames of its own if the error comes from a worker.
+    if not message.frames and message.format.has_own_traceback:
+        message = replace(message, frames=frames_of(*dict.fromkeys((error, inner))))
+    return _diagnose(message, {each.format for each in scan_text(text_of(error))})
 
 
-def _diagnose(message: ErrorMessage, facts: RunFacts) -> Diagnosis:
+def _diagnose(message: ErrorMessage, clues: Container[Format]) -> Diagnosis:
     cause, summary = find_cause(message)
-    known, sizes = message.format, message.sizes
-    if message.site:
-        summary += f" It was raised {PLACES[message.site]}."
-    if known.doubt:
-        summary += f" The message is ambiguous: it can also mean {known.doubt}."
+    known, sizes, sites = message.format, message.sizes, list(sites_of(message.frames))
+    if sites:
+        summary += f" It was raised {sites[0].where}."
+    elif message.frames:
+        summary += f" It was raised in {message.frames[-1].function}."
+    request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
+    settings = RunSettings(is_guarded=MEMGUARD in clues, memory_request=request)
     return Diagnosis(
         cause=cause,
         summary=summary,
-        advice=advise(cause, message, facts),
+        advice=for_error(message, cause, sites, settings),
         ambiguous=known.doubt is not None,
         device=known.device,
         requested=sizes.requested,

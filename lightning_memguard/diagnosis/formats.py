@@ -1,4 +1,4 @@
-"""What is known about one way of saying that memory ran out."""
+"""The type of the catalog's rows."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +25,7 @@ ErrorKind = Literal[
 
 @dataclass(frozen=True)
 class Format:
-    """One way of saying that memory ran out.
+    """One kind of message that says that memory ran out.
 
     Attributes:
         kind: Decides the cause and the advice.

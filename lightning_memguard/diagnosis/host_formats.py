@@ -1,4 +1,4 @@
-"""The ways of saying that host or shared memory ran out."""
+"""The messages that say that host or shared memory ran out."""
 
 from lightning_memguard.diagnosis.formats import known
 
@@ -67,6 +67,7 @@ HOST_FORMATS = (
         "cannot allocate memory (?!in static tls)",
         "not enough (memory resources are|storage is) available",
         "could not allocate bytes object",
+        "pickle <class .memoryerror",  # A worker failed to send its error.
         echo=True,
     ),
     known("paging_file", "cpu", "winerror 1455", "os error 1455", "error code:? <?1455(?!\\d)"),

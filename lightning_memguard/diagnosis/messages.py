@@ -11,7 +11,7 @@ from lightning_memguard.diagnosis.catalog import FORMATS
 from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.log_text import LogBlock, LogLine, ProcessOutput, blocks, words_of
 from lightning_memguard.diagnosis.sizes import Sizes, read_request, read_sizes
-from lightning_memguard.diagnosis.tracebacks import Site, site_before
+from lightning_memguard.diagnosis.tracebacks import Frame, frames_before
 
 MESSAGE_LIMIT_CHARACTERS = 8192
 
@@ -21,16 +21,12 @@ _CODE_AFTER = re.compile(r"""[.:]?["'](?:not)?in""")
 
 @dataclass(frozen=True)
 class ErrorMessage:
-    """One occurrence of a known format.
-
-    Attributes:
-        site: What the traceback before it shows, if that is anything but a step.
-    """
+    """One occurrence of a known format, with the frames of the traceback before it."""
 
     format: Format
     sizes: Sizes
     line: LogLine
-    site: Site | None = None
+    frames: tuple[Frame, ...] = ()
 
     @property
     def is_echo(self) -> bool:
@@ -113,28 +109,30 @@ def _openings(output: ProcessOutput) -> list[tuple[int, Format]]:
 def _messages_of(output: ProcessOutput, block: LogBlock) -> list[ErrorMessage]:
     found = []
     openings = _openings(output)
-    sites = list(_sites(output, openings))
+    tracebacks = list(_tracebacks(output, openings))
     # A message ends where the next begins. An echo can be a part of it, and ends only its like.
     next_full = len(output.text)
     next_alike: dict[Format, int] = {}
-    for (start, known), site in zip(reversed(openings), reversed(sites), strict=True):
+    for (start, known), frames in zip(reversed(openings), reversed(tracebacks), strict=True):
         end = min(next_full, next_alike.get(known, next_full), start + MESSAGE_LIMIT_CHARACTERS)
         next_alike[known] = start
         if not known.echo:
             next_full = start
         line = output.line_at(start)
         if line.offset in block.own:
-            found.append(ErrorMessage(known, _sizes(known, output.text[start:end]), line, site))
+            found.append(ErrorMessage(known, _sizes(known, output.text[start:end]), line, frames))
     return found[::-1]
 
 
-def _sites(output: ProcessOutput, openings: list[tuple[int, Format]]) -> Iterator[Site | None]:
+def _tracebacks(
+    output: ProcessOutput, openings: list[tuple[int, Format]]
+) -> Iterator[tuple[Frame, ...]]:
     """A message's traceback starts after the message before it, so no text is read often."""
     last_full = 0
     last_alike: dict[Format, int] = {}
     for start, known in openings:
         earliest = max(last_full, last_alike.get(known, 0))
-        yield site_before(output, earliest, start) if known.has_own_traceback else None
+        yield frames_before(output, earliest, start) if known.has_own_traceback else ()
         last_alike[known] = start
         if not known.echo:
             last_full = start

@@ -1,111 +1,83 @@
-"""Reads from a traceback what the program was doing when memory ran out.
+"""Reads the frames of a traceback, from an exception or from a log.
 
-The patterns run on squeezed text (see `log_text`), and their blanks are for the reader only. A
-Windows path has lost its backslashes there, so every slash is optional.
+Both give squeezed text (see `log_text`), so that one table of frames serves for both.
 """
 
 import re
 import traceback
-from typing import Literal
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from lightning_memguard.diagnosis.log_text import ProcessOutput
 
-Site = Literal[
-    "load",
-    "save",
-    "weights",
-    "loader",
-    "transfer",
-    "collective",
-    "epoch_end",
-    "hook",
-    "optimizer",
-    "loss",
-]
-
-TRACEBACK_LIMIT_CHARACTERS = 65536
+_TRACEBACK_LIMIT_CHARACTERS = 65536
+_FRAME_PART_CHARACTERS = 100
 # Rich and IPython show several lines of source between the last frame and the error.
 _LAST_FRAME_CHARACTERS = 2000
 # Between an error's type and the words that we know, as "[enforce fail at alloc_cpu.cpp:117]".
 _PREAMBLE_CHARACTERS = 100
 _MEMORY_ERROR_TYPES = ("memoryerror:", "runtimeerror:", "oserror:")
 
-# What lies between a file's name and a function's, as Python, Rich, IPython and pytest write it.
-_IN = r'"? (?:,? line \d+, | :\d+[,:]?)? in (?:\w{1,64}\.){0,3}'
+# From the end of a file's name to a function's, as Python, Rich, IPython and pytest write it.
+# A notebook's cell ends in a bracket, and standard input in ">".
+_FRAME = re.compile(
+    r"""(?P<ending> \.py | > | \] ) "? (?: ,? line \d+, | :\d+[,:]? )? in
+    (?: \w{1,64} \. (?= \w{1,64} \( self ) )? (?= [a-z_<] )""",
+    re.VERBOSE,
+)
+_FUNCTION = re.compile(r"<\w+>|\w*")
+_ERROR_LINE = re.compile(r"[a-z][\w.]{0,100}(?:error|exception|interrupt):")
 
 
-def _frames(*alternatives: tuple[str, str]) -> re.Pattern[str]:
-    """Finds a frame that matches one of the pairs of a file's ending and a function's start."""
-    return re.compile(
-        "|".join(f"(?:{file}){_IN}(?:{function})" for file, function in alternatives),
-        re.VERBOSE,
+class Frame(NamedTuple):
+    """One call in a traceback.
+
+    Attributes:
+        file: Text that ends in the file's path.
+        function: The function's name.
+        wrapped_function: Text that starts with the name, even if a terminal has wrapped it.
+    """
+
+    file: str
+    function: str
+    wrapped_function: str
+
+
+def frames_of(*errors: BaseException) -> tuple[Frame, ...]:
+    """The frames of live exceptions, the outermost first."""
+    walks = (traceback.walk_tb(error.__traceback__) for error in errors)
+    codes = (frame.f_code for walk in walks for frame, _ in walk)
+    return tuple(
+        Frame(code.co_filename.lower().replace("\\", "/"), code.co_name, code.co_name.lower())
+        for code in codes
     )
 
 
-# A notebook's cell ends in a bracket, and standard input in ">".
-_ANY_FILE = r"\.py | > | \]"
-_FRAME = _frames((_ANY_FILE, r"[a-z_<]"))
-_ERROR_LINE = re.compile(r"[a-z][\w.]{0,100}(?:error|exception|interrupt):")
-# An optimizer calls the step through its closure, so it is on the stack of every training step.
-_STEP = _frames((_ANY_FILE, "(?:training|validation|test|predict)_step | (?:_wrap_)?closure"))
-_PASS = _frames((r"module\.py", "_call_impl"), (r"_tensor\.py", "backward"))
-_OPTIMIZER = _frames(
-    (r"(?:torch|bitsandbytes)/?optim/?\w{1,32}\.py | adamw?\.py", ""),
-    (r"grad_scaler\.py | clip_grad\.py", ""),
-    (r"stage(?:3|_1_and_2)\.py", "step"),  # DeepSpeed
-)
-# The first that is on the stack wins: loading runs code of optimizers, and hooks run collectives.
-_SITES: dict[Site, re.Pattern[str]] = {
-    "load": _frames(
-        (r"serialization\.py", "(?:_legacy)?_?load"),
-        (_ANY_FILE, "load_(?:from_checkpoint|checkpoint|state_dict)"),
-    ),
-    "save": _frames(
-        (r"serialization\.py", "(?:_legacy)?_?save"),
-        (_ANY_FILE, "(?:save|dump)_checkpoint | _atomic_save | save_pretrained"),
-    ),
-    "weights": _frames((r"modules/?module\.py", "_apply"), (_ANY_FILE, "model_to_device")),
-    "loader": _frames((r"fetch\.py", "fetch"), (r"dataloader\.py", "_next_data")),
-    "transfer": _frames((_ANY_FILE, "(?:transfer_)?batch_to_device")),
-    "collective": _frames(
-        (r"distributed_c10d\.py | _collectives\.py | distributed/?n?n/?functional\.py", ""),
-        (_ANY_FILE, "_?all_gather | gather_all_tensors"),
-    ),
-    "epoch_end": _frames(
-        (_ANY_FILE, "(?:on_)?(?:train|training|validation|test|predict)_epoch_end"),
-        (_ANY_FILE, "on_(?:train|validation|test|predict|fit)_end"),
-    ),
-    "hook": _frames(
-        (_ANY_FILE, "on_(?:train|validation|test|predict|fit|sanity_check)_"),
-        (_ANY_FILE, "on_before_optimizer_step"),
-    ),
-    "optimizer": _OPTIMIZER,
-    "loss": _frames(
-        (r"functional\.py", "(?:binary_)?cross_entropy | kl_div | (?:nll|ctc|mse|l1)_loss"),
-        (r"modules/?loss\.py | loss_utils\.py", ""),
-    ),
-}
-
-
-def site_before(output: ProcessOutput, start: int, end: int) -> Site | None:
-    """Where the traceback that ends at a message was. None for a step itself, or if unknown.
-
-    Args:
-        output: The text.
-        start: How far back the traceback can begin.
-        end: Where the message starts.
-    """
+def frames_before(output: ProcessOutput, start: int, message: int) -> tuple[Frame, ...]:
+    """The frames of the traceback that ends in a message, and begins at ``start`` or later."""
     text = output.text
-    start = max(start, end - TRACEBACK_LIMIT_CHARACTERS)
-    start = max(start, text.rfind("traceback(mostrecentcalllast)", start, end))
-    last_frame = _end_of_last(_FRAME, text, max(start, end - _LAST_FRAME_CHARACTERS), end)
-    if last_frame is None:
-        return None
-    return _site(text[start:end]) if _leads_to(output, last_frame, end) else None
+    start = max(start, message - _TRACEBACK_LIMIT_CHARACTERS)
+    start = max(start, text.rfind("traceback(mostrecentcalllast)", start, message))
+    matches = list(_FRAME.finditer(text, start, message))
+    if not matches or not _leads_to(output, matches[-1].end(), message):
+        return ()
+    return tuple(_frames(output, matches, message))
+
+
+def _frames(output: ProcessOutput, matches: list[re.Match[str]], message: int) -> Iterator[Frame]:
+    for match in matches:
+        file_end, start = match.end("ending"), match.end()
+        end = min(start + _FRAME_PART_CHARACTERS, message)
+        line_end = next(iter(output.starts_between(start + 1, end)), end)
+        name = _FUNCTION.match(output.text, start, line_end)
+        file = output.text[max(0, file_end - _FRAME_PART_CHARACTERS) : file_end]
+        yield Frame(file, name[0] if name else "", output.text[start:end])
 
 
 def _leads_to(output: ProcessOutput, last_frame: int, message: int) -> bool:
     """Whether a traceback is that of a message, and did not end in another error before it."""
+    if message - last_frame > _LAST_FRAME_CHARACTERS:
+        return False
     lines = output.starts_between(last_frame, message)
     errors = [error for line in lines if (error := _ERROR_LINE.match(output.text, line, message))]
     if len(errors) != 1:
@@ -115,24 +87,3 @@ def _leads_to(output: ProcessOutput, last_frame: int, message: int) -> bool:
         error[0].endswith(_MEMORY_ERROR_TYPES) and message - error.end() < _PREAMBLE_CHARACTERS
     )
     return is_wrapped or output.line_at(error.start()) == output.line_at(message)
-
-
-def site_of(*errors: BaseException) -> Site | None:
-    """The same for live exceptions, the outermost first."""
-    frames = (frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__))
-    text = ";".join(f"{frame.f_code.co_filename}in{frame.f_code.co_name}" for frame in frames)
-    return _site(text.lower().replace("\\", "/"))
-
-
-def _site(stack: str) -> Site | None:
-    stack = stack[_end_of_last(_STEP, stack, 0, len(stack)) or 0 :]
-    for site, frames in _SITES.items():
-        found = _end_of_last(frames, stack, 0, len(stack))
-        # A plain loop's closure can have any name.
-        if found is not None and not (site == "optimizer" and _PASS.search(stack, found)):
-            return site
-    return None
-
-
-def _end_of_last(pattern: re.Pattern[str], text: str, start: int, end: int) -> int | None:
-    return max((match.end() for match in pattern.finditer(text, start, end)), default=None)

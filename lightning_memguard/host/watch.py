@@ -28,7 +28,7 @@ from lightning_memguard.leaks.trainer_view import memory_share_bytes, other_chil
 from lightning_memguard.memory.owners import training_state
 from lightning_memguard.probes.host import HostProbe, HostReading
 from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
-from lightning_memguard.trainer.oom_report.holders import find_holders
+from lightning_memguard.trainer.oom_report.holders import find_large_objects
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import attach, headline
 
@@ -214,9 +214,11 @@ class HostWatch:
         if is_large(loading_bytes, reading, pressure.limit):
             return f"{advice.FEWER_WORKERS}."
         state = training_state(trainer.lightning_module, trainer.optimizers)
-        holders = find_holders(trainer, torch.device("cpu"), [each.tensor for each in state], ())
+        holders = find_large_objects(
+            trainer, torch.device("cpu"), [each.tensor for each in state], ()
+        )
         for holder in holders:
-            if holder.size_bytes >= pressure.limit.used_bytes / 10 and not holder.is_dataset:
+            if holder.size_bytes >= pressure.limit.used_bytes / 10 and holder.role != "dataset":
                 cure = holder_cure(holder.held.kind, holder.held.amounts)
                 return f"{holder.name} holds {format_bytes(holder.size_bytes)}. {cure}"
         return advice.MORE_HOST_MEMORY

@@ -22,10 +22,10 @@ def caused(error, cause):
     [
         *((name, True) for name in ("too large", "fragmented, HIP", "MPS", "XPU without free")),
         *((name, True) for name in ("async", "driver", "cuDNN", "cuBLAS", "NVML", "CPU")),
-        *((name, True) for name in ("async, cut by torch", "MemoryError", "NumPy")),
+        *((name, True) for name in ("async, cut by torch", "MemoryError", "NumPy", "RMM")),
         *((name, False) for name in ("NCCL", "pinning", "cuFFT internal", "Level Zero", "fork")),
         *((name, False) for name in ("worker killed", "worker lost", "bus error", "shm full")),
-        *((name, False) for name in ("negative size", "another library's words", "RMM")),
+        *((name, False) for name in ("negative size", "another library's words")),
     ],
 )
 def test_by_text(name, retry_safe):
@@ -44,6 +44,7 @@ def test_by_text(name, retry_safe):
         (MemoryError("failed to allocate 64 bytes"), "cpu", True),
         (torch.OutOfMemoryError("failed to allocate 64 bytes"), "cuda", True),
         (MemoryError("std::bad_alloc"), "cpu", True),
+        (MemoryError("std::bad_alloc: out_of_memory: RMM failure at:pool.hpp:262"), "cuda", True),
         (OSError(errno.ENOMEM, "Nicht genügend Hauptspeicher verfügbar"), "cpu", False),
     ],
 )

@@ -9,7 +9,6 @@ from lightning_memguard import explain
 from lightning_memguard.cli.main import main
 from lightning_memguard.diagnosis.log_text import LINE_LIMIT_BYTES
 from tests.diagnosis.samples import SAMPLES
-from tests.diagnosis.test_explain import advice
 from tests.diagnosis.test_logs import findings
 
 TOO_LARGE, WORKER = SAMPLES["too large"].text, SAMPLES["worker killed"].text
@@ -28,7 +27,7 @@ SLURM = "slurmstepd: error: Detected 1 oom_kill event in StepId=41.0."
         ("Evicted: The node was low on resource: memory.", "resources: {requests"),
         ('"OOMKilled": true,', "docker run --memory="),
         ('"OOMKilled": false,\n"ExitCode": 1\nKilled', "DataLoader("),
-        (f"{TOO_LARGE}\nsrun: error: node3: task 0: Exited with exit code 1", "Trainer(callbacks"),
+        (f"{TOO_LARGE}\nsrun: error: node3: task 0: Exited with exit code 1", "Give explain"),
     ],
 )
 def test_a_kill_leads_with_the_schedulers_memory_request(log, first):
@@ -42,6 +41,12 @@ def test_a_kill_leads_with_the_schedulers_memory_request(log, first):
         ("RuntimeError: Timed out waiting 1800000ms for recv operation", "collective timed"),
         ("OSError: [Errno 24] Too many open files", "ulimit -n"),
         ("RuntimeError: received 0 items of ancdata", "ulimit -n"),
+        (
+            "[W1230 07:00:01.5 CUDACachingAllocator.cpp:3933] memory allocation failed with OOM on "
+            "device 0 while trying to allocate 471859200 bytes (free: 1048576, total: 536870912).",
+            "a warning",
+        ),
+        ("expandable_segments: memory mapping failed with OOM on device 1 while", "a warning"),
     ],
 )
 def test_other_failures_get_one_line(line, words, capsys):
@@ -55,12 +60,6 @@ def test_other_failures_get_one_line(line, words, capsys):
     assert main(["explain", "--json", "train.log"]) == 1
     pointers = [{"line": 2, "text": pointer.removeprefix("Line 2: ")}]
     assert json.loads(capsys.readouterr().out) == {"version": 1, "errors": [], "pointers": pointers}
-
-
-def test_cropping_leads_only_when_one_sample_is_known_to_be_too_large():
-    for name in SAMPLES:
-        assert "crop" not in advice(name, guarded=True, num_workers=0, pin_memory=False)[0]
-    assert "crop" in advice("too large", guarded=True, sample_too_large=True)[0]
 
 
 @pytest.mark.parametrize("lines", [3, LINE_LIMIT_BYTES // 4])

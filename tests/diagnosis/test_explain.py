@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_memguard import explain
-from lightning_memguard.diagnosis.explain import RunFacts, explain_run
+from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
+from lightning_memguard.diagnosis.causes import find_cause
+from lightning_memguard.diagnosis.classify import read_error
 from lightning_memguard.diagnosis.messages import spellings
 from lightning_memguard.units import GIB, KIB, MIB
 from tests.diagnosis.samples import LOOK_ALIKES, SAMPLES, new
@@ -16,8 +18,9 @@ else:
     from sre_parse import parse
 
 
-def advice(name, **facts):
-    return explain_run(RuntimeError(SAMPLES[name].text), RunFacts(**facts)).advice
+def advice(name, **settings):
+    message, _ = read_error(RuntimeError(SAMPLES[name].text))
+    return for_error(message, find_cause(message)[0], [], RunSettings(**settings))
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -64,7 +67,7 @@ def test_private_pools_and_a_misspelt_capacity_change_nothing():
 
 def test_the_summary_shows_the_arithmetic():
     assert explain(SAMPLES["neighbour"].text).summary == (
-        "The step needed 256 MiB more with 32 MiB free, and other processes held 71.2 GiB of the "
+        "Torch needed 256 MiB more with 32 MiB free, and other processes held 71.2 GiB of the "
         "device's 80 GiB."
     )
 
@@ -72,7 +75,7 @@ def test_the_summary_shows_the_arithmetic():
 @pytest.mark.parametrize(
     ("name", "first"),
     [
-        ("too large", "Trainer(callbacks=[MemGuard()])"),
+        ("too large", "Give explain the whole traceback"),
         ("absurd", "print(a.shape, b.shape)"),
         ("fragmented", "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "),
         ("fragmented, old", "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128 "),
@@ -106,31 +109,17 @@ def test_loader_advice_follows_the_loader():
     assert "DataLoader" not in "".join(advice("plenty free", num_workers=0, pin_memory=False))
 
 
-@pytest.mark.parametrize(
-    ("name", "facts", "words"),
-    [
-        ("too large", {"grad_in_eval": True}, "torch.no_grad()"),
-        ("too large", {"in_optimizer_step": True}, "foreach=False"),
-        ("too large", {"dataset_device_bytes": 9 * GIB}, "holds 9 GiB on the device"),
-        ("too large", {"leak": "Model.outputs holds 780 tensors."}, "Model.outputs"),
-        ("CPU", {"dataset_host_bytes": 20 * GIB}, "holds 20 GiB in host memory"),
-    ],
-)
-def test_what_the_run_knows_leads(name, facts, words):
-    assert words in advice(name, **facts)[0]
-    assert words not in "".join(advice(name))
+def test_a_message_without_a_traceback_is_never_taken_for_a_step():
+    for name in SAMPLES:
+        assert not any("MemGuard" in each or "batch_size" in each for each in advice(name)), name
 
 
-def test_facts_that_cannot_be_the_cause_do_not_lead():
-    assert advice("too large", dataset_host_bytes=20 * GIB) == advice("too large")
-    assert advice("too large", dataset_device_bytes=MIB) == advice("too large")
-    assert advice("neighbour", grad_in_eval=True)[0] == advice("neighbour")[0]
+def test_the_hosts_own_refusal_says_nothing_of_workers():
+    assert "worker" not in "".join(advice("CPU"))
 
 
-@pytest.mark.parametrize("facts", [{"guarded": True}, {"in_optimizer_step": True}])
-def test_recovery_is_not_advised_where_it_cannot_help(facts):
-    for name in ("too large", "absurd", "fragmented", "CPU", "driver"):
-        assert "MemGuard" not in "".join(advice(name, **facts))
+def test_expandable_segments_that_are_on_are_not_advised():
+    assert "expandable" not in "".join(advice("fragmented", has_expandable_segments=True))
 
 
 def test_a_launchers_error_is_read_like_a_log():

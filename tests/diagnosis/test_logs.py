@@ -6,6 +6,7 @@ import re
 import textwrap
 import tracemalloc
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -21,11 +22,15 @@ from tests.diagnosis.samples import SAMPLES
 
 TOO_LARGE, NEIGHBOUR = SAMPLES["too large"].text, SAMPLES["neighbour"].text
 BAR = "\rEpoch 3:  41%|████▏     | 410/1000 [01:22<01:58,  4.98it/s, loss=0.412]"
-BEFORE = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    main()\n'
+BEFORE = 'Traceback (most recent call last):\n  File "train.py", line 9, in main\n    run()\n'
 
 
 def findings(log):
-    return explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode()))).groups
+    errors = explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode()))).errors
+    return [
+        SimpleNamespace(diagnosis=d, line=g.first.line.number, count=g.count, ranks=g.ranks)
+        for g, d in errors
+    ]
 
 
 def hard_wrap(text, width):
@@ -61,7 +66,7 @@ FORMS = {
     "CRLF": lambda text: soft_wrap(text).replace("\n", "\r\n"),
     "PowerShell": lambda text: hard_wrap(text, 119).replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 BE": lambda text: text.encode("utf-16-be"),
-    "BOM": lambda text: text.removeprefix(BEFORE).encode("utf-8-sig"),
+    "BOM": lambda text: text.encode("utf-8-sig"),
     "GBK": lambda text: f"训练时报错\n{text}\n请问怎么解决".encode("gbk"),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "progress bar": lambda text: f"{BAR * 50}{text}\n{BAR}",
@@ -91,7 +96,7 @@ FORMS = {
 def test_every_message_in_every_form(form):
     for name, sample in SAMPLES.items():
         found = findings(FORMS[form](BEFORE + sample.text))
-        assert [(f.diagnosis, f.count) for f in found] == [(explain(sample.text), 1)], name
+        assert [(f.diagnosis, f.count) for f in found] == [(explain(BEFORE + sample.text), 1)], name
 
 
 @pytest.mark.parametrize("name", ["neighbour", "fragmented, old", "async cap", "CPU", "bus error"])
@@ -160,7 +165,7 @@ def test_the_quick_look_misses_no_word(form):
 
 
 def test_a_healthy_log_is_never_searched(monkeypatch):
-    monkeypatch.delattr(log_text.Block, "squeezed")
+    monkeypatch.delattr(log_text.LogBlock, "squeezed")
     metrics = "[rank1]: memory/device_allocated_mib=812.5 GPU available: True (cuda), used: True"
     assert findings(f"{BAR}\n{metrics}\n" * 3) == []
 
@@ -185,7 +190,7 @@ def test_memory_does_not_grow_with_the_log():
         stream = io.BytesIO((b"x" * LINE_LIMIT_BYTES + TOO_LARGE.encode()) * parts)
         tracemalloc.start()
         try:
-            assert explain_log(scan(stream)).groups[0].count == parts
+            assert explain_log(scan(stream)).errors[0][0].count == parts
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

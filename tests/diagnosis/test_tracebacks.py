@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from lightning.pytorch.demos.boring_classes import BoringModel
 from rich.console import Console
 from rich.traceback import Traceback
@@ -93,9 +94,33 @@ def fit(place, *callbacks):
     trainer.save_checkpoint("last.ckpt")
 
 
-def update():
+def make_state():
     with mock.patch("torch.zeros_like", fail):
         fit(None)
+
+
+def update():
+    with mock.patch("torch.Tensor.sqrt", fail):
+        fit(None)
+
+
+def shuffle():
+    with mock.patch("torch.randperm", fail):
+        next(iter(torch.utils.data.DataLoader([1], shuffle=True)))
+
+
+def compute_metric():
+    metric = torchmetrics.CatMetric()
+    metric.update(1.0)
+    with mock.patch("torch.cat", fail):
+        metric.compute()
+
+
+def clip():
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    with mock.patch("torch.stack", fail):
+        torch.nn.utils.clip_grad_norm_(weight, 1)
 
 
 def load():
@@ -163,17 +188,22 @@ def printed_forms(error):
         ("forward", RETRY, True),
         ("backward", RETRY, True),
         ("validation", RETRY, True),
-        (plain_loop_with_a_closure, RETRY, True),
+        (plain_loop_with_a_closure, "Use a smaller batch", False),
         ("loss", "Compute the loss in chunks", True),
+        (make_state, "Use an optimizer with less state", False),
         (update, "torch.optim.AdamW(..., fused=True)", False),
         ("save", "ModelCheckpoint(save_weights_only=True)", False),
         (load, 'torch.load(path, map_location="cpu")', False),
         (move_weights, "model.to(torch.bfloat16)", False),
         ("collective", "Gather less", False),
-        ("epoch end", "metric.update(", False),
+        ("epoch end", "If the hook joins", False),
         ("hook", "with torch.no_grad():", False),
-        ("transfer", "Trainer(accumulate_grad_batches=2)", False),
-        (collate, "DataLoader(..., batch_size=", False),
+        ("transfer", "Override transfer_batch_to_device", False),
+        (collate, "Keep the dataset's tensors on the host", False),
+        (shuffle, "RandomSampler(", False),
+        (compute_metric, "Use a metric that keeps counts", False),
+        (clip, "clip_grad_norm_(", False),
+        (fail, "Look at what fail allocates", False),
     ],
 )
 def test_the_place_decides_the_first_advice(run, first, can_retry):
@@ -197,7 +227,8 @@ def test_the_traceback_of_an_earlier_error_is_not_taken_for_this_ones():
     earlier += "KeyError: 1\n"
     assert explain(f"{earlier}RuntimeError: {TEXT}") == explain(TEXT)
     assert explain(f"{earlier}{TEXT}") == explain(TEXT)
-    assert explain(earlier + as_python_prints(error_of("forward"))) == explain(TEXT)
+    later = as_python_prints(error_of("forward"))
+    assert explain(earlier + later) == explain(later)
 
 
 def test_a_workers_death_says_nothing_of_where_the_main_process_was():
@@ -218,4 +249,3 @@ def test_memguards_own_log_does_not_recommend_memguard(capsys):
     for log in (error, as_python_prints(error), f"{TEXT}\n{printed}", killed):
         advice = explain(log).advice
         assert "MemGuard(" not in "".join(advice)
-        assert "crop" not in advice[0]

@@ -1,57 +1,60 @@
 """Names the user's objects that hold much memory right now, leak or no leak."""
 
+import os
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from types import FrameType
+from typing import Literal
 
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_memguard._compat.failure_phase import reading_locals
 from lightning_memguard._compat.running_loop import running_loaders
 from lightning_memguard.leaks import objects
-from lightning_memguard.leaks.holders import HeapSnapshot, grown, take_snapshot
+from lightning_memguard.leaks.holders import HeapSnapshot, grown, path_name, take_snapshot
 from lightning_memguard.leaks.sizing import Held, Path
 from lightning_memguard.units import KIB
 
 _LEAST_BYTES = 256 * KIB
+_HOME = os.path.dirname(os.path.dirname(objects.__file__)) + os.sep
 _KNOWN = "<known>"
 _CHECKPOINT_KEYS = ("state_dict", "optimizer_states", "optimizer", "model")
 _CHECKPOINT_WORDS = ("checkpoint", "ckpt", "state_dict")
 
 
-@dataclass(frozen=True)
-class Holder:
-    """An object that holds memory.
+# "object" is one with attributes, such as an earlier Trainer, and no container.
+ObjectRole = Literal["dataset", "checkpoint", "traceback", "object", "container"]
 
-    Attributes:
-        name: As the user would write it, such as ``LitModel.outputs`` or ``main().checkpoint``.
-        size_bytes: What it holds on the device that ran out.
-        held: Its counts, and what kind of object it is.
-        has_attributes: Whether it is an object, such as an earlier Trainer, and no container.
-        is_checkpoint: Whether it looks like a loaded checkpoint.
-        is_dataset: Whether it is part of a loader's dataset.
-    """
+
+@dataclass(frozen=True)
+class LargeObject:
+    """An object that holds memory, named as in ``LitModel.outputs`` or ``main().checkpoint``."""
 
     name: str
     size_bytes: int
     held: Held
-    has_attributes: bool
-    is_checkpoint: bool
-    is_dataset: bool
+    role: ObjectRole
 
 
-def find_holders(
+def is_users(frame: FrameType) -> bool:
+    """Judged by the code's file, which a traceback that was rebuilt from text has too."""
+    file = frame.f_code.co_filename
+    return not (objects.is_installed("", {"__file__": file}) or file.startswith((_HOME, "<frozen")))
+
+
+def find_large_objects(
     trainer: Trainer,
     device: torch.device,
     known: Iterable[torch.Tensor],
     callers: Sequence[FrameType],
-) -> list[Holder]:
+) -> list[LargeObject]:
     """The largest first.
 
     Args:
-        trainer: The Trainer.
-        device: The device whose memory counts.
         known: Tensors that are accounted for already, such as the weights.
         callers: The frames that have called ``fit``, whose variables live as long as the run.
     """
@@ -63,12 +66,15 @@ def find_holders(
         for each in {id(each): each for each in found}.values()
     ]
     hooked = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
+    # A script's globals are searched anyway.
+    functions = [f for f in reversed(callers) if is_users(f) and f.f_locals is not f.f_globals]
     owners = [
         # What several objects share counts for the first.
         _named(_KNOWN, {str(index): tensor for index, tensor in enumerate(known)}),
         *(owner for owner in hooked if owner is not None),
         *datasets,
-        *(_named(f"{frame.f_code.co_name}()", dict(frame.f_locals)) for frame in callers),
+        *(_named(f"{frame.f_code.co_name}()", dict(frame.f_locals)) for frame in functions),
+        _named("sys", {"last_traceback": _variables_of_last_error()}),
     ]
     predictions = trainer.predict_loop.predictions if trainer.predicting else None
     snapshot = take_snapshot(owners, last=trainer, predictions=predictions)
@@ -79,21 +85,26 @@ def find_holders(
         _outermost(each.path, snapshot)
         for each in grown(nothing, snapshot, amount, _LEAST_BYTES)
         # The Trainer's insides reach nearly everything, and are not the user's to change.
-        if each.path[0] not in (_KNOWN, type(trainer).__name__)
+        if each.path[0] not in (_KNOWN, type(trainer).__name__) or each.path[1:2] == (".profiler",)
     )
     dataset_names = {type(each).__name__ for each in datasets}
-    holders = [
-        Holder(
-            "".join(path),
+    large = [
+        LargeObject(
+            path_name(path),
             round(snapshot.held[path].amounts[amount]),
             snapshot.held[path],
-            any(part[:-1] == path and part[-1].startswith(".") for part in snapshot.held),
-            _is_checkpoint(path, snapshot),
-            path[0] in dataset_names,
+            "dataset" if path[0] in dataset_names else _role(path, snapshot),
         )
         for path in dict.fromkeys(paths)
     ]
-    return sorted(holders, key=lambda holder: -holder.size_bytes)
+    return sorted(large, key=lambda each: -each.size_bytes)
+
+
+def _variables_of_last_error() -> list[object]:
+    """A console or a notebook keeps the frames of the last error that it has shown."""
+    frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
+    with reading_locals(frames):
+        return [v for f in frames if f.f_locals is not f.f_globals for v in f.f_locals.values()]
 
 
 def _named(name: str, attributes: dict[str, object]) -> object:
@@ -111,8 +122,13 @@ def _outermost(path: Path, snapshot: HeapSnapshot) -> Path:
     return next((each for each in prefixes if each in held and held[each].kind == "metric"), path)
 
 
-def _is_checkpoint(path: Path, snapshot: HeapSnapshot) -> bool:
-    return snapshot.held[path].kind == "dict" and (
-        any((*path, f"[{key!r}]") in snapshot.held for key in _CHECKPOINT_KEYS)
+def _role(path: Path, snapshot: HeapSnapshot) -> ObjectRole:
+    parts = [each[-1] for each in snapshot.held if each[:-1] == path]
+    if path[0] == "sys":
+        return "traceback"
+    if snapshot.held[path].kind == "dict" and (
+        any(f"[{key!r}]" in parts for key in _CHECKPOINT_KEYS)
         or any(word in path[-1].lower() for word in _CHECKPOINT_WORDS)
-    )
+    ):
+        return "checkpoint"
+    return "object" if any(part.startswith(".") for part in parts) else "container"
