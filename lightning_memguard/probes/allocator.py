@@ -6,6 +6,8 @@ from types import ModuleType
 
 import torch
 
+from lightning_memguard._compat.allocator_settings import has_expandable_segments
+
 # torch's default for how far MPS may go beyond the size that Metal recommends.
 _MPS_HIGH_WATERMARK_RATIO = 1.7
 
@@ -18,10 +20,12 @@ class DeviceMemory:
         allocated_bytes: Held by live tensors.
         reserved_bytes: Taken from the driver: the tensors and the allocator's cache.
         peak_bytes: The most that was allocated since anyone last reset the peak.
-        inactive_split_bytes: Free, but inside blocks that are partly in use.
+        inactive_split_bytes: Free, but inside segments that are partly in use. ``None`` under
+            expandable segments, which torch leaves out of it.
         retries: How often the cache was flushed because an allocation failed.
         limit_bytes: The device's memory, times the per-process fraction if one is set. On MPS,
             the high watermark at which torch raises.
+        total_bytes: The device's memory.
     """
 
     allocated_bytes: int
@@ -30,6 +34,7 @@ class DeviceMemory:
     inactive_split_bytes: int | None = None
     retries: int | None = None
     limit_bytes: int | None = None
+    total_bytes: int | None = None
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:
@@ -82,11 +87,14 @@ def _caching_allocator(backend: ModuleType, device: torch.device) -> DeviceMemor
     read_fraction = getattr(backend, "get_per_process_memory_fraction", None)
     # With no fraction set, cudaMallocAsync answers with 2**64 bytes over the device's memory.
     fraction = min(read_fraction(device.index), 1.0) if read_fraction else 1.0
+    total_bytes = backend.get_device_properties(device).total_memory
+    gaps = stats.get("inactive_split_bytes", {}).get("all", {}).get("current")
     return DeviceMemory(
         allocated_bytes=stats["allocated_bytes"]["all"]["current"],
         reserved_bytes=stats["reserved_bytes"]["all"]["current"],
         peak_bytes=stats["allocated_bytes"]["all"]["peak"],
-        inactive_split_bytes=stats.get("inactive_split_bytes", {}).get("all", {}).get("current"),
+        inactive_split_bytes=None if has_expandable_segments() else gaps,
         retries=stats.get("num_alloc_retries"),
-        limit_bytes=int(backend.get_device_properties(device).total_memory * fraction),
+        limit_bytes=int(total_bytes * fraction),
+        total_bytes=total_bytes,
     )

@@ -1,5 +1,8 @@
 """Folders laid out as the kernel shows cgroups to a job."""
 
+import builtins
+import sys
+
 import pytest
 from torch.utils.data import DataLoader
 
@@ -204,3 +207,10 @@ def test_a_job_is_stopped_for_its_own_memory_and_not_for_cache(files, words, tmp
     trainer.fit(Model(), DataLoader(Rows(8)))
     assert trainer.global_step == (1 if words else 8)
     assert [words in event.message for event in guard.events] == ([True] if words else [])
+
+
+def test_no_file_is_opened_on_windows(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(builtins, "open", None)
+        assert job_memory(tmp_path) is None

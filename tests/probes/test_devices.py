@@ -115,7 +115,7 @@ def test_a_board_that_reports_no_memory_leaves_the_allocators_columns(monkeypatc
 
 def test_xpu_and_mps_give_what_they_have(monkeypatch):
     fake_backend(monkeypatch, torch.xpu, {"allocated_bytes": stat(1, 2), "reserved_bytes": stat(3)})
-    expected = DeviceMemory(MIB, 3 * MIB, 2 * MIB, limit_bytes=4000 * MIB)
+    expected = DeviceMemory(MIB, 3 * MIB, 2 * MIB, limit_bytes=4000 * MIB, total_bytes=8000 * MIB)
     assert device_memory(torch.device("xpu", 0)) == expected
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: MIB)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2 * MIB)
