@@ -1,11 +1,14 @@
-"""A checkpoint's contents and the progress counters inside it."""
+"""A checkpoint's contents, and the counters and loaders of the training loop that it resumes."""
 
-from importlib.metadata import version
-from typing import Any
+import copy
+import inspect
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.namespaces import lightning_module
+
+_COUNTERS = ("ready", "started", "processed", "completed")
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
@@ -13,78 +16,210 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def rewind_to_last_step(
-    checkpoint: dict[str, Any], accumulation: int, *, fetched: bool, is_stream: bool
-) -> int | None:
-    """Forget the batches whose gradients have not reached the weights.
-
-    Args:
-        checkpoint: What ``dump_checkpoint`` gave.
-        accumulation: The batches in a step.
-        fetched: Whether a batch was drawn that Lightning has not counted yet.
-        is_stream: Whether the loader has no length.
-
-    Returns:
-        How many batches of the epoch a resumed run must pass over. ``None`` if the epoch is
-        complete, or if the loader restores its own position.
-    """
+def rewind_to_last_step(checkpoint: dict[str, Any], accumulation: int, *, in_batch: bool) -> None:
+    """Have plain Lightning run again the batches whose gradients have not reached the weights."""
     loop = checkpoint["loops"]["fit_loop"]
     progress, epoch = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
     current = progress["current"]
     if epoch["ready"] > epoch["started"]:
         # The counts are still those of the epoch before.
         current.update(dict.fromkeys(current, 0))
-        progress["is_last_batch"], fetched = False, True
-    in_batch = fetched or current["ready"] > current["processed"]
-    if progress["is_last_batch"] and not in_batch:
-        return None
+        progress["is_last_batch"] = False
     pending = current["processed"] % accumulation
-    if in_batch or pending:
+    if in_batch or (pending and not progress["is_last_batch"]):
         for tracker in (current, progress["total"]):
             tracker.update(dict.fromkeys(tracker, tracker["processed"] - pending))
         progress["is_last_batch"] = False
-        # A loader that keeps its own position is past the batches that must run again. An epoch
-        # can be read anew, but a stream cannot.
-        if not is_stream:
-            loop["state_dict"].pop("combined_loader", None)
     elif checkpoint["pytorch-lightning_version"].startswith("2.4."):
         # Later versions count by themselves the batch whose hooks were running.
         for tracker in (current, progress["total"]):
             tracker["completed"] = tracker["processed"]
-    return None if "combined_loader" in loop["state_dict"] else int(current["processed"])
 
 
-def pass_over_batches(trainer: Trainer, count: int) -> None:
-    """Start the loaders on this epoch's order, and drop the batches that have been trained on."""
-    loop: Any = trainer.fit_loop
-    fetcher = loop._data_fetcher
-    set_epoch = lightning_module(trainer, "loops.fit_loop")._set_sampler_epoch
-    # Lightning has started the loaders already, in the order of epoch 0.
-    if fetcher.length is not None:
-        for loader in fetcher.combined_loader.flattened:
-            set_epoch(loader, loop.epoch_progress.current.processed)
-        iter(fetcher)
-    for _ in range(count):
-        next(fetcher, None)
-    # The loop adds the checkpoint's count by itself.
-    fetcher.fetched -= count
+def was_last_requested(trainer: Trainer) -> bool:
+    """Whether the running ``fit`` got ``ckpt_path="last"``. Lightning keeps only its find."""
+    source = trainer._run.__code__.co_filename
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "fit" and code.co_filename == source:
+            return bool(frame.f_locals.get("ckpt_path") == "last")
+        frame = frame.f_back
+    return False
 
 
-def is_stream(trainer: Trainer) -> bool:
-    """Whether the training loader has no length."""
-    return getattr(trainer.fit_loop._data_fetcher, "length", None) is None
+class Progress(NamedTuple):
+    """Where training goes on.
+
+    Attributes:
+        in_epoch: False if an epoch's start is next.
+        batches: The finished batches of the epoch.
+        total_batches: Those of the run.
+        is_last_batch: Whether the epoch has no more.
+        after_batch: Whether what follows the latest batch, such as validation, is still to run.
+        logged_steps: The loggers' step.
+        loaders_epoch: When ``train_dataloader`` was last called.
+    """
+
+    in_epoch: bool
+    batches: int
+    total_batches: int
+    is_last_batch: bool
+    after_batch: bool
+    logged_steps: int
+    loaders_epoch: float | None
 
 
-def keeps_position(trainer: Trainer) -> bool:
-    """Whether a training loader saves its own position in a checkpoint."""
-    combined = trainer.fit_loop._combined_loader
-    return combined is not None and bool(combined._state_dicts())
+def progress_in(checkpoint: dict[str, Any], batches: int) -> Progress:
+    """The progress of a checkpoint that was saved after that many batches of an epoch."""
+    loop = checkpoint["loops"]["fit_loop"]
+    epoch = loop["epoch_progress"]["current"]
+    validation = loop["epoch_loop.val_loop.batch_progress"]["current"]
+    validates = validation["ready"] > validation["completed"]
+    return Progress(
+        in_epoch=epoch["started"] > epoch["processed"],
+        batches=batches,
+        total_batches=loop["epoch_loop.batch_progress"]["total"]["processed"],
+        is_last_batch=False,
+        after_batch=validates,
+        logged_steps=checkpoint["global_step"] - validates,
+        loaders_epoch=None,
+    )
 
 
-def settle_resumed_loop(trainer: Trainer) -> None:
-    """Mend, at the first batch, what Lightning gets wrong when it resumes in mid-epoch."""
-    if version("lightning").startswith("2.4."):
-        # It would step the epoch's schedulers twice.
-        trainer.fit_loop._restarting = False
-    # It counts a step too many when it resumes right after a validation.
-    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+class FitLoop:
+    """The training loop's counters, and the methods that mark its turning points.
+
+    Attributes:
+        points: By a name of ours, the owner and the name of a method to patch.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._fit: Any = trainer.fit_loop
+        self._epoch: Any = trainer.fit_loop.epoch_loop
+        connector = trainer._checkpoint_connector
+        self.points: dict[str, tuple[object, str]] = {
+            "load": (connector, "resume_start"),
+            "restore": (connector, "restore_loops"),
+            "new_loaders": (self._fit, "_load_combined_loader_states"),
+            "epoch": (self._fit, "on_advance_start"),
+            "first_batch": (self._epoch, "on_run_start"),
+            "batch": (self._epoch, "advance"),
+            "read_batch": (trainer.precision_plugin, "convert_input"),
+            "validation": (self._epoch.val_loop, "run"),
+            "teardown": (trainer, "_teardown"),
+        }
+
+    def loaded_checkpoint(self) -> dict[str, Any]:
+        """Empty unless a checkpoint is being restored."""
+        return self._trainer._checkpoint_connector._loaded_checkpoint
+
+    def counts(self) -> tuple[int, int]:
+        """The epoch's finished batches, and those that its steps have taken from the loaders."""
+        fetcher = self._fit._data_fetcher
+        prefetched = len(getattr(fetcher, "batches", ()))
+        return self._epoch.batch_progress.current.processed, fetcher.fetched - prefetched
+
+    def fetched(self) -> int:
+        """The batches that the loaders have given, which for a stream is one more."""
+        return int(self._fit._data_fetcher.fetched)
+
+    def passes_batches(self) -> bool:
+        """False if the step takes ``dataloader_iter``."""
+        return not hasattr(self._fit._data_fetcher, "iterator_wrapper")
+
+    def restarts_loaders(self) -> bool:
+        """Whether this epoch starts the loaders, and does not take over those that are running."""
+        is_resuming = self._epoch.restarting or getattr(self._fit, "is_resuming", False)
+        return self._trainer.current_epoch > 0 and not is_resuming
+
+    def progress(self, *, in_batch: bool, rewound: int = 0) -> Progress:
+        """The progress now, less some finished batches."""
+        epoch, batches = self._fit.epoch_progress.current, self._epoch.batch_progress
+        in_epoch = epoch.started > epoch.processed
+        has_finished_batch = in_epoch and not in_batch
+        return Progress(
+            in_epoch=in_epoch,
+            batches=batches.current.processed - rewound if in_epoch else 0,
+            total_batches=batches.total.processed - rewound,
+            is_last_batch=has_finished_batch and batches.is_last_batch,
+            after_batch=has_finished_batch and batches.current.processed > 0,
+            logged_steps=self._epoch._batches_that_stepped,
+            loaders_epoch=self._fit._last_train_dl_reload_epoch,
+        )
+
+    def take_over_restart(self, progress: Progress) -> None:
+        """After a checkpoint is restored: keep Lightning from guessing where it was saved."""
+        self._fit._combined_loader_states_to_load = []
+        self._end_restart()
+        # With this, Lightning leaves out the sanity check and the hooks of the epoch's start.
+        self._fit._restarting = progress.in_epoch
+        if not progress.in_epoch:
+            for tracker in (self._fit.epoch_progress.current, self._fit.epoch_progress.total):
+                vars(tracker).update(dict.fromkeys(_COUNTERS, tracker.processed))
+
+    def set_progress(self, progress: Progress) -> None:
+        """Go on from here as a run that was never stopped."""
+        self._end_restart()
+        batches = self._epoch.batch_progress
+        vars(batches.current).update(dict.fromkeys(_COUNTERS, progress.batches))
+        vars(batches.total).update(dict.fromkeys(_COUNTERS, progress.total_batches))
+        batches.is_last_batch = progress.is_last_batch
+        self._epoch._batches_that_stepped = progress.logged_steps
+        if progress.loaders_epoch is not None:
+            self._fit._last_train_dl_reload_epoch = progress.loaders_epoch
+
+    def finish_batch(self) -> None:
+        """Run what follows a batch: validation if it is due, and the schedulers that wait for it."""
+        self._epoch.on_advance_end(self._fit._data_fetcher)
+
+    def monitored_values(self, *, with_epoch: bool) -> dict[str, Any]:
+        """What early stopping, checkpoints and schedulers can monitor."""
+        values = dict(self._trainer._logger_connector._callback_metrics)
+        if with_epoch:
+            values |= self._epoch._results.metrics(on_step=False)["callback"]
+        return values
+
+    def set_monitored_values(self, values: dict[str, Any]) -> None:
+        """Offer them to those who monitor, until they are logged again."""
+        self._trainer._logger_connector._callback_metrics.update(values)
+
+    def _end_restart(self) -> None:
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+
+
+class TrainLoaders:
+    """The training loaders, as Lightning combines them and fetches from them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._fit: Any = trainer.fit_loop
+        self._combined = self._fit._combined_loader
+        self.loaders: list[Any] = list(self._combined.flattened)
+        self.is_cycled = len(self.loaders) > 1 and self._combined._mode == "max_size_cycle"
+
+    def iterators(self) -> list[object]:
+        """Each loader's running iterator."""
+        return list(getattr(self._combined._iterator, "iterators", ()))
+
+    def states(self) -> list[dict[str, Any]]:
+        """A copy of the state of each loader that has ``state_dict`` and ``load_state_dict``."""
+        return copy.deepcopy(list(self._combined._state_dicts()))
+
+    def restart(self, epoch: int, states: list[dict[str, Any]], position: int, fresh: bool) -> None:
+        """Start the loaders anew, which counts as ``position``. If ``fresh``, their workers too."""
+        combining = lightning_module(self._trainer, "utilities.combined_loader")
+        for loader in self.loaders:
+            if fresh:
+                combining._shutdown_workers_and_reset_iterator(loader)
+            lightning_module(self._trainer, "loops.fit_loop")._set_sampler_epoch(loader, epoch)
+        self._combined._load_state_dicts(copy.deepcopy(states))
+        iter(self._fit._data_fetcher)
+        self._fit._data_fetcher.fetched += position
+
+    def next_batch(self) -> Any:
+        """Take a batch that no step gets. ``None`` at the end."""
+        fetcher = self._fit._data_fetcher
+        return next(getattr(fetcher, "iterator_wrapper", fetcher), (None,))[0]

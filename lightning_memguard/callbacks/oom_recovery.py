@@ -19,7 +19,7 @@ from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.tally import RecoveryTally
-from lightning_memguard.trainer.checkpoint import batches_done
+from lightning_memguard.trainer.checkpoint import track_fit
 from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_in
 from lightning_memguard.trainer.other_ranks import spare_other_ranks
 from lightning_memguard.trainer.patches import TrainerPatches
@@ -114,7 +114,6 @@ class OOMRecovery(GuardCallback):
         # What was found out holds for one model only.
         self._module: Callable[[], LightningModule | None] | None = None
         self._half_updated: list[int | None] | None = None
-        self._batches_done: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         module = None if self._module is None else _no_module
@@ -131,13 +130,6 @@ class OOMRecovery(GuardCallback):
             self._state = RecoveryState.from_dict(state_dict)
 
     @override
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        self._batches_done = batches_done(checkpoint)
-
-    @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         check_lightning(trainer)
@@ -145,7 +137,8 @@ class OOMRecovery(GuardCallback):
         self._close()
         if self._module is not None and self._module() is not pl_module:
             self._state, self._half_updated = RecoveryState(), None
-        self._module, self._batches_done = weakref.ref(pl_module), None
+        self._module = weakref.ref(pl_module)
+        track_fit(trainer, partial(self._emit, trainer))
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -156,8 +149,6 @@ class OOMRecovery(GuardCallback):
             )
         self._half_updated = None
         self._begin(trainer, "train")
-        if self._batches_done is not None and self._patches is not None:
-            self._patches.resume_at(self._batches_done)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

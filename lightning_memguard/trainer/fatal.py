@@ -8,7 +8,6 @@ import torch
 from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.checkpoints import is_stream, keeps_position
 from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard.diagnosis.advice.errors import for_cause
@@ -155,15 +154,12 @@ def _save(trainer: Trainer, error: BaseException, context: FailureContext) -> st
     try:
         _clear_frames(error)
         release_memory(trainer.strategy.root_device)
-        fetched = trainer.training and bool(places_of(error) & {"transfer", "loader"})
-        path = save_checkpoint(trainer, "memguard-oom", fetched=fetched)
+        path = save_checkpoint(trainer, "memguard-oom")
     except Exception as problem:
         return f"No checkpoint could be saved ({headline(problem)}).{instead}"
     caveat = ""
     if trainer.training and not trainer.lightning_module.automatic_optimization:
         caveat = ", with any update that the failed batch had already made"
-    if trainer.training and is_stream(trainer) and keeps_position(trainer):
-        caveat += "; the stream will go on after the batches of the failed step"
     return (
         f"The last completed step is saved{caveat}. "
         f"Resume with trainer.fit(model, ckpt_path={path!r})."

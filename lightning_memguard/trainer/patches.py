@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_memguard._compat import loops
-from lightning_memguard._compat.checkpoints import pass_over_batches, settle_resumed_loop
 from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard.events import EventKind
@@ -65,7 +64,7 @@ class TrainerPatches:
         self._not_retried: dict[str, str] = {}
         self._told: set[object] = set()
         self._closure_calls = 0
-        self._has_resumed = self._had_grad = False
+        self._had_grad = False
         self.latest: RecoveryResult | None = None
         device = trainer.strategy.root_device
         self._pressure = AllocatorPressure(device)
@@ -81,11 +80,6 @@ class TrainerPatches:
             if step.stage == stage:
                 step.new_epoch()
                 engine.new_epoch()
-
-    def resume_at(self, batches_done: int) -> None:
-        """Go on from a checkpoint that was saved in the middle of an epoch."""
-        pass_over_batches(self._trainer, batches_done)
-        self._has_resumed = True
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
@@ -197,9 +191,7 @@ class TrainerPatches:
         self._run(("train", 0), kwargs[name], lambda batch: original({**kwargs, name: batch}))
 
     def _begin_training_batch(self) -> None:
-        if self._has_resumed:
-            settle_resumed_loop(self._trainer)
-        self._has_resumed, self._closure_calls = False, 0
+        self._closure_calls = 0
 
     def _evaluate(self, stage: Stage, original: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         if self._is_tuning():

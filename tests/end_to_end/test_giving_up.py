@@ -8,10 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard._compat.steps import logged_step
 from lightning_memguard.probes.allocator import DeviceMemory
 from lightning_memguard.trainer import patches as session
 from tests.support.steps import (
@@ -24,7 +22,6 @@ from tests.support.steps import (
     loader,
     messages,
     oom,
-    padded_data,
     token_mean,
 )
 from tests.support.trainers import quiet_trainer
@@ -63,7 +60,7 @@ class Doomed(Net):
         self.strike("on_after_backward")
 
     def on_before_optimizer_step(self, optimizer):
-        self.strike("clipping")
+        self.strike("on_before_optimizer_step")
 
     def validation_step(self, batch, batch_idx):
         self.log("loss", token_mean(self(batch[0]), batch[1]))
@@ -99,7 +96,7 @@ def die(model, *callbacks, **options):
         ("backward", 7, 3),
         *(("transfer", at, 2) for at in (4, 5, 7)),
         ("on_after_backward", 6, 1),
-        ("clipping", 5, 2),
+        ("on_before_optimizer_step", 5, 2),
         ("validation", 8, 1),
     ],
 )
@@ -115,38 +112,6 @@ def test_the_checkpoint_resumes_to_the_free_run_s_weights(place, at, accumulate)
     trainer = train(resumed, OOMRecovery(), ckpt_path=path, accumulate_grad_batches=accumulate)
     assert trainer.global_step == steps
     assert distance(resumed, free) < 1e-10
-
-
-class Positioned(DataLoader):
-    """Keeps its own position, and shuffles by the epoch as under DDP."""
-
-    drawn = 0
-
-    def __iter__(self):
-        for self.drawn, batch in enumerate(super().__iter__(), 1):
-            yield batch
-
-    def state_dict(self):
-        return {"drawn": self.drawn}
-
-    def load_state_dict(self, state):
-        raise AssertionError("this position is past the batch that failed")
-
-
-@pytest.mark.parametrize("place", ["forward", "epoch start"])
-def test_a_resumed_epoch_keeps_its_order_and_its_step_axis(place):
-    def run(model, *callbacks, ckpt_path=None):
-        rows = padded_data(44)
-        data = Positioned(rows, 11, sampler=DistributedSampler(rows, 1, 0))
-        return fit(model, data, *callbacks, max_epochs=3, ckpt_path=ckpt_path)
-
-    free, resumed = Doomed(), Doomed()
-    run(free)
-    with pytest.raises(torch.OutOfMemoryError):
-        run(Doomed(place, 6 if place == "forward" else 4), OOMRecovery())
-    trainer = run(resumed, OOMRecovery(), ckpt_path=next(Path().glob("*.ckpt")))
-    assert distance(resumed, free) < 1e-10
-    assert logged_step(trainer) == 12
 
 
 def test_a_run_that_gave_up_resumes_with_whole_batches():

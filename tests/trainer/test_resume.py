@@ -1,0 +1,337 @@
+"""A rescue checkpoint resumes as if the run had never stopped."""
+
+import random
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
+
+from lightning_memguard import HostGuard, MemGuard, OOMRecovery
+from tests.support.steps import quick_collections
+from tests.support.trainers import quiet_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
+ROWS, BATCH_SIZE, EPOCHS = 28, 4, 3
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick():
+    with quick_collections():
+        yield
+
+
+class Stochastic(pl.LightningModule):
+    """Draws from every kind of generator, and fails for good in `place` at the batch `at`."""
+
+    def __init__(self, place=None, at=None, normalized=True):
+        super().__init__()
+        middle = nn.BatchNorm1d(6) if normalized else nn.Tanh()
+        self.net = nn.Sequential(nn.Linear(1, 6), middle, nn.Dropout(0.3), nn.Linear(6, 1)).double()
+        self.own = torch.Generator().manual_seed(5)
+        self.place, self.at, self.stepped, self.validated = place, at, [], []
+
+    def fail_in(self, place):
+        done = self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
+        if (place, done) == (self.place, self.at):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 512.00 MiB.")
+
+    def loss(self, batch):
+        rows = torch.cat(batch) if isinstance(batch, list) else batch
+        rows = rows.double()[:, None] / ROWS
+        return (self.net(rows) - rows.sin()).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        self.fail_in("forward")
+        scale = 1 + random.random() + np.random.rand() + torch.rand(1, generator=self.own).item()
+        return scale * self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        noise = torch.rand(())
+        self.fail_in("validation")
+        self.log("loss", self.loss(batch) + noise)
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        if self.trainer.training:
+            self.fail_in("transfer")
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def on_train_epoch_start(self):
+        torch.rand(1)
+        self.fail_in("epoch start")
+
+    def on_before_optimizer_step(self, optimizer):
+        self.fail_in("clipping")
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.stepped.append((batch_idx, repr(batch)))
+
+    def on_validation_end(self):
+        self.validated.append(self.trainer.callback_metrics["loss"].item())
+
+    def on_train_epoch_end(self):
+        self.fail_in("epoch end")
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+        each_step = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.97)
+        each_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.8)
+        return [optimizer], [{"scheduler": each_step, "interval": "step"}, each_epoch]
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        return index + torch.rand(())
+
+
+class Shuffling(IterableDataset):
+    """Draws each row's place as it goes, from a generator of its own or from torch's."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        rows = list(range(ROWS))
+        while rows:
+            yield rows.pop(torch.randint(len(rows), (), generator=self.generator))
+
+
+class Stream:
+    """Has no length, saves its position, and counts what it reads."""
+
+    def __init__(self, batches=ROWS // BATCH_SIZE):
+        self.batches, self.position, self.start, self.reads = batches, 0, 0, 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for index in range(start, self.batches):
+            self.position, self.reads = index + 1, self.reads + 1
+            yield torch.arange(BATCH_SIZE) + index * BATCH_SIZE
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return self.batches
+
+
+def shuffled(data=range(ROWS), **options):
+    return DataLoader(data, BATCH_SIZE, shuffle=True, **options)
+
+
+def seeded():
+    return torch.Generator().manual_seed(7)
+
+
+LOADERS = {
+    "shuffled": shuffled,
+    "augmented": lambda: shuffled(Augmented()),
+    "own generator": lambda: DataLoader(
+        range(ROWS), BATCH_SIZE, sampler=RandomSampler(range(ROWS), generator=seeded())
+    ),
+    "distributed": lambda: DataLoader(
+        range(ROWS), BATCH_SIZE, sampler=DistributedSampler(range(ROWS), 1, 0)
+    ),
+    "workers": lambda: shuffled(Augmented(), num_workers=1),
+    "persistent workers": lambda: shuffled(num_workers=1, persistent_workers=True),
+    "cycled": lambda: [shuffled(), shuffled(range(12))],
+    "iterable": lambda: DataLoader(Shuffling(seeded()), BATCH_SIZE),
+    "stream": Stream,
+    "sized stream": SizedStream,
+}
+
+
+def fit(model_options, make_loader, *callbacks, seed=0, ckpt_path=None, **options):
+    """Returns the model, also if it has run out of memory."""
+    random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+    model = Stochastic(**model_options)
+    trainer = quiet_trainer(*callbacks, **{"max_epochs": EPOCHS, **options})
+    try:
+        trainer.fit(model, make_loader(), DataLoader(range(8), 4), ckpt_path=ckpt_path)
+    except torch.OutOfMemoryError:
+        assert model.place
+    return model
+
+
+def quick_guard():
+    return OOMRecovery(amp=False, recompute=False, offload=False, min_micro_batch=64)
+
+
+def stop_and_resume(make_loader, *failures, normalized=True, **options):
+    """The free run, the stopped and resumed runs, and the last resume's notices."""
+    free = fit({"normalized": normalized}, make_loader, **options)
+    runs, path = [], None
+    for seed, (place, at) in enumerate([*failures, (None, None)]):
+        guard, model = quick_guard(), {"place": place, "at": at, "normalized": normalized}
+        runs.append(fit(model, make_loader, guard, seed=seed, ckpt_path=path, **options))
+        if place:
+            (saved,) = Path().glob("memguard-oom*.ckpt")
+            path = saved.replace("rescue.ckpt")
+            torch.load(path, weights_only=True)
+    return free, runs, [event.message for event in guard.events if event.kind == "notice"]
+
+
+def assert_same_run(free, runs):
+    assert [batch for run in runs for batch in run.stepped] == free.stepped
+    assert [loss for run in runs for loss in run.validated] == free.validated
+    assert_same_end(free, runs[-1])
+
+
+def assert_same_end(free, resumed):
+    torch.testing.assert_close(resumed.state_dict(), free.state_dict(), rtol=0, atol=0)
+    loops = [run.trainer.fit_loop.epoch_loop for run in (free, resumed)]
+    assert len({(loop.global_step, loop._batches_that_stepped) for loop in loops}) == 1
+
+
+@pytest.mark.parametrize("at", [3, 12])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_each_kind_of_loader_goes_on_with_the_failed_batch(kind, at):
+    free, runs, notices = stop_and_resume(LOADERS[kind], ("transfer", at))
+    assert_same_run(free, runs)
+    assert notices == []
+
+
+@pytest.mark.parametrize("kind", ["own generator", "sized stream"])
+@pytest.mark.parametrize(
+    ("place", "at", "options"),
+    [
+        ("forward", 0, {}),
+        ("forward", 7, {}),
+        ("forward", 13, {}),
+        ("forward", 9, {"accumulate_grad_batches": 3}),
+        ("transfer", 13, {"accumulate_grad_batches": 4}),
+        ("forward", 10, {"max_steps": 17}),
+        ("forward", 10, {"reload_dataloaders_every_n_epochs": 1}),
+        ("validation", 14, {}),
+        ("validation", 9, {"val_check_interval": 2, "accumulate_grad_batches": 3}),
+        ("transfer", 9, {"val_check_interval": 2}),
+        ("epoch start", 0, {}),
+        ("epoch start", 7, {}),
+        ("epoch start", 7, {"reload_dataloaders_every_n_epochs": 1}),
+        ("epoch end", 14, {"max_steps": 17}),
+    ],
+)
+def test_a_failure_anywhere_in_the_loop_resumes_exactly(kind, place, at, options):
+    free, runs, notices = stop_and_resume(LOADERS[kind], (place, at), **options)
+    assert_same_run(free, runs)
+    assert notices == []
+
+
+@pytest.mark.parametrize("kind", ["augmented", "cycled", "stream"])
+def test_a_resumed_run_can_be_rescued_again(kind):
+    failures = ("transfer", 11), ("transfer", 11), ("transfer", 12), ("validation", 14)
+    free, runs, _ = stop_and_resume(LOADERS[kind], *failures, accumulate_grad_batches=3)
+    assert_same_run(free, runs)
+
+
+@pytest.mark.parametrize("kind", ["augmented", "stream"])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_window_whose_gradient_has_part_of_the_failed_batch_runs_again(kind, normalized):
+    free, runs, notices = stop_and_resume(
+        LOADERS[kind], ("clipping", 12), normalized=normalized, accumulate_grad_batches=3
+    )
+    assert runs[1].stepped == free.stepped[10:]
+    assert all(map(torch.equal, runs[1].parameters(), free.parameters()))
+    assert len(notices) == normalized
+
+
+def test_a_long_stream_is_not_read_again_from_its_start():
+    streams = []
+
+    def make_stream():
+        streams.append(Stream(batches=40))
+        return streams[-1]
+
+    assert_same_run(*stop_and_resume(make_stream, ("transfer", 37), max_epochs=1)[:2])
+    assert streams[-1].reads < 12
+
+
+class Unseeded(torch.utils.data.Sampler):
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(ROWS), ROWS))
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        lambda: DataLoader(range(ROWS), 7, sampler=Unseeded()),
+        lambda: DataLoader(Shuffling(None), BATCH_SIZE),
+    ],
+)
+def test_an_order_that_cannot_be_restored_is_announced(make_loader):
+    _, runs, (notice,) = stop_and_resume(make_loader, ("transfer", 10))
+    assert "the loader's order cannot be restored" in notice
+    assert runs[1].trainer.current_epoch == EPOCHS
+
+
+class Pressure(HostGuard):
+    """Sees nothing before a batch of the run, and a limit that is far too low from then on."""
+
+    def __init__(self, at):
+        super().__init__(limit="64MiB", stop=True)
+        self.at = at
+
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.fit_loop.total_batch_idx >= self.at:
+            super().on_train_batch_end(trainer, *args)
+
+    on_validation_batch_end = None
+
+
+@pytest.mark.parametrize("at", [9, 13])
+@pytest.mark.parametrize("kind", ["augmented", "stream"])
+def test_last_finds_the_checkpoint_of_host_pressure(kind, at):
+    def run(guard, **options):
+        keeper = ModelCheckpoint("kept", save_last=True)
+        return fit({}, LOADERS[kind], guard, keeper, enable_checkpointing=True, **options)
+
+    free, stopped = fit({}, LOADERS[kind]), run(MemGuard(host=Pressure(at), verbose=False))
+    assert len(stopped.stepped) == at + 1
+    with pytest.warns(UserWarning, match="exists and is not empty"):
+        resumed = run(MemGuard(verbose=False), seed=1, ckpt_path="last")
+    assert stopped.stepped + resumed.stepped == free.stepped
+    assert_same_end(free, resumed)
+
+
+@pytest.mark.filterwarnings("ignore:.*no last checkpoint")
+def test_last_finds_a_rescue_without_save_last_but_not_another_experiments():
+    stopped = fit({"place": "transfer", "at": 9}, shuffled, quick_guard())
+    resumed = fit({}, shuffled, quick_guard(), seed=1, ckpt_path="last")
+    assert_same_run(free := fit({}, shuffled), [stopped, resumed])
+
+    keeper = ModelCheckpoint("other", save_last=True)
+    other = fit({}, shuffled, quick_guard(), keeper, enable_checkpointing=True, ckpt_path="last")
+    assert_same_run(free, [other])
+    assert_same_run(free, [fit({}, shuffled, quick_guard())])
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming", "ignore:Be aware that when using")
+def test_plain_lightning_resumes_at_the_failed_window():
+    fit({"place": "transfer", "at": 11}, shuffled, quick_guard(), accumulate_grad_batches=3)
+    path = "memguard-oom-step=4.ckpt"
+    resumed = fit({}, shuffled, ckpt_path=path, accumulate_grad_batches=3)
+    assert (resumed.stepped[0][0], resumed.trainer.global_step) == (3, 9)
+
+
+def test_a_later_version_is_refused():
+    fit({"place": "transfer", "at": 1}, shuffled, quick_guard())
+    checkpoint = torch.load("memguard-oom-step=1.ckpt")
+    checkpoint["lightning_memguard"]["version"] += 1
+    torch.save(checkpoint, "later.ckpt")
+    with pytest.raises(ValueError, match="upgrade"):
+        fit({}, shuffled, quick_guard(), ckpt_path="later.ckpt")
