@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -165,9 +165,9 @@ class GuardCallback(Callback):
     def _route(self, *names: str) -> None:
         """Take note that a member has switched these hooks on or off."""
 
-    def _members(self) -> Iterator["GuardCallback"]:
+    def _members(self) -> tuple["GuardCallback", ...]:
         """This callback and those that it bundles."""
-        yield self
+        return (self,)
 
     def _with_originals(self) -> list[Self]:
         """This callback and those of which it is a deep copy. All of them get its records."""
@@ -180,7 +180,7 @@ class GuardCallback(Callback):
         Returns:
             Each rank's ``facts``. Ranks other than 0 get only their own.
         """
-        members, rank = list(self._members()), trainer.global_rank
+        members, rank = self._members(), trainer.global_rank
         for member in members:
             send_to_parent(trainer, member._address, member._results)
         logs = {type(member).__name__: member._events for member in members}
@@ -215,8 +215,9 @@ def guards_of(trainer: Trainer) -> list[GuardCallback]:
     """Every callback of this package on the Trainer, bundled or alone."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     own = [callback for callback in callbacks if isinstance(callback, GuardCallback)]
-    earlier = (reference() for reference in _GUARDS_AT_SETUP.get(trainer, ()))
-    return [member for each in own for member in each._members()] or list(filter(None, earlier))
+    if own:
+        return [member for callback in own for member in callback._members()]
+    return [guard for reference in _GUARDS_AT_SETUP.get(trainer, ()) if (guard := reference())]
 
 
 def tally_of(trainer: Trainer) -> RecoveryTally:

@@ -1,7 +1,7 @@
 """A callback that passes Lightning's hooks on to other callbacks."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -85,9 +85,8 @@ class Bundle(GuardCallback):
             member._load_from(checkpoint.get("callbacks", {}))
 
     @override
-    def _members(self) -> Iterator[GuardCallback]:
-        yield self
-        yield from self._bundled
+    def _members(self) -> tuple[GuardCallback, ...]:
+        return self, *self._bundled
 
     def _clean_up(
         self, members: Sequence[GuardCallback], name: str, trainer: Trainer, *args: Any

@@ -1,7 +1,6 @@
 """Samples memory for the loggers, the run files and ``history()``."""
 
 import sys
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -19,14 +18,11 @@ from lightning_memguard.probes.footprint import Footprint
 from lightning_memguard.probes.sampler import high_water_marks
 from lightning_memguard.reporting.history import History
 from lightning_memguard.reporting.recorder import Recorder
-from lightning_memguard.reporting.step_peak import StepPeak
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MEASURE = "measure the footprint"
-_MEASURE_PEAK = "measure a step's peak"
-_TALLY_EVERY_S = 10.0
 # A high-water mark that rises this much after the last sample gets one more.
 _LATE_RISE = 1.05
 
@@ -61,8 +57,6 @@ class MemoryMonitor(GuardCallback):
         self._has_fitted = False
         self._interval = sys.maxsize
         self._last_row: dict[str, Any] = {}
-        self._step_peak: StepPeak | None = None
-        self._tally_due = 0.0
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each, oldest first.
@@ -73,7 +67,7 @@ class MemoryMonitor(GuardCallback):
         return self._history.frame()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None, "_step_peak": None}
+        return {**super().__getstate__(), "_trainer": None}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -92,9 +86,6 @@ class MemoryMonitor(GuardCallback):
         )
         self._has_fitted |= stage == "fit"
         self._measure(trainer, self._footprint.before_setup)
-        self._stop_measuring()
-        device = trainer.strategy.root_device
-        self._step_peak = self._recorder.attempt(trainer, _MEASURE_PEAK, StepPeak, device)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -107,8 +98,7 @@ class MemoryMonitor(GuardCallback):
     @override
     def on_before_backward(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._measure(trainer, self._footprint.after_forward)
-        if self._step_peak is not None:
-            self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.read)
+        self._recorder.read_peak(trainer)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -127,13 +117,14 @@ class MemoryMonitor(GuardCallback):
         if is_first and self._footprint.complete:
             # It goes on record at once, for a run that is killed before it logs.
             self._listen(trainer, on_after_backward=False)
-            self._sample(trainer, step, log=due, ends_step=True)
+            self._sample(trainer, step, log=due)
         elif due:
-            self._sample(trainer, step, ends_step=True)
+            self._sample(trainer, step)
         self._prepare_step(trainer, step + 1)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder.measure_next_step(trainer, False)
         # Lightning has counted the last batch, and steps back to log the epoch's values.
         self._sample(trainer, max(logged_step(trainer) - 1, 0), in_full=True)
 
@@ -158,11 +149,12 @@ class MemoryMonitor(GuardCallback):
         if (batch_idx + 2) % self._interval > 1 or trainer.sanity_checking:
             return
         if (batch_idx + 1) % self._interval == 0:
-            self._sample(trainer, logged_step(trainer), ends_step=True)
+            self._sample(trainer, logged_step(trainer))
         self._prepare_step(trainer, batch_idx + 1)
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder.measure_next_step(trainer, False)
         if not trainer.sanity_checking:
             self._sample(trainer, logged_step(trainer), in_full=True)
 
@@ -226,52 +218,36 @@ class MemoryMonitor(GuardCallback):
         for name, is_on in hooks.items():
             if is_on == (getattr(self, name) is not None):
                 continue
-            delattr(self, name) if is_on else setattr(self, name, None)
+            if is_on:
+                delattr(self, name)
+            else:
+                setattr(self, name, None)
             for guard in guards_of(trainer):
                 guard._route(name)
 
     def _prepare_step(self, trainer: Trainer, step: int) -> None:
         """Measure the peak of the step that comes next, if it is to be sampled."""
-        is_sampled = (step + 1) % self._interval == 0 or not self._footprint.complete
-        self._listen(trainer, on_before_backward=is_sampled)
-        if self._step_peak is not None:
-            self._step_peak.is_measuring = False
-            if is_sampled:
-                self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.begin)
-
-    def _stop_measuring(self) -> None:
-        step_peak, self._step_peak = self._step_peak, None
-        if step_peak is not None:
-            step_peak.close()
+        is_first = not self._footprint.complete
+        is_sampled = is_first or (step + 1) % self._interval == 0
+        self._recorder.measure_next_step(trainer, is_sampled)
+        # The host may have queued and freed all of a device's activations between two readings.
+        is_queued = trainer.strategy.root_device.type != "cpu"
+        self._listen(trainer, on_before_backward=is_first or (is_sampled and is_queued))
 
     def _finish(self, trainer: Trainer, error: BaseException | None) -> None:
-        self._stop_measuring()
-        self._recorder.tally(trainer, tally_of(trainer))
+        self._recorder.tally(trainer, tally_of(trainer), is_final=True)
         self._recorder.finish(trainer, error)
 
     def _sample(
-        self,
-        trainer: Trainer,
-        step: int,
-        *,
-        log: bool = True,
-        in_full: bool = False,
-        ends_step: bool = False,
+        self, trainer: Trainer, step: int, *, log: bool = True, in_full: bool = False
     ) -> None:
         guards = guards_of(trainer)
         gauges = [guard._gauges for guard in guards]
-        if self._step_peak is not None:
-            self._step_peak.is_measuring &= ends_step
-            peak = self._recorder.attempt(trainer, _MEASURE_PEAK, self._step_peak.end) or {}
-            gauges.append(lambda: peak)
-        footprint = self._footprint.take()
         self._last_row = self._recorder.sample(
-            trainer, step, gauges, footprint, log=log, in_full=in_full
+            trainer, step, gauges, self._footprint.take(), log=log, in_full=in_full
         )
-        # For a run that is killed.
-        if any(guard._tally for guard in guards) and time.monotonic() >= self._tally_due:
-            self._tally_due = time.monotonic() + _TALLY_EVERY_S
-            self._recorder.tally(trainer, tally_of(trainer))
+        if any(guard._tally for guard in guards):
+            self._recorder.tally(trainer, tally_of(trainer), is_final=False)
         for monitor in self._with_originals():
             monitor._history.add(self._last_row)
 
@@ -282,4 +258,5 @@ class MemoryMonitor(GuardCallback):
             return
         marks = self._recorder.attempt(trainer, "read the peaks", high_water_marks, device) or {}
         if any(mark > _LATE_RISE * last.get(name, mark) for name, mark in marks.items()):
+            self._recorder.measure_next_step(trainer, False)
             self._sample(trainer, last["step"], log=False)

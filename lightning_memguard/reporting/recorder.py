@@ -16,12 +16,14 @@ from lightning_memguard.probes.sampler import Columns, column_readers
 from lightning_memguard.reporting.dashboards import Outbox, log_events
 from lightning_memguard.reporting.run_files import RunWriter
 from lightning_memguard.reporting.run_folder import claim_run_folder
+from lightning_memguard.reporting.step_peak import StepPeak
 from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.user_text import headline
 
 T = TypeVar("T")
 
-_WRITE = "write its run files"
+_WRITE, _MEASURE_PEAK = "write its run files", "measure a step's peak"
+_TALLY_EVERY_S = 10.0
 
 
 class Recorder:
@@ -46,10 +48,15 @@ class Recorder:
         self._writer: RunWriter | None = None
         self._early_events: deque[Event] = deque(maxlen=100)
         self._thread: int | None = None
+        self._step_peak: StepPeak | None = None
+        self._tally_due = 0.0
 
     def start(self, trainer: Trainer, *, run_files: bool) -> None:
         """Begin a ``fit``, ``validate``, ``test`` or ``predict``."""
-        self._readers = column_readers(trainer.strategy.root_device)
+        device = trainer.strategy.root_device
+        self._readers = column_readers(device)
+        self._stop_measuring()
+        self._step_peak = self.attempt(trainer, _MEASURE_PEAK, StepPeak, device)
         self._thread = threading.get_ident()
         self.running = True
         if run_files and self._writer is None:
@@ -58,9 +65,21 @@ class Recorder:
     def finish(self, trainer: Trainer, error: BaseException | None) -> None:
         """Send the events that still wait, and close the files."""
         self.running = False
+        self._stop_measuring()
         self._log_events(trainer)
         if self._writer is not None:
             self.attempt(trainer, _WRITE, self._writer.close, error)
+
+    def measure_next_step(self, trainer: Trainer, is_wanted: bool) -> None:
+        """Begin to measure a step's peak for the next sample, or call that off."""
+        if self._step_peak is not None:
+            self._step_peak.is_measuring = False
+            if is_wanted:
+                self.attempt(trainer, _MEASURE_PEAK, self._step_peak.begin)
+
+    def read_peak(self, trainer: Trainer) -> None:
+        if self._step_peak is not None:
+            self.attempt(trainer, _MEASURE_PEAK, self._step_peak.read)
 
     def sample(
         self,
@@ -87,6 +106,8 @@ class Recorder:
         for reader in gauges:
             read.update(self.attempt(trainer, "read a callback's gauges", reader) or {})
         values = {name: value for name, value in read.items() if value is not None}
+        if self._step_peak is not None:
+            values |= self._step_peak.end(values)
         row = {
             "step": step,
             "time": time.time(),
@@ -104,9 +125,10 @@ class Recorder:
             self._log_events(trainer)
         return row
 
-    def tally(self, trainer: Trainer, tally: RecoveryTally) -> None:
-        """Record how the steps have run so far."""
-        if tally and self._writer is not None:
+    def tally(self, trainer: Trainer, tally: RecoveryTally, *, is_final: bool) -> None:
+        """Record how the steps have run: at the end, and now and then for a run that is killed."""
+        if tally and self._writer is not None and (is_final or time.monotonic() >= self._tally_due):
+            self._tally_due = time.monotonic() + _TALLY_EVERY_S
             self.attempt(trainer, _WRITE, self._writer.tally, tally)
 
     def event(self, trainer: Trainer, event: Event) -> None:
@@ -140,6 +162,11 @@ class Recorder:
                 )
             return None
 
+    def _stop_measuring(self) -> None:
+        step_peak, self._step_peak = self._step_peak, None
+        if step_peak is not None:
+            step_peak.close()
+
     def _open_files(self, trainer: Trainer) -> None:
         claimed = None
         if trainer.is_global_zero:
@@ -166,6 +193,8 @@ class Recorder:
 
 
 def _stage(trainer: Trainer) -> str:
+    if trainer.training:
+        return "train"
     if trainer.testing or trainer.predicting:
         return "test" if trainer.testing else "predict"
     return "validate" if trainer.validating or trainer.sanity_checking else "train"

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from lightning_memguard.probes.process import peak_rss_bytes, rss_bytes
 from lightning_memguard.probes.ulimit import memory_ulimits
 from lightning_memguard.units import KIB, MIB
 
+_HOST, _DEVICE = ("host_rss_mib", "host_peak_mib"), ("device_allocated_mib", "device_peak_mib")
 # A reading holds the GIL, and an allocator's statistics take longer to read than RSS.
 _HOST_INTERVAL_S, _DEVICE_INTERVAL_S = 0.002, 0.01
 # The default stack would take 8 MiB of a run's `ulimit -d`.
@@ -34,6 +36,9 @@ class StepPeak:
         # glibc reserves 64 MiB of address space for each thread that allocates.
         self._thread = None if "-v" in memory_ulimits() else _start_thread(self._poll)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy has no thread, and gets a new one with its next run.
+
     def begin(self) -> None:
         self._highest, self._lifetime_peak = 0, self._peak_bytes()
         self.is_measuring = True
@@ -44,15 +49,14 @@ class StepPeak:
         if used_bytes > self._highest:
             self._highest = used_bytes
 
-    def end(self) -> dict[str, float]:
-        """The step's column, if one was being measured."""
+    def end(self, sample: Mapping[str, float]) -> dict[str, float]:
+        """The step's column, if one was being measured, given the sample that follows it."""
         if not self.is_measuring:
             return {}
         self.is_measuring = False
-        self.read()
-        peak = self._peak_bytes()
-        highest = max(self._highest, peak if peak != self._lifetime_peak else 0)
-        return {"step_peak_mib": highest / MIB} if highest else {}
+        used, peak = (sample.get(name, 0) for name in (_HOST if self._on_host else _DEVICE))
+        highest = max(self._highest / MIB, used, peak if peak > self._lifetime_peak / MIB else 0)
+        return {"step_peak_mib": highest} if highest else {}
 
     def close(self) -> None:
         self.is_measuring, self._is_closed = False, True

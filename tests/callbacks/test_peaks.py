@@ -15,7 +15,7 @@ from lightning_memguard.probes.process import peak_rss_bytes, status_bytes
 from lightning_memguard.reporting import recorder
 from lightning_memguard.units import MIB
 from tests.callbacks.models import Model, loader
-from tests.support.isolation import run_isolated
+from tests.support.isolation import run_isolated, run_on_mock_cuda
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -110,3 +110,23 @@ def test_each_sampled_step_has_its_own_peak(stage, interval, accumulate, expecte
     needed, lifetime = run_isolated(step_peaks, stage, interval, accumulate)
     assert needed == pytest.approx(expected, abs=15)
     assert lifetime.min() > 145
+
+
+def step_peaks_on_a_device():
+    class Activations(Model):
+        def training_step(self, batch, index):
+            rows = {1: 64, 3: 32}.get(index, 1) * MIB // 16
+            return self.net(batch.new_ones(rows, 4))[0].sum()
+
+    monitor = MemoryMonitor()
+    quiet_trainer(monitor, log_every_n_steps=1).fit(Activations(), loader(5))
+    return (
+        monitor.history().step_peak_mib.dropna().tolist(),
+        torch.cuda.max_memory_allocated() / MIB,
+    )
+
+
+def test_a_device_step_has_its_own_peak_and_torch_keeps_its():
+    peaks, lifetime = run_on_mock_cuda(step_peaks_on_a_device)
+    assert peaks[1] == lifetime >= 128
+    assert max(peaks[2], peaks[4]) < 32 < 64 <= peaks[3] < 128
