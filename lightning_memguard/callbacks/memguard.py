@@ -50,7 +50,7 @@ class MemGuard(Bundle):
         on_event: A function that gets each ``Event`` as it happens, on the rank and in the thread
             where it happens. An error that it raises ends the run when the current batch ends,
             or is added to the error of a run that is already failing.
-        verbose: With ``False``, nothing is printed or put in the progress bar. It is still recorded.
+        verbose: With ``False``, nothing is printed or put in the progress bar, only recorded.
 
     Example::
 
