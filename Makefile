@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 # The tested version. TORCH=torch takes the latest.
 TORCH ?= torch==2.13.0
+# Mock CUDA needs a CUDA build, which gets an environment of its own.
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+PYTEST_OPTIONS := --quiet --numprocesses 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
 OLDEST := $(VENV)/oldest-lightning
 # Modules are compiled when they are first used, not at install time, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-oldest test-install test-gpu test-simulated lint benchmarks
+.PHONY: demo test test-quick test-oldest test-install test-gpu test-mock docs lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-memguard demo
@@ -30,13 +34,15 @@ test-install: $(VENV)/.installed-dev
 
 # Installs nothing: it uses the Python that has the GPU's torch, and needs pytest beside the dependencies.
 test-gpu:
-	$(PYTHON) -m pytest -m "gpu or real_gpu" --durations 5 tests/gpu tests/diagnosis tests/test_demo.py
-	PYTHONPATH=. $(PYTHON) benchmarks/overhead.py --accelerator cuda --rounds 3 --case "100 tensors" --case "short step"
+	$(PYTHON) -m tests.gpu.report
 
-# Those at a small size and recovery's, on tests/support/simulated_cuda. A leak needs too many steps.
-test-simulated: $(VENV)/.installed-dev
-	$(PYTEST) --simulated-cuda -m "not slow" tests/recovery tests/end_to_end tests/gpu \
-		--ignore tests/gpu/test_leaks.py
+# On tests/support/mock_cuda: first whole sessions, then the files that start it for some tests.
+test-mock: $(CUDA_VENV)/.installed-dev
+	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) --mock-cuda -m "not slow" tests/gpu tests/recovery
+	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) $(shell grep -rl --include "test_*.py" run_on_mock_cuda tests)
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -62,4 +68,15 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.installed-docs: $(VENV)/.installed
+	$(PIP) --editable ".[docs]"
+	touch $@
+
+# About 6 GB. An index of CPU builds, if one is set, must not supply this torch.
+$(CUDA_VENV)/.installed-dev: pyproject.toml
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	env -u PIP_EXTRA_INDEX_URL $(CUDA_VENV)/bin/python -m pip install --quiet --no-compile $(CUDA_TORCH)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -13,13 +13,14 @@ os.environ.update(
 
 import pytest
 
-from tests.support import mock_cuda
+from tests.support import idle_machine, mock_cuda
 
 # Not in `pytest_configure`: by then a folder's own conftest.py has imported torch.
 if "--mock-cuda" in sys.argv:
     os.environ["MEMGUARD_MOCK_CUDA"] = "1"  # xdist's workers have another command line.
 if os.environ.get("MEMGUARD_MOCK_CUDA") and not mock_cuda.build.why_unavailable():
     mock_cuda.load()
+idle_machine.install()
 
 
 def pytest_addoption(parser):

@@ -19,7 +19,7 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: torch==2.6.0 } # The oldest that are supported.
-          - { python: "3.11", torch: torch==2.13.0 } # The Makefile's, which the simulated GPU needs.
+          - { python: "3.11", torch: torch==2.13.0 } # The Makefile's.
           - { python: "3.13", torch: torch } # What `pip install` gives a user today.
     steps:
       - uses: actions/checkout@v4

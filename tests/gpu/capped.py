@@ -33,7 +33,7 @@ def cap(headroom_bytes):
 
 @contextmanager
 def ballast(headroom_bytes):
-    """A full card: the driver itself refuses, also cuBLAS and cuDNN, and any other process."""
+    """A full card: the driver itself refuses, also cuBLAS and cuDNN. Mark the test `whole_card`."""
     gc.collect()
     torch.cuda.empty_cache()
     runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}")

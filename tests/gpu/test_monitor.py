@@ -73,8 +73,6 @@ def test_the_allocators_figures_are_torchs_own():
 
 
 def test_the_limit_follows_the_per_process_fraction():
-    if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
-        pytest.skip("torch tells the fraction from 2.6")
     total = torch.cuda.get_device_properties(DEVICE).total_memory
     torch.cuda.set_per_process_memory_fraction(0.5, DEVICE)
     try:
@@ -83,6 +81,7 @@ def test_the_limit_follows_the_per_process_fraction():
         torch.cuda.set_per_process_memory_fraction(1.0, DEVICE)
 
 
+@pytest.mark.whole_card
 def test_the_boards_figures_agree_with_nvml_and_follow_an_allocation(board):
     torch.cuda.empty_cache()
     before = columns()
@@ -101,6 +100,8 @@ def test_the_boards_figures_agree_with_nvml_and_follow_an_allocation(board):
     assert after["device_allocated_mib"] >= held.nbytes / MIB
 
 
+@pytest.mark.real_gpu
+@pytest.mark.whole_card
 def test_a_second_process_on_the_card_counts_as_others(board):
     before = columns()
     if before["board_others_mib"] is None:

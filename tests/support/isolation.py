@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support import mock_cuda
+from tests.support import idle_machine, mock_cuda
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Importing these takes seconds. The fork server pays once for all tests.
@@ -24,6 +24,7 @@ _SERVER_WITH_DEVICE.set_forkserver_preload(_PRELOAD_WITH_DEVICE)
 
 def _child(connection, function, args, kwargs):
     os.setsid()
+    idle_machine.install()
     multiprocessing.set_start_method(None, force=True)
     try:
         connection.send((True, function(*args, **kwargs)))
