@@ -113,6 +113,5 @@ POINTERS = {
 }
 
 # Clues are first, so that an error which starts at the same place does not hide one.
-FORMATS = (
-    (MEMGUARD, *SCHEDULERS, *POINTERS) + DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES
-)
+_CLUES = (MEMGUARD, *SCHEDULERS, *POINTERS)
+FORMATS = _CLUES + DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES

@@ -105,17 +105,13 @@ def _judge(message: ErrorMessage) -> CauseAndSummary:
     sizes, known = message.sizes, message.format
     requested = sizes.requested
     if requested is not None:
-        capacity = sizes.total or sizes.allowed
-        if requested >= (capacity * _ABSURD_TIMES_TOTAL if capacity else _ABSURD_BYTES):
-            beyond = (
-                f"{requested / capacity:,.0f} times the {format_bytes(capacity)}"
-                if capacity
-                else "more than"
-            )
-            return "absurd_request", (
-                f"One tensor needed {format_bytes(requested)}, {beyond} "
-                f"{'there is' if capacity else 'a step can plausibly use'}: a shape is probably wrong."
-            )
+        limit = sizes.total or sizes.allowed
+        if requested >= (limit * _ABSURD_TIMES_TOTAL if limit else _ABSURD_BYTES):
+            beyond = "more than a step can plausibly use"
+            if limit:
+                beyond = f"{requested / limit:,.0f} times the {format_bytes(limit)} there is"
+            asked = format_bytes(requested)
+            return "absurd_request", f"One tensor needed {asked}, {beyond}: a shape may be wrong."
         if known.kind == "allocator":
             judge = {"mps": _on_mps, "xpu": _on_xpu}.get(known.device, _on_gpu)
             if verdict := judge(sizes, requested):

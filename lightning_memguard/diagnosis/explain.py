@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
-from lightning_memguard.diagnosis.advice.sites import sites_of
+from lightning_memguard.diagnosis.advice.sites import failing_function, sites_of
 from lightning_memguard.diagnosis.catalog import MEMGUARD, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.causes import Cause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
@@ -136,7 +136,7 @@ def _diagnose(message: ErrorMessage, clues: Container[Format]) -> Diagnosis:
     if sites:
         summary += f" It was raised {sites[0].where}."
     elif message.frames:
-        summary += f" It was raised in {message.frames[-1].function}."
+        summary += f" It was raised in {failing_function(message.frames)}."
     request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
     settings = RunSettings(is_guarded=MEMGUARD in clues, memory_request=request)
     return Diagnosis(

@@ -59,7 +59,7 @@ def test_a_known_frame_gives_its_cure_and_not_memguard(frames, last, first, slas
 
 @pytest.mark.parametrize("last", [FULL, HOST])
 def test_an_unknown_function_is_named_and_nothing_is_guessed(last):
-    found = explain(log("train.py:main torchvision/ops/boxes.py:box_iou", last))
+    found = explain(log("a.py:main boxes.py:box_iou site-packages/torch/functional.py:cdist", last))
     assert found.summary.endswith("It was raised in box_iou.")
     assert found.advice[0].startswith("Look at what box_iou allocates")
     assert not any(word in str(found) for word in ("batch", "worker", "MemGuard"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lightning_memguard.diagnosis.advice.sites import KnownSite
+from lightning_memguard.diagnosis.advice.sites import KnownSite, failing_function
 from lightning_memguard.diagnosis.causes import Cause, own_bytes, shares_of
 from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
@@ -11,6 +11,7 @@ from lightning_memguard.units import GIB, MIB, format_bytes
 
 _LIST_PROCESSES = {"hip": "rocm-smi --showpids", "xpu": "xpu-smi ps"}
 _STEPS = ("operator", "step", "lightning_step")
+_HUGE_BYTES = 16 * GIB
 _DOCTOR = "lightning-memguard doctor  # shows what is free, and the limits that you could raise"
 
 
@@ -60,11 +61,11 @@ def _for_sites(
         yield site.advice(on_host=on_host)
         if site.activity != "operator":
             break
-    if sizes.total and (sizes.requested or 0) > sizes.total / 2:
+    if (sizes.requested or 0) > (sizes.total / 2 if sizes.total else _HUGE_BYTES):
         yield _shrink_tensor(sizes)
     if not sites and message.frames:
         yield (
-            f"Look at what {message.frames[-1].function} allocates, and at what is still alive "
+            f"Look at what {failing_function(message.frames)} allocates, and at what is still alive "
             "when it is called. No cure is known for that function."
         )
     elif not sites and message.format.kind in ("allocator", "driver", "host", "nvml", "unplaced"):

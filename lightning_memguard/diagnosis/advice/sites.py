@@ -332,6 +332,13 @@ def sites_of(frames: Sequence[Frame]) -> Iterator[KnownSite]:
             yield site
 
 
+def failing_function(frames: Sequence[Frame]) -> str:
+    """The innermost function outside torch and NumPy, if there is one."""
+    libraries = [_path_pattern(f"-packages/{name}/*.py") for name in ("torch", "numpy")]
+    outside = [f for f in frames if not any(library.search(f.file) for library in libraries)]
+    return (outside or frames)[-1].function
+
+
 def _last_match(known: dict[str, str], frames: Sequence[Frame]) -> int:
     """The index of the innermost frame among the known ones, or -1."""
     matches = (
