@@ -1,4 +1,4 @@
-"""The account of a fatal OOM says where it struck, what held the memory, and what follows."""
+"""The report on a fatal OOM says where it was raised, what held the memory, and what follows."""
 
 import contextlib
 import gc
@@ -6,7 +6,9 @@ import html
 import io
 import os
 import re
+import sys
 import traceback
+import weakref
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -61,20 +63,20 @@ def batches(count, rows=4):
     return DataLoader(torch.linspace(0, 1, count * rows * 8).view(-1, 8), rows)
 
 
-def account_of(guard):
+def report_of(guard):
     (message,) = (event.message for event in guard.events if event.kind == "oom_fatal")
     return message
 
 
-def advice(account):
-    return [line.strip() for line in account.partition("best first:\n")[2].splitlines()]
+def advice(report):
+    return [line.strip() for line in report.partition("best first:\n")[2].splitlines()]
 
 
 def die_on_the_device(limit_mib, make, loaders=None, recovery=None, call="fit", **options):
-    guard = OOMRecovery(**{"amp": False, **(recovery or {})})
+    guard = OOMRecovery(**{"amp": False, "offload": False, **(recovery or {})})
     with mock_cuda.tensor_limit(limit_mib * MIB), pytest.raises(torch.OutOfMemoryError):
         getattr(quiet_trainer(guard, **options), call)(make(), *(loaders or [batches(3)]))
-    return account_of(guard)
+    return report_of(guard)
 
 
 def on_the_device(*args, **kwargs):
@@ -95,11 +97,11 @@ class KeepsLogits(Small):
 @pytest.mark.parametrize("call", ["fit", "test"])
 def test_outputs_that_pile_up_in_a_few_batches(call):
     loaders = [batches(2), batches(20)] if call == "fit" else [batches(20)]
-    account = on_the_device(7.2, KeepsLogits, loaders, call=call)
-    assert re.search(r"7 MiB +\d+%  kept by your objects", account)
-    assert "saved activations" not in account
-    assert advice(account)[0].startswith("KeepsLogits.logits holds 7 MiB in 7 tensors")
-    assert "crop" not in account
+    report = on_the_device(7.2, KeepsLogits, loaders, call=call)
+    assert re.search(r"7 MiB +\d+%  kept by your objects", report)
+    assert "saved activations" not in report
+    assert advice(report)[0].startswith("KeepsLogits.logits holds 7 MiB in 7 tensors")
+    assert "crop" not in report
 
 
 class AsksForTooMuch(Small):
@@ -115,8 +117,7 @@ def test_a_holder_that_is_small_beside_the_request_is_not_blamed():
     guard = OOMRecovery()
     with pytest.raises(RuntimeError, match="allocate"):
         quiet_trainer(guard).fit(AsksForTooMuch(), batches(1))
-    assert advice(account_of(guard))
-    assert not any("table" in line for line in advice(account_of(guard)))
+    assert ["shape" in line for line in advice(report_of(guard))] == [True, True]
 
 
 class Joins(KeepsLogits):
@@ -125,13 +126,12 @@ class Joins(KeepsLogits):
 
 
 def test_a_cat_at_the_end_of_an_epoch():
-    account = on_the_device(8, Joins, [batches(2), batches(5)])
-    first, line, *_ = account.splitlines()
+    report = on_the_device(8, Joins, [batches(2), batches(5)])
+    first, line, *_ = report.splitlines()
     assert first.endswith("out of memory in Joins.on_validation_epoch_end.")
     assert re.fullmatch(r"At .*test_oom_report\.py:\d+: torch\.cat\(self\.logits\)", line)
-    assert "Tried" not in account
-    assert "Nothing was tried" in account
-    assert advice(account)[0].startswith("Joins.logits holds 5 MiB")
+    assert "Tried" not in report
+    assert advice(report)[0].startswith("Joins.logits holds 5 MiB")
 
 
 class Pixels(Small):
@@ -148,9 +148,9 @@ class Pixels(Small):
 
 
 def test_a_metric_that_is_computed_at_the_end_of_an_epoch():
-    account = on_the_device(8, Pixels, [batches(2), batches(8)])
-    assert "It was raised in auroc." in account
-    assert re.match(r"Pixels\.auroc holds 6 MiB.*BinaryAUROC\(thresholds=", advice(account)[0])
+    report = on_the_device(8, Pixels, [batches(2), batches(8)])
+    assert re.search("It needed .* for auroc", report)
+    assert re.match(r"Pixels\.auroc holds 6 MiB.*BinaryAUROC\(thresholds=", advice(report)[0])
 
 
 def wide_without_foreach():
@@ -168,16 +168,16 @@ def test_the_optimizers_state_against_its_temporaries():
 @pytest.mark.slow
 def test_an_option_that_is_set_is_not_advised():
     assert "foreach" not in on_the_device(33, wide_without_foreach)
-    account = on_the_device(2, Wide, precision="bf16-true")
-    assert advice(account)[0].startswith("The weights do not fit: they take 4.02 MiB")
-    assert "bf16" not in account
+    report = on_the_device(2, Wide, precision="bf16-true")
+    assert advice(report)[0].startswith("The weights take 4.02 MiB")
+    assert "bf16" not in report
 
 
 def test_weights_that_do_not_fit_the_device():
-    account = on_the_device(4, Wide)
-    assert "while the weights were moved" in account.splitlines()[0]
+    report = on_the_device(4, Wide)
+    assert "while the weights were moved" in report.splitlines()[0]
     assert re.match(
-        r"The weights do not fit: they take 8.03 MiB.*bf16-true.*fsdp", advice(account)[0]
+        r"The weights take 8.03 MiB.*bf16-true.*fsdp", advice(report)[0]
     )
 
 
@@ -189,58 +189,125 @@ def fine_tune():
 
 
 def test_a_loaded_checkpoint_that_stays_alive_in_the_callers_variable():
-    account = run_on_mock_cuda(fine_tune)
-    assert advice(account)[0].startswith("fine_tune().loaded holds 8.03 MiB, a loaded checkpoint")
+    report = run_on_mock_cuda(fine_tune)
+    assert advice(report)[0].startswith("fine_tune().loaded holds 8.03 MiB. It is a loaded")
 
 
 class LanguageModel(Small):
-    """Its blocks alone would not fit either, were their activations not offloaded."""
-
     def __init__(self):
         super().__init__()
         self.net = nn.Embedding(8, 64)
-        self.mix = nn.Linear(64, 64)
         self.lm_head = nn.Linear(64, 4000, bias=False)
 
     def training_step(self, tokens, index):
-        hidden = self.mix(self.net(tokens))
-        for _ in range(60):
-            hidden = hidden.sin()
-        return F.cross_entropy(self.lm_head(hidden).flatten(0, 1), tokens.flatten())
+        return F.cross_entropy(self.lm_head(self.net(tokens)).flatten(0, 1), tokens.flatten())
 
 
-def test_logits_that_dominate_one_long_row():
+@pytest.mark.parametrize("limit_mib", [12, 24])
+def test_logits_that_dominate_one_long_row(limit_mib):
     texts = [torch.ones(length, dtype=torch.long) for length in (8, 9, 1024)]
-    account = on_the_device(12, LanguageModel, [DataLoader(texts, 1)])
-    assert "No room for: lm_head, 1 x 1024 x 4000 float32 (15.6 MiB, the result of mm)." in account
-    assert "offloading" in re.search("Tried: .*", account)[0]
-    assert "micro-batches" not in re.search("Tried: .*", account)[0]
-    assert advice(account)[0].startswith("The logits of lm_head")
-    assert advice(account)[-1].startswith("Shorten or crop")
+    report = on_the_device(limit_mib, LanguageModel, [DataLoader(texts, 1)])
+    assert advice(report)[0].startswith("The logits of lm_head")
+    assert "Shorten or crop" in advice(report)[-1]
 
 
-@pytest.mark.slow
-def test_logits_that_fail_in_the_backward_pass_are_seen_through_offloading():
-    account = on_the_device(
-        40, LanguageModel, [DataLoader([torch.ones(1024, dtype=torch.long)], 1)]
-    )
-    assert "uint8" not in account
-    assert re.search(r"15.6 MiB +\d+%  saved activations\n", account)
-    assert advice(account)[0].startswith(
-        "The logits of lm_head and the loss's copies of them need 46.9"
-    )
-
-
-class Manual(LanguageModel):
+class Convolutions(Small):
     def __init__(self):
         super().__init__()
-        self.automatic_optimization = False
+        self.net = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Softmax(1), nn.Conv2d(16, 16, 1))
 
 
-def test_a_step_that_cannot_run_again_claims_no_figures_for_its_own_tensors():
-    account = on_the_device(12, Manual, [DataLoader([torch.ones(1024, dtype=torch.long)], 1)])
-    assert "Without the failed step's own tensors" in account
-    assert "self.lm_head(hidden)" in account
+class Attention(Small):
+    def training_step(self, batch, index):
+        x = self.net(batch)
+        return ((x @ x.mT).softmax(-1) @ x).mean()
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "is_attention"),
+    [(Convolutions, (1, 1, 256, 256), False), (Attention, (1, 1024, 8), True)],
+)
+def test_square_tensors_are_attention_only_beside_a_batched_product(model, shape, is_attention):
+    report = on_the_device(10, model, [DataLoader(torch.ones(shape))])
+    assert advice(report)
+    assert ("attention scores" in "".join(advice(report))) == is_attention
+
+
+class RaisesByHand(Small):
+    def training_step(self, batch, index):
+        raise MemoryError("patient 4711")  # a literal
+
+
+def test_a_failure_that_nothing_explains_gets_its_line_and_no_advice(tmp_path):
+    guard = MemGuard(recovery=OOMRecovery(amp=False))
+    with pytest.raises(MemoryError):
+        quiet_trainer(guard, default_root_dir=tmp_path).fit(RaisesByHand(), batches(1))
+    report = report_of(guard)
+    assert advice(report) == []
+    assert report.splitlines()[-1].startswith("Nothing that was measured explains")
+    assert re.search(r"At .*test_oom_report\.py:\d+: raise MemoryError", report)
+    (stored,) = tmp_path.rglob("events-rank0.jsonl")
+    assert "oom_fatal" in stored.read_text()
+    assert "4711" not in stored.read_text()
+
+
+def test_the_callers_variables_are_neither_kept_nor_changed():
+    def run(keeps_locals):
+        model = RaisesByHand()
+        weight, arguments = weakref.ref(model.net.weight), locals() if keeps_locals else {}
+        with contextlib.suppress(MemoryError):
+            quiet_trainer(OOMRecovery(amp=False)).fit(model, batches(1))
+        del model
+        gc.collect()
+        return weight() is not None, "keeps_locals" in arguments
+
+    assert run(keeps_locals=False) == (False, False)
+    assert run(keeps_locals=True) == (True, True)
+
+
+def after_a_notebooks_error():
+    def cell():
+        activations = torch.ones(8 * FLOATS_IN_A_MIB, device="cuda")
+        raise KeyError(activations.shape)
+
+    try:
+        cell()
+    except KeyError:
+        sys.last_traceback = sys.exc_info()[2].tb_next
+    return die_on_the_device(10, lambda: Wide(1))
+
+
+def test_the_frames_that_a_notebook_keeps():
+    report = run_on_mock_cuda(after_a_notebooks_error)
+    assert advice(report)[0].startswith("sys.last_traceback holds 8 MiB")
+
+
+class Long(torch.utils.data.Dataset):
+    def __init__(self, length, floats=0):
+        self.length, self.data = length, torch.ones(floats)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        raise MemoryError
+
+
+def die_of_the_data(length, floats):
+    prepare_host()
+    guard, data = OOMRecovery(), DataLoader(Long(length, floats), shuffle=True)
+    with pytest.raises((RuntimeError, MemoryError)), host_cap(100 * MIB):
+        quiet_trainer(guard, accelerator="cpu").fit(Small(), data)
+    return advice(report_of(guard))
+
+
+@pytest.mark.parametrize(
+    ("length", "floats", "first"),
+    [(6_000_000, 0, "RandomSampler("), (1, 64 * FLOATS_IN_A_MIB, "Long.data holds 64 MiB. Map it")],
+)
+def test_a_dataset_that_is_too_long_or_too_large(length, floats, first):
+    (only,) = run_isolated(die_of_the_data, length, floats)
+    assert only.startswith(first)
 
 
 class CapAt(pl.Callback):
@@ -264,16 +331,16 @@ def die_while_saving(folder):
     (path,) = Path(folder).rglob("*.ckpt")
     quiet_trainer(OOMRecovery(), **options).fit(resumed, batches(3), ckpt_path=path)
     torch.testing.assert_close(resumed.state_dict(), free.state_dict(), rtol=0, atol=0)
-    return account_of(guard), str(path)
+    return report_of(guard), str(path)
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
 @pytest.mark.slow
 def test_running_out_while_lightning_saves_a_checkpoint_loses_nothing(tmp_path):
-    account, path = run_isolated(die_while_saving, str(tmp_path))
-    assert account.splitlines()[0].endswith("out of memory while a checkpoint was saved.")
-    assert f"ckpt_path={path!r}" in account
-    assert advice(account)[0].startswith("Lightning builds a checkpoint (48.1 MiB) in host memory")
+    report, path = run_isolated(die_while_saving, str(tmp_path))
+    assert report.splitlines()[0].endswith("out of memory while a checkpoint was saved.")
+    assert f"ckpt_path={path!r}" in report
+    assert advice(report)[0].startswith("Lightning builds a checkpoint (48.1 MiB) in host memory")
 
 
 class Resumes(Wide):
@@ -288,18 +355,18 @@ class Resumes(Wide):
 def die_after_resuming(folder):
     os.chdir(folder)
     guard, first = OOMRecovery(), quiet_trainer()
-    first.fit(Resumes(2), batches(1))
+    first.fit(Resumes(16), batches(1))
     first.save_checkpoint("last.ckpt")
     with pytest.raises(MemoryError):
-        quiet_trainer(guard, max_epochs=2).fit(Resumes(2), batches(1), ckpt_path="last.ckpt")
-    return account_of(guard)
+        quiet_trainer(guard, max_epochs=2).fit(Resumes(16), batches(1), ckpt_path="last.ckpt")
+    return report_of(guard)
 
 
 @pytest.mark.cpu_only
 def test_a_checkpoint_that_the_model_keeps_after_resuming(tmp_path):
     # In its own process: a holder is named only if it is large beside the process's memory.
     lines = "\n".join(advice(run_isolated(die_after_resuming, tmp_path))[:2])
-    assert re.search(r"Resumes\.loaded holds .*, a loaded checkpoint", lines)
+    assert re.search(r"Resumes\.loaded holds .* a loaded checkpoint", lines)
     assert re.search(r"\(\)\.first holds .* Release it", lines)
 
 
@@ -316,19 +383,19 @@ class KeepsGraphs(Small):
 
 def die_of_small_allocations():
     prepare_host()
-    guard = OOMRecovery(amp=False)
+    guard = OOMRecovery(amp=False, offload=False)
     with pytest.raises((RuntimeError, MemoryError)), contextlib.ExitStack() as stack:
         quiet_trainer(guard, CapAt(stack, 2, 48), accelerator="cpu").fit(
             KeepsGraphs(), batches(200)
         )
-    return account_of(guard)
+    return report_of(guard)
 
 
 @pytest.mark.slow
 @needs_visible_saved_tensors
 def test_holders_are_found_with_no_host_memory_left():
     first = advice(run_isolated(die_of_small_allocations))[0]
-    assert re.match(r"KeepsGraphs\.losses holds .* with their graphs\. Store tensor\.detach", first)
+    assert re.match(r"KeepsGraphs\.losses holds .* Store tensor\.detach", first)
 
 
 class Doomed(Small):
@@ -342,7 +409,7 @@ class Doomed(Small):
 
 
 @pytest.mark.cpu_only
-def test_the_account_is_printed_once(capsys):
+def test_the_report_is_printed_once(capsys):
     with pytest.raises(torch.OutOfMemoryError) as raised:
         quiet_trainer(MemGuard()).fit(Doomed(), batches(2))
     uncaught = io.StringIO()

@@ -57,7 +57,7 @@ def _for_sites(
             yield "Read the [memguard] report in this log: it has measured what held the memory."
             break
         if site.activity == "lightning_step" and message.format.retry_safe:
-            yield "Trainer(callbacks=[MemGuard()])  # retries the step in less memory"
+            yield "Trainer(callbacks=[MemGuard()])  # under Lightning, retries the step"
         yield site.advice(on_host=on_host)
         if site.activity != "operator":
             break
@@ -123,9 +123,9 @@ def _checks(message: ErrorMessage, settings: RunSettings) -> Iterator[str]:
 
 
 def _shrink_tensor(sizes: Sizes) -> str:
-    values = f" of {sizes.requested // 4:,} float32 values" if sizes.requested else ""
+    size = f" of {format_bytes(sizes.requested)}" if sizes.requested else ""
     return (
-        f"print(a.shape, b.shape)  # at the failing line, for one tensor{values}: crop or tile a "
+        f"print(a.shape, b.shape)  # at the failing line, for one tensor{size}: crop or tile a "
         "huge input, and look for a broadcast such as (N, 1) with (N,)"
     )
 

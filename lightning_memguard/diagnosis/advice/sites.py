@@ -77,7 +77,7 @@ _CHECKPOINTS = (
         "beside the model; delete it after load_state_dict",
         "torch.load(path, mmap=True)  # or each rank reads all of it; delete it after "
         "load_state_dict",
-        outranks=("other_process", "fragmentation"),
+        outranks=("other_process", "fragmentation", "unknown"),
     ),
     KnownSite(
         "while a checkpoint was saved",
@@ -122,7 +122,7 @@ _SET_UP = (
     ),
     KnownSite(
         "while the weights were moved or converted",
-        {"/modules/module.py": "_apply", "": "model_to_device _move_model_to_device"},
+        {"/modules/module.py": "_apply convert", "": "model_to_device _move_model_to_device"},
         "model.to(torch.bfloat16)  # before the move, or quantize: the weights themselves do not "
         "fit; this changes the numbers",
         "Create or load the model in the dtype that it needs: converting copies it.",
@@ -303,7 +303,7 @@ _STEPS = (
     ),
     KnownSite(
         "in a training step",
-        {"": "training_step", "/optimization/*.py": "closure", "/precision*.py": "backward"},
+        {"": "training_step", "/optimization/*.py": "closure", "/core/module.py": "backward"},
         "Trainer(accumulate_grad_batches=2)  # with half the batch_size",
         activity="lightning_step",
     ),
@@ -315,7 +315,7 @@ _STEPS = (
     ),
     KnownSite(
         "in a forward pass",
-        {"/module.py": "_call_impl", "": "forward"},
+        {"/module.py": "_call_impl", "/torchinductor_*.py": "call", "": "forward"},
         "Use a smaller batch or smaller inputs, under torch.no_grad() if it is not training.",
         activity="step",
     ),
