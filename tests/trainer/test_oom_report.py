@@ -235,14 +235,18 @@ def test_square_tensors_are_attention_only_beside_a_batched_product(model, shape
 
 class RaisesByHand(Small):
     def training_step(self, batch, index):
-        raise MemoryError("patient 4711")  # a literal
+        raise MemoryError("patient 4711")
+
+
+def die_for_no_reason(folder):
+    guard = MemGuard(recovery=OOMRecovery(amp=False))
+    with pytest.raises(MemoryError):
+        quiet_trainer(guard, default_root_dir=folder).fit(RaisesByHand(), batches(1))
+    return report_of(guard)
 
 
 def test_a_failure_that_nothing_explains_gets_its_line_and_no_advice(tmp_path):
-    guard = MemGuard(recovery=OOMRecovery(amp=False))
-    with pytest.raises(MemoryError):
-        quiet_trainer(guard, default_root_dir=tmp_path).fit(RaisesByHand(), batches(1))
-    report = report_of(guard)
+    report = run_isolated(die_for_no_reason, tmp_path)
     assert advice(report) == []
     assert report.splitlines()[-1].startswith("Nothing that was measured explains")
     assert re.search(r"At .*test_oom_report\.py:\d+: raise MemoryError", report)
@@ -344,6 +348,8 @@ def test_running_out_while_lightning_saves_a_checkpoint_loses_nothing(tmp_path):
 
 
 class Resumes(Wide):
+    configure_optimizers = Small.configure_optimizers
+
     def on_load_checkpoint(self, checkpoint):
         self.loaded = checkpoint
 
@@ -355,10 +361,10 @@ class Resumes(Wide):
 def die_after_resuming(folder):
     os.chdir(folder)
     guard, first = OOMRecovery(), quiet_trainer()
-    first.fit(Resumes(16), batches(1))
+    first.fit(Resumes(32), batches(1))
     first.save_checkpoint("last.ckpt")
     with pytest.raises(MemoryError):
-        quiet_trainer(guard, max_epochs=2).fit(Resumes(16), batches(1), ckpt_path="last.ckpt")
+        quiet_trainer(guard, max_epochs=2).fit(Resumes(32), batches(1), ckpt_path="last.ckpt")
     return report_of(guard)
 
 
