@@ -16,7 +16,6 @@ class Budgeted(Generic[T]):
     doubles for as long as every call is slow, so the share holds in the long run.
 
     Args:
-        read: The slow function. The first call always reaches it.
         share: The fraction of elapsed time that it may take in the long run.
         burst_s: How much unused budget may be saved up.
         min_age_s: A result younger than this is repeated whatever the budget.

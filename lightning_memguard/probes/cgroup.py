@@ -60,11 +60,7 @@ _V2 = _Names(
 
 
 def job_memory(root: Path = Path("/")) -> JobMemory | None:
-    """This job's limit and use, or ``None`` if no cgroup limits it.
-
-    Args:
-        root: The folder that holds ``proc`` and ``sys``.
-    """
+    """This job's limit and use, or ``None`` if no cgroup limits it. ``root`` holds ``proc``."""
     if sys.platform != "linux":  # Windows would take //proc/self for a share on a network host.
         return None
     names, levels = _locate(root)

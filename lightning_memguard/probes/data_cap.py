@@ -4,9 +4,10 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
+
+from lightning_memguard.probes.process import status_bytes
 
 _M_MMAP_THRESHOLD = -3
 
@@ -18,8 +19,7 @@ def can_cap_host() -> bool:
 
 def data_bytes() -> int:
     """What counts against ``RLIMIT_DATA`` now."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmData:")[1].split()[0]) * 1024
+    return status_bytes("VmData") or 0
 
 
 def return_freed_memory() -> None:

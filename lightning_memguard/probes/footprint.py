@@ -1,6 +1,6 @@
 """Measures what each stage of the first training step adds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard.containers import leaves
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import MIB
@@ -17,11 +18,7 @@ _MOST_SKIPPED_STEPS = 32
 
 
 class Footprint:
-    """The footprint columns of one ``fit``, ``validate``, ``test`` or ``predict``.
-
-    Attributes:
-        complete: Whether nothing is left to measure.
-    """
+    """The footprint columns of one run. It is ``complete`` once nothing is left to measure."""
 
     def __init__(self, device: torch.device, *, complete: bool = False) -> None:
         self.complete = complete
@@ -37,7 +34,7 @@ class Footprint:
     def model_on_device(self, model: nn.Module) -> None:
         """The strategy has moved, wrapped or sharded the model."""
         self._mark("model_on_device")
-        self._values["parameters_mib"] = held_bytes(model.parameters()) / MIB
+        self._measure_parameters(model)
 
     def after_forward(self) -> None:
         """A forward pass has ended. Only the first one counts."""
@@ -54,18 +51,12 @@ class Footprint:
     def after_step(
         self, model: nn.Module, optimizers: Iterable[Optimizer], *, may_skip: bool
     ) -> None:
-        """An optimizer step has ended.
-
-        Args:
-            model: Lazy modules have their size only now.
-            optimizers: All of the run's optimizers.
-            may_skip: Whether a GradScaler may have skipped the update.
-        """
+        """An optimizer step has ended. With ``may_skip``, a GradScaler may have skipped it."""
         self._mark("after_optimizer_step")
         # ZeroRedundancyOptimizer keeps this rank's state in the optimizer that it wraps.
         state = held_bytes(getattr(optimizer, "optim", optimizer).state for optimizer in optimizers)
-        self._values["parameters_mib"] = held_bytes(model.parameters()) / MIB
         self._values["optimizer_state_mib"] = state / MIB
+        self._measure_parameters(model)
         self._steps += 1
         updated = state > 0 or ("gradients_mib" in self._values and not may_skip)
         self.complete = updated or self._steps >= _MOST_SKIPPED_STEPS
@@ -73,7 +64,7 @@ class Footprint:
     def after_evaluation_batch(self, model: nn.Module) -> None:
         """The first batch has ended, in a run that does not train."""
         self.after_forward()
-        self._values["parameters_mib"] = held_bytes(model.parameters()) / MIB
+        self._measure_parameters(model)
         self.complete = True
 
     def take(self) -> dict[str, float]:
@@ -83,6 +74,10 @@ class Footprint:
         new = dict(item for item in self._values.items() if item not in self._taken.items())
         self._taken.update(new)
         return new
+
+    def _measure_parameters(self, model: nn.Module) -> None:
+        """Again after the first step, since lazy modules have their size only then."""
+        self._values["parameters_mib"] = held_bytes(model.parameters()) / MIB
 
     def _mark(self, stage: str) -> None:
         if self._device.type in ("cuda", "mps", "xpu"):
@@ -96,14 +91,8 @@ class Footprint:
 def held_bytes(values: Iterable[Any]) -> int:
     """The memory under the tensors among these values and their containers, each byte once."""
     sizes = {}
-    unseen = list(values)
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, Mapping):
-            unseen.extend(value.values())
-        elif isinstance(value, list | tuple):
-            unseen.extend(value)
-        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
+    for _, value in leaves(list(values)):
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
             for part in dense_parts(value):
                 storage = part.untyped_storage()
                 sizes[part.device, storage.data_ptr()] = storage.nbytes()

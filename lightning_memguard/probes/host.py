@@ -53,12 +53,7 @@ class HostProbe:
         self._limit_bytes = limit_bytes
 
     def read(self, *, with_workers: bool = False, fresh: bool = False) -> HostReading:
-        """Take a reading.
-
-        Args:
-            with_workers: Include the workers even if no limit needs them.
-            fresh: Measure the workers now, which is slow, rather than estimate them.
-        """
+        """The workers are read if a limit needs them, and only estimated unless ``fresh``."""
         machine, job, process = machine_memory(), job_memory(), rss_bytes()
         workers = _workers_bytes(fresh) if with_workers or self._limit_bytes else None
         used = machine.total_bytes - machine.available_bytes

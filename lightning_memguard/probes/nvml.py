@@ -12,7 +12,6 @@ class Board:
 
     Attributes:
         index: NVML's index, which ignores ``CUDA_VISIBLE_DEVICES``. A MIG instance may have none.
-        name: The product's name.
         uuid: With its ``GPU-`` or ``MIG-`` prefix.
         total_bytes: ``None`` on a board that shares the host's memory, such as a Jetson.
         used_bytes: By all processes. ``None`` where ``total_bytes`` is.

@@ -1,6 +1,5 @@
 """Estimates the memory of the batches that DataLoader workers prepare in advance."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memguard._compat.resizing import batches_in_flight
+from lightning_memguard.containers import children
 
 # A batch can hold a million Python numbers.
 _MOST_LEAVES = 10_000
@@ -80,17 +80,10 @@ def _tensor_bytes(batch: object) -> int:
 
 
 def _leaves(nest: object, depth: int = 0) -> Iterator[object]:
-    parts: Any
-    if isinstance(nest, Mapping):
-        parts = nest.values()
-    elif isinstance(nest, list | tuple):
-        parts = nest
-    elif dataclasses.is_dataclass(nest):
-        parts = (getattr(nest, field.name, None) for field in dataclasses.fields(nest))
-    else:
-        parts = None
-    if parts is None or depth == _DEEPEST:
+    """Bounded in depth, since a batch's objects may refer to each other."""
+    items = children(nest) if depth < _DEEPEST else None
+    if items is None:
         yield nest
-        return
-    for part in parts:
-        yield from _leaves(part, depth + 1)
+    else:
+        for part in items.values():
+            yield from _leaves(part, depth + 1)

@@ -21,10 +21,8 @@ class Startup:
     """What was measured before the process ended. The rest is None.
 
     Attributes:
-        torch_version: Such as ``2.6.0+cu124``.
         backend: What torch was built for: ``cuda``, ``hip``, ``xpu``, ``mps`` or ``cpu``.
-        import_seconds: The time of ``import torch``.
-        import_bytes: The resident memory that it added.
+        import_bytes: The resident memory that ``import torch`` added.
         devices: The name, UUID and bytes of ``cuda:0``, ``cuda:1``...
         cuda_seconds: The time to the first tensor on ``cuda:0``.
         cuda_host_bytes: The resident memory that this added.
@@ -63,8 +61,8 @@ def _parse(output: bytes, failure: str | None) -> Startup:
     return Startup(**values)
 
 
-def _tell(**values: object) -> None:
-    # Libraries print too, and what is told before a crash still counts.
+def _report(**values: object) -> None:
+    # Libraries print too, and what is reported before a crash still counts.
     print(f"\n{_MARK}{json.dumps(values)}", flush=True)
 
 
@@ -77,32 +75,32 @@ def _measure() -> None:
     started, resident = time.perf_counter(), rss_bytes()
     import torch
 
-    _tell(import_seconds=time.perf_counter() - started, import_bytes=rss_bytes() - resident)
-    _tell(torch_version=str(torch.__version__))
+    _report(import_seconds=time.perf_counter() - started, import_bytes=rss_bytes() - resident)
+    _report(torch_version=str(torch.__version__))
     built_for = {
         "hip": torch.version.hip,
         "cuda": torch.version.cuda,
         "xpu": torch.xpu.is_available(),
         "mps": torch.backends.mps.is_built(),
     }
-    _tell(backend=next((name for name, built in built_for.items() if built), "cpu"))
+    _report(backend=next((name for name, built in built_for.items() if built), "cpu"))
 
     before = _boards_used_bytes()
     started, resident = time.perf_counter(), rss_bytes()
     if not torch.cuda.is_available():
-        _tell(devices=[])
+        _report(devices=[])
         return
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    _tell(devices=[(d.name, str(d.uuid), d.total_memory) for d in found])
+    _report(devices=[(d.name, str(d.uuid), d.total_memory) for d in found])
     torch.ones(1, device="cuda").item()
-    _tell(cuda_seconds=time.perf_counter() - started, cuda_host_bytes=rss_bytes() - resident)
+    _report(cuda_seconds=time.perf_counter() - started, cuda_host_bytes=rss_bytes() - resident)
     after = _boards_used_bytes()
     if before is not None and after is not None:
-        _tell(cuda_device_bytes=max(after - before, 0))
+        _report(cuda_device_bytes=max(after - before, 0))
 
 
 if __name__ == "__main__":
     try:
         _measure()
     except Exception as error:
-        _tell(failure=f"{type(error).__name__}: {error}".splitlines()[0])
+        _report(failure=f"{type(error).__name__}: {error}".splitlines()[0])

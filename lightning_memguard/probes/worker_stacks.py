@@ -31,7 +31,6 @@ class WorkerStack:
     """Where one worker is.
 
     Attributes:
-        pid: Its process id.
         status: As ``ps`` shows it, such as ``sleeping`` or ``disk-sleep``.
         frames: Outermost first. Empty if it did not answer or could not be asked.
         forked: Whether it is known to be a fork of the training process.

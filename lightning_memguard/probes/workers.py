@@ -63,14 +63,10 @@ def resident_bytes(pids: Iterable[int]) -> int:
 def worker_memory(*, fresh: bool = False) -> WorkerMemory | None:
     """The latest reading of the workers, or ``None`` while there are none.
 
-    All callers share one reading, which is renewed as often as 0.2% of the run's time allows.
-
-    Args:
-        fresh: Read now, whatever it costs.
+    All callers share one reading, which is renewed as often as 0.2% of the run's time allows, or
+    now if ``fresh``.
     """
-    if not worker_pids():
-        return None
-    return _shared_reading(fresh=fresh)
+    return _shared_reading(fresh=fresh) if worker_pids() else None
 
 
 def _read(pids: Iterable[int]) -> WorkerMemory:
