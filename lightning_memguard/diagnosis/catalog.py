@@ -68,6 +68,7 @@ def _clue(*patterns: str) -> Format:
 
 
 MEMGUARD = _clue(r"\[memguard[\],]", "lightning_memguard/?(callbacks|r?ecovery|t?rainer)")
+NOT_EXPANDABLE = _clue("expandable_segments not supported on this platform")
 
 # With the line that asks each system for more memory.
 SCHEDULERS = {
@@ -113,5 +114,5 @@ POINTERS = {
 }
 
 # Clues are first, so that an error which starts at the same place does not hide one.
-_CLUES = (MEMGUARD, *SCHEDULERS, *POINTERS)
+_CLUES = (MEMGUARD, NOT_EXPANDABLE, *SCHEDULERS, *POINTERS)
 FORMATS = _CLUES + DEVICE_FORMATS + HOST_FORMATS + _ANYWHERE + _LOOK_ALIKES

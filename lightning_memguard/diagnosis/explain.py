@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
 from lightning_memguard.diagnosis.advice.sites import failing_function, sites_of
-from lightning_memguard.diagnosis.catalog import MEMGUARD, POINTERS, SCHEDULERS
+from lightning_memguard.diagnosis.catalog import MEMGUARD, NOT_EXPANDABLE, POINTERS, SCHEDULERS
 from lightning_memguard.diagnosis.causes import Cause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
 from lightning_memguard.diagnosis.formats import Format
@@ -138,7 +138,11 @@ def _diagnose(message: ErrorMessage, clues: Container[Format]) -> Diagnosis:
     elif message.frames:
         summary += f" It was raised in {failing_function(message.frames)}."
     request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
-    settings = RunSettings(is_guarded=MEMGUARD in clues, memory_request=request)
+    settings = RunSettings(
+        can_expand_segments=NOT_EXPANDABLE not in clues,
+        is_guarded=MEMGUARD in clues,
+        memory_request=request,
+    )
     return Diagnosis(
         cause=cause,
         summary=summary,

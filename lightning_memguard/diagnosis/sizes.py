@@ -55,6 +55,7 @@ class Sizes:
         processes: The pid and share of each process that the message lists.
         old_layout: Whether the message is from before torch 2.1 and its expandable segments.
         pooled: Whether it is from the async allocator, which does not report its cache.
+        is_expandable: Whether it ends without the hint that torch drops under expandable segments.
     """
 
     requested: int | None = None
@@ -68,6 +69,7 @@ class Sizes:
     processes: tuple[tuple[int, int], ...] = ()
     old_layout: bool = False
     pooled: bool = False
+    is_expandable: bool = False
 
 
 def _to_bytes(number: str, unit: str) -> int:
@@ -115,4 +117,5 @@ def read_sizes(message: str) -> Sizes:
         processes=tuple(process for process in listed if total is None or process[1] <= total),
         old_layout="totalcapacity;" in message,
         pooled="currentlyallocated" in message,
+        is_expandable=re.search(r"butunallocated\.(?!if)", message) is not None,
     )

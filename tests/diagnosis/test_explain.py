@@ -118,8 +118,13 @@ def test_the_hosts_own_refusal_says_nothing_of_workers():
     assert "worker" not in "".join(advice("CPU"))
 
 
-def test_expandable_segments_that_are_on_are_not_advised():
-    assert "expandable" not in "".join(advice("fragmented", has_expandable_segments=True))
+def test_expandable_segments_are_advised_only_where_they_can_be_switched_on():
+    text = SAMPLES["fragmented"].text
+    already_on = text[: text.index(" If reserved")]
+    on_windows = f"UserWarning: expandable_segments not supported on this platform\n{text}"
+    for log, is_advised in ((text, True), (already_on, False), (on_windows, False)):
+        assert explain(log).cause == "fragmentation"
+        assert ("expandable_segments:True" in str(explain(log))) == is_advised
 
 
 def test_a_launchers_error_is_read_like_a_log():

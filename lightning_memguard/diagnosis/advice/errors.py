@@ -20,13 +20,14 @@ class RunSettings:
     """What is known about the run, so that nothing is advised that is set already.
 
     Attributes:
+        can_expand_segments: Whether expandable segments are supported, and off.
         is_guarded: Whether it has MemGuard.
         memory_request: The line that asks the job's scheduler for more host memory.
     """
 
     num_workers: int | None = None
     pin_memory: bool | None = None
-    has_expandable_segments: bool = False
+    can_expand_segments: bool = True
     is_guarded: bool = False
     memory_request: str | None = None
 
@@ -141,7 +142,10 @@ def _defragment(sizes: Sizes, device: str, settings: RunSettings) -> Iterator[st
         yield f"{export}backend:native,expandable_segments:True  # in place of cudaMallocAsync"
     elif sizes.old_layout:
         yield f"{no_split}  # keeps large blocks whole; needs torch 1.10 or later"
-    elif not settings.has_expandable_segments:
+    elif sizes.is_expandable:
+        yield "Pad batches to a few fixed lengths; by this message, expandable segments are on."
+        return
+    elif settings.can_expand_segments:
         yield f"{export}expandable_segments:True  # lets the cache's pieces join"
         yield f"{no_split}  # where expandable segments are not supported, as on Windows"
     yield "Pad batches to a few fixed lengths, so that cached blocks can be used again."

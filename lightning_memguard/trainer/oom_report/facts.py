@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torchmetrics import Metric
 
-from lightning_memguard._compat.allocator_settings import allocator_settings
+from lightning_memguard._compat.allocator_settings import can_enable_expandable_segments
 from lightning_memguard._compat.loops import active_loaders
 from lightning_memguard.diagnosis.advice import tensors
 from lightning_memguard.diagnosis.advice.errors import RunSettings
@@ -32,7 +32,7 @@ def settings_of(trainer: Trainer) -> RunSettings:
     return RunSettings(
         num_workers=max((getattr(each, "num_workers", 0) for each in loaders), default=0),
         pin_memory=any(getattr(each, "pin_memory", False) for each in loaders),
-        has_expandable_segments="expandable_segments:True" in allocator_settings().replace(" ", ""),
+        can_expand_segments=can_enable_expandable_segments(),
         is_guarded=True,
     )
 
