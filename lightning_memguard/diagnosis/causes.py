@@ -8,7 +8,7 @@ from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, format_bytes
 
-Cause = Literal[
+OOMCause = Literal[
     "too_large",
     "absurd_request",
     "fragmentation",
@@ -19,7 +19,7 @@ Cause = Literal[
     "shared_memory",
     "unknown",
 ]
-CauseAndSummary = tuple[Cause, str]
+CauseAndSummary = tuple[OOMCause, str]
 
 # Long sequences overshoot a device a few times over; a wrong broadcast, by orders of magnitude.
 _ABSURD_TIMES_TOTAL = 10
@@ -184,7 +184,7 @@ def _blame(sizes: Sizes, shares: Shares, total: int) -> CauseAndSummary | None:
     if sizes.free is None and (sizes.reserved or 0) + shares.shortfall < 0.75 * total:
         return None
     pool = "the async pool or a neighbour" if sizes.pooled else "torch's cache, in unusable pieces,"
-    suspects: list[tuple[int, float, Cause, str]] = [
+    suspects: list[tuple[int, float, OOMCause, str]] = [
         (shares.others, _OUTSIDE_SHARE, "other_process", "other processes"),
         (shares.library, _OUTSIDE_SHARE, "other_library", "code outside torch in this process"),
         (shares.cache, _CACHE_SHARE, "fragmentation", pool),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
 from lightning_memguard.diagnosis.advice.sites import failing_function, sites_of
 from lightning_memguard.diagnosis.catalog import MEMGUARD, NOT_EXPANDABLE, POINTERS, SCHEDULERS
-from lightning_memguard.diagnosis.causes import Cause, find_cause
+from lightning_memguard.diagnosis.causes import OOMCause, find_cause
 from lightning_memguard.diagnosis.classify import read_error, text_of
 from lightning_memguard.diagnosis.formats import Format
 from lightning_memguard.diagnosis.messages import ErrorMessage, reportable, scan_text
@@ -41,7 +41,7 @@ class Diagnosis:
         free: What the device had left.
     """
 
-    cause: Cause
+    cause: OOMCause
     summary: str
     advice: tuple[str, ...]
     ambiguous: bool
@@ -105,7 +105,7 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
 
 def explain_log(messages: Iterable[ErrorMessage]) -> Explanation:
     """Group a log's messages, the first one first. There are few groups, however long the log."""
-    groups: dict[tuple[Format, bool, Cause], ErrorGroup] = {}
+    groups: dict[tuple[Format, bool, OOMCause], ErrorGroup] = {}
     clues: dict[Format, int] = {}
     for message in messages:
         if message.format.kind == "clue":

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lightning_memguard.diagnosis.advice.sites import KnownSite, failing_function
-from lightning_memguard.diagnosis.causes import Cause, own_bytes, shares_of
+from lightning_memguard.diagnosis.causes import OOMCause, own_bytes, shares_of
 from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, MIB, format_bytes
@@ -33,7 +33,7 @@ class RunSettings:
 
 
 def for_error(
-    message: ErrorMessage, cause: Cause, sites: Sequence[KnownSite], settings: RunSettings
+    message: ErrorMessage, cause: OOMCause, sites: Sequence[KnownSite], settings: RunSettings
 ) -> tuple[str, ...]:
     """The best first. What the message's own figures show leads, and then the traceback."""
     by_cause = list(for_cause(message, cause, settings))
@@ -76,7 +76,7 @@ def _for_sites(
         )
 
 
-def for_cause(message: ErrorMessage, cause: Cause, settings: RunSettings) -> Iterator[str]:
+def for_cause(message: ErrorMessage, cause: OOMCause, settings: RunSettings) -> Iterator[str]:
     """The cures for a cause that the message has shown. It shows none if tensors fill memory."""
     sizes, kind, device = message.sizes, message.format.kind, message.format.device
     if cause == "absurd_request":
