@@ -18,13 +18,7 @@ _HOST_BY_ERRNO = Format("host", "cpu")
 
 @dataclass(frozen=True)
 class Oom:
-    """An out-of-memory error.
-
-    Attributes:
-        device: ``cuda``, ``hip``, ``mps``, ``xpu``, ``cpu``, ``shm`` or ``unknown``.
-        retry_safe: Whether the step can be run again in this process.
-        error: The error itself, without any wrapper.
-    """
+    """An out-of-memory error without its wrappers, and whether the step can run again."""
 
     device: str
     retry_safe: bool

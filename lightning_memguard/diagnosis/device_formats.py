@@ -11,16 +11,16 @@ DEVICE_FORMATS = (
         "cuda",
         "cuda out of memory",
         r"allocation on device \d* would exceed allowed",
-        retry=True,
+        retry_safe=True,
     ),
-    known("allocator", "hip", "hip out of memory", retry=True),
-    known("allocator", "xpu", "xpu out of memory", retry=True),
+    known("allocator", "hip", "hip out of memory", retry_safe=True),
+    known("allocator", "xpu", "xpu out of memory", retry_safe=True),
     known(
         "allocator",
         "mps",
         "mps backend out of memory",
         r"invalid buffer size: (?=[\d.]+ [gt]i?b)",
-        retry=True,
+        retry_safe=True,
     ),
     # What is left of a message that a paste, or some releases of torch, cut short.
     known(
@@ -36,7 +36,7 @@ DEVICE_FORMATS = (
         "cuda (is|runs?|ran|running) out of memory",
         "cuda out-of-memory",
         "cuda out of the memory",
-        retry=True,
+        retry_safe=True,
         echo=True,
     ),
     known(
@@ -79,7 +79,7 @@ DEVICE_FORMATS = (
         "cusolver error: 2, when calling",
         "memoryerror: (bad allocation|std::bad_alloc): (out_of_memory|cuda|rmm)",  # RMM
         "std::bad_alloc: (out_of_memory|cuda|rmm)",
-        retry=True,
+        retry_safe=True,
     ),
     known(
         "driver",
@@ -122,7 +122,7 @@ DEVICE_FORMATS = (
         "cuda",
         "cublas_status_alloc_failed",
         "cublas runtime error: resource allocation failed",
-        retry=True,
+        retry_safe=True,
         doubt=_EARLIER,
     ),
     known(
@@ -130,7 +130,7 @@ DEVICE_FORMATS = (
         "cuda",
         "unable to find a valid cudnn algorithm",
         "unable to find an engine to execute",
-        retry=True,
+        retry_safe=True,
         doubt=_MISMATCH,
     ),
     known(
@@ -158,7 +158,7 @@ DEVICE_FORMATS = (
         "nvml",
         "cuda",
         "nvml_success == r internal assert failed .{0,200}? cudacachingallocator",
-        retry=True,
+        retry_safe=True,
         doubt="a driver that does not match its NVML library",
     ),
     known(
@@ -169,9 +169,9 @@ DEVICE_FORMATS = (
         "rocblas_status_memory_error",
         "memory not available to allocate buffer",  # MIOpen
         "miopenstatusallocfailed",
-        retry=True,
+        retry_safe=True,
     ),
-    known("driver", "hip", "hipblas_status_alloc_failed", retry=True, doubt=_EARLIER),
+    known("driver", "hip", "hipblas_status_alloc_failed", retry_safe=True, doubt=_EARLIER),
     known(
         "driver",
         "hip",

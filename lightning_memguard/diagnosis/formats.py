@@ -1,7 +1,7 @@
 """The type of the catalog's rows."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Device = Literal["cuda", "hip", "mps", "xpu", "cpu", "shm", "unknown"]
 ErrorKind = Literal[
@@ -28,8 +28,6 @@ class Format:
     """One kind of message that says that memory ran out.
 
     Attributes:
-        kind: Decides the cause and the advice.
-        device: Whose memory it is.
         patterns: Each finds the opening of one spelling of the message.
         retry_safe: Whether a step that raised it can be run again in the same process.
         doubt: What else the message can mean. None if it always means memory.
@@ -53,13 +51,6 @@ class Format:
         return self.device in ("cpu", "shm")
 
 
-def known(
-    kind: ErrorKind,
-    device: Device,
-    *patterns: str,
-    retry: bool = False,
-    doubt: str | None = None,
-    echo: bool = False,
-) -> Format:
+def known(kind: ErrorKind, device: Device, *patterns: str, **traits: Any) -> Format:
     """A row of the catalog."""
-    return Format(kind, device, patterns, retry, doubt, echo)
+    return Format(kind, device, patterns, **traits)

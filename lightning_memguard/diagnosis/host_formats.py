@@ -11,7 +11,7 @@ HOST_FORMATS = (
         "memoryerror: (bad allocation|std::bad_alloc)",
         r"posix_memalign\( .{0,40}? ==0\. 12 vs 0",
         r"unable to allocate (?=[\d.]+ [a-z]{3,5} for (an)? array|array with)",  # NumPy
-        retry=True,
+        retry_safe=True,
     ),
     known(
         "host",
@@ -20,7 +20,7 @@ HOST_FORMATS = (
         "error: bad allocation",
         "st9bad_alloc",
         r"what\(\): bad allocation",
-        retry=True,
+        retry_safe=True,
         doubt="a compiled extension that does not match torch",
     ),
     known(
@@ -58,7 +58,7 @@ HOST_FORMATS = (
         "memoryerror: (?=unable to allocate)",
         "_arraymemoryerror:",
         "memory: you tried (?=to allocate)",
-        retry=True,
+        retry_safe=True,
         echo=True,
     ),
     known(

@@ -96,13 +96,7 @@ def words_of(squeezed: str) -> str:
 
 @dataclass(frozen=True)
 class LogLine:
-    """Where a piece of squeezed text came from.
-
-    Attributes:
-        number: Its line in the file, from 1.
-        offset: Its position in the block, which orders the pieces of one line.
-        rank: The rank that its prefix names.
-    """
+    """A line's number in the file from 1, its offset in the block, and the rank in its prefix."""
 
     number: int
     offset: int

@@ -41,14 +41,9 @@ _WITHOUT_UNIT = re.compile(r"(?:negativenumber:|allocatebuffer:|allocofsize)(\d{
 
 @dataclass(frozen=True)
 class Sizes:
-    """What a message says about memory, in bytes.
+    """What a message says about memory, in bytes. The first five are those of ``Diagnosis``.
 
     Attributes:
-        requested: The allocation that failed.
-        total: The device's capacity.
-        free: What the driver had left.
-        allocated: Live tensors.
-        reserved: Live tensors and the allocator's cache.
         allowed: The cap on this process.
         own: All that this process holds on the device, in torch or not.
         untracked: What MPS holds for this process outside its tensors.

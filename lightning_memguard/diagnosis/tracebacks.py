@@ -30,12 +30,9 @@ _ERROR_LINE = re.compile(r"[a-z][\w.]{0,100}(?:error|exception|interrupt):")
 
 
 class Frame(NamedTuple):
-    """One call in a traceback.
+    """One call: text that ends in the file's path, and the function's name.
 
-    Attributes:
-        file: Text that ends in the file's path.
-        function: The function's name.
-        wrapped_function: Text that starts with the name, even if a terminal has wrapped it.
+    ``wrapped_function`` is text that starts with that name, even if a terminal has wrapped it.
     """
 
     file: str

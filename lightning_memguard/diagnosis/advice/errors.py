@@ -66,8 +66,8 @@ def _for_sites(
         yield _shrink_tensor(sizes)
     if not sites and message.frames:
         yield (
-            f"Look at what {failing_function(message.frames)} allocates, and at what is still alive "
-            "when it is called. No cure is known for that function."
+            f"Look at what {failing_function(message.frames)} allocates, and at what is still "
+            "alive when it is called. No cure is known for that function."
         )
     elif not sites and message.format.kind in ("allocator", "driver", "host", "nvml", "unplaced"):
         yield (

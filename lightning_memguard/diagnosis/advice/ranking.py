@@ -25,10 +25,7 @@ def best_first(candidates: Iterable[Advice], needed_bytes: float) -> list[str]:
     """The advice that frees enough to matter.
 
     Advice about the work that failed leads, unless other advice frees over twice as much.
-
-    Args:
-        candidates: The advice whose facts hold.
-        needed_bytes: The memory in use, with the request that failed.
+    ``needed_bytes`` is the memory in use, with the request that failed.
     """
     least = max(1, _LEAST_SHARE * needed_bytes)
     kept = (each for each in candidates if each.frees_bytes >= least)
