@@ -73,7 +73,11 @@ def the_gauge_of_fragmentation_is_left_out_under_them():
     read = column_readers(CUDA)["the device's allocator"]
     _held = block(5)
     assert read()["device_fragmentation_pct"] == 75
+    del _held
     settings.enable_expandable_segments(CUDA)
+    _held = block(5)
+    assert torch.cuda.memory_reserved() == 20 * MIB
+    assert torch.cuda.memory_stats()["inactive_split_bytes.all.current"] == 0
     assert read()["device_fragmentation_pct"] is None
 
 

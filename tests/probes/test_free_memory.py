@@ -1,4 +1,4 @@
-"""Free memory, with stand-ins for the drivers and the kernel's files."""
+"""Free memory, on torch's real allocator, and with stand-ins for other drivers and the kernel's files."""
 
 import math
 import mmap
@@ -19,7 +19,8 @@ from lightning_memguard.probes.free_memory import (
 )
 from lightning_memguard.units import GIB, MIB
 from tests.probes.test_devices import CUDA, STATS, fake_backend
-from tests.support.isolation import run_isolated
+from tests.support import mock_cuda
+from tests.support.isolation import run_isolated, run_on_mock_cuda
 
 CPU = torch.device("cpu")
 
@@ -116,3 +117,35 @@ def under_a_ulimit():
 def test_on_a_cpu_only_a_ulimit_makes_an_allocation_raise():
     left = pytest.approx(48 * MIB, abs=2 * MIB)
     assert run_isolated(under_a_ulimit) == [(), math.inf, 1, left, left, 40 * GIB]
+
+
+def block(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def what_is_free_can_be_allocated_at_once():
+    device = torch.device("cuda")
+    with mock_cuda.headroom(200 * MIB):
+        block(100 * MIB)
+        _held = block(12 * MIB)  # From that cached segment, which can now not be given back.
+        block(60 * MIB), block(90 * MIB)
+        assert (free_bytes(device), device_capacity_bytes(device)) == (100 * MIB, 200 * MIB)
+        block(100 * MIB)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(102 * MIB)
+
+
+def a_real_pluggable_allocator_has_no_known_limit():
+    allocator = torch.cuda.CUDAPluggableAllocator("libc.so.6", "malloc", "free")
+    torch.cuda.change_current_allocator(allocator)
+    device = block(MIB).device
+    with pytest.raises(RuntimeError):
+        torch.cuda.get_per_process_memory_fraction()
+    assert (free_bytes(device), own_limits(device)) == (math.inf, ())
+
+
+@pytest.mark.parametrize(
+    "check", [what_is_free_can_be_allocated_at_once, a_real_pluggable_allocator_has_no_known_limit]
+)
+def test_on_the_real_allocator(check):
+    run_on_mock_cuda(check)
