@@ -14,7 +14,7 @@ from lightning_memguard.diagnosis.tracebacks import Frame
 
 # An "operator" is part of a step. Only a "lightning_step" can be retried by MemGuard.
 Activity = Literal[
-    "operator", "step", "lightning_step", "update", "weights", "save", "hook", "other"
+    "operator", "step", "lightning_step", "update", "weights", "load", "save", "hook", "other"
 ]
 
 
@@ -64,7 +64,7 @@ _CHECKPOINTS = (
         'device_map="auto" and max_memory: the weights do not fit',
         "from_pretrained(..., torch_dtype=torch.bfloat16)  # each rank reads its own copy of the "
         "weights into host memory",
-        activity="weights",
+        activity="load",
     ),
     KnownSite(
         "while a checkpoint was loaded",
@@ -77,6 +77,7 @@ _CHECKPOINTS = (
         "beside the model; delete it after load_state_dict",
         "torch.load(path, mmap=True)  # or each rank reads all of it; delete it after "
         "load_state_dict",
+        activity="load",
         outranks=("other_process", "fragmentation", "unknown"),
     ),
     KnownSite(

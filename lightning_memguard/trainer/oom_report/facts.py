@@ -16,7 +16,7 @@ from lightning_memguard.diagnosis.advice.errors import RunSettings
 from lightning_memguard.diagnosis.advice.ranking import Advice, best_first
 from lightning_memguard.diagnosis.advice.sites import SAMPLER, KnownSite
 from lightning_memguard.memory.breakdown import Kind
-from lightning_memguard.memory.owners import tensors_within
+from lightning_memguard.memory.owners import Owned, breakdown_of, tensors_within
 from lightning_memguard.trainer.oom_report.context import FailureContext
 from lightning_memguard.trainer.oom_report.measuring import MemoryAtFailure
 from lightning_memguard.trainer.strategies import is_sharded
@@ -77,10 +77,11 @@ def _optimizer_facts(
     optimizer: Optimizer, memory: MemoryAtFailure, *, in_update: bool
 ) -> tensors.OptimizerFacts:
     name, groups = type(optimizer).__name__, optimizer.param_groups
-    state = [t for t in tensors_within(optimizer.state) if t.device.type == memory.device.type]
+    state = (Owned(each, Kind.OPTIMIZER_STATE) for each in tensors_within(optimizer.state))
+    state_bytes = breakdown_of(state, memory.device).total_bytes
     trained = [each for group in groups for each in group["params"] if each.grad is not None]
     if not (in_update and trained):
-        return tensors.OptimizerFacts(name, _size(state))
+        return tensors.OptimizerFacts(name, state_bytes)
     # A parameter's state is complete when it has as many entries as any other's.
     entries = max(1, *(len(optimizer.state.get(each, ())) for each in trained))
     missing = [each for each in trained if len(optimizer.state.get(each, ())) < entries]
@@ -91,7 +92,7 @@ def _optimizer_facts(
     options = {"fused=True": "fused" in groups[0], "foreach=False": is_foreach}
     return tensors.OptimizerFacts(
         name,
-        _size(state),
+        state_bytes,
         missing_bytes=_size(missing),
         temporary_bytes=_size(trained) if is_foreach else 2 * max(_size([t]) for t in trained),
         unused_options=() if groups[0].get("fused") else tuple(filter(options.get, options)),
@@ -122,17 +123,17 @@ def _for_objects(
     if ("host memory" if on_host else "device memory") in leak and not any(
         each.name in leak for each in memory.objects
     ):
-        named = (each for each in memory.breakdown.allocations if each.layer or each.shape)
-        unnamed_bytes = memory.in_use_bytes - sum(each.size_bytes for each in named)
-        yield Advice(f"Fix the leak: {leak}", unnamed_bytes)
+        yield Advice(f"Fix the leak: {leak}", memory.unnamed_bytes)
 
 
 def _for_failed_work(
     trainer: Trainer, context: FailureContext, memory: MemoryAtFailure, site: KnownSite | None
 ) -> Iterator[Advice]:
     request = memory.request
-    if site is not None and site.activity == "other":
+    if site is not None and site.activity in ("load", "other"):
         size_bytes = _index_bytes(trainer) if site is SAMPLER else request.size_bytes
+        # What has been read so far has no owner yet.
+        size_bytes += memory.unnamed_bytes if site.activity == "load" else 0
         yield Advice(site.advice(on_host=memory.device.type == "cpu"), size_bytes, is_at_site=True)
     if site is None or site.activity not in ("update", "weights", "save"):
         yield from tensors.for_computation(

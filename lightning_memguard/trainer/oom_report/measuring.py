@@ -50,6 +50,12 @@ class MemoryAtFailure:
     request: Allocation
     hook: str | None
 
+    @property
+    def unnamed_bytes(self) -> int:
+        """What is in use, and belongs to no tensor or object that was found."""
+        named = (each for each in self.breakdown.allocations if each.layer or each.shape)
+        return self.in_use_bytes - sum(each.size_bytes for each in named)
+
 
 def measure_step(trainer: Trainer, error: BaseException) -> StepMemory | None:
     """Read a failed step's tensors before its traceback is dropped. ``None`` if that fails."""

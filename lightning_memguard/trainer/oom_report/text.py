@@ -13,6 +13,7 @@ from lightning_memguard.user_text import private
 
 _ROWS_SHOWN = 3
 _ADVICE_SHOWN = 4
+_NAMED_ACTIVITIES = ("weights", "load", "save", "other")
 _STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 
 
@@ -21,7 +22,7 @@ def describe_place(context: FailureContext, site: KnownSite | None, hook: str | 
     stage = _STAGE_WORDS.get(context.stage)
     if context.in_update:
         return "in the optimizer's update"
-    if context.phase is None and site is not None and site.activity in ("weights", "save", "other"):
+    if context.phase is None and site is not None and site.activity in _NAMED_ACTIVITIES:
         return f"{site.where}{f' during {stage}' if stage else ''}"
     if context.phase is None and hook is not None:
         return f"in {hook}"
