@@ -10,6 +10,7 @@ import sys
 import traceback
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader
 from lightning_memguard import MemGuard, OOMRecovery, load_run
 from lightning_memguard.probes.data_cap import host_cap, prepare_host
 from lightning_memguard.reporting.page import write_report
+from lightning_memguard.trainer.oom_report import holders
 from lightning_memguard.units import MIB
 from tests.support import mock_cuda
 from tests.support.isolation import run_isolated, run_on_mock_cuda
@@ -176,9 +178,7 @@ def test_an_option_that_is_set_is_not_advised():
 def test_weights_that_do_not_fit_the_device():
     report = on_the_device(4, Wide)
     assert "while the weights were moved" in report.splitlines()[0]
-    assert re.match(
-        r"The weights take 8.03 MiB.*bf16-true.*fsdp", advice(report)[0]
-    )
+    assert re.match(r"The weights take 8.03 MiB.*bf16-true.*fsdp", advice(report)[0])
 
 
 def fine_tune():
@@ -402,6 +402,21 @@ def die_of_small_allocations():
 def test_holders_are_found_with_no_host_memory_left():
     first = advice(run_isolated(die_of_small_allocations))[0]
     assert re.match(r"KeepsGraphs\.losses holds .* Store tensor\.detach", first)
+
+
+def die_with_no_memory_for_the_search():
+    guard = OOMRecovery(amp=False)
+    model = RaisesByHand()
+    model.outputs = [torch.ones(64 * FLOATS_IN_A_MIB)]
+    search = mock.patch.object(holders, "take_snapshot", side_effect=MemoryError)
+    with search, pytest.raises(MemoryError):
+        quiet_trainer(guard, accelerator="cpu").fit(model, batches(1))
+    return advice(report_of(guard))
+
+
+def test_the_models_attributes_are_named_even_if_the_search_runs_out_of_memory():
+    (only,) = run_isolated(die_with_no_memory_for_the_search)
+    assert only.startswith("RaisesByHand.outputs holds 64 MiB")
 
 
 class Doomed(Small):

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.failure_phase import reading_locals, running_batch, running_hook
+from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 from lightning_memguard.memory.frames import local_tensors, running_layer
 from lightning_memguard.memory.owners import (
@@ -79,12 +80,19 @@ def measure_run(
     callers, frames = _stack(error)
     with reading_locals([*callers, *frames]):
         known = _known_tensors(trainer, frames)
-        objects = find_large_objects(trainer, device, [each.tensor for each in known], callers)
+        known_and_kept = [*known, *kept_tensors(trainer.lightning_module)]
+        # The full search may not fit under a hard ulimit. The model's own attributes take less.
+        objects = [
+            LargeObject(name, size_bytes, Held({}), "container")
+            for name, size_bytes in breakdown_of(known_and_kept, device).by_holder()
+        ]
+        with suppress(MemoryError):
+            objects = find_large_objects(trainer, device, [each.tensor for each in known], callers)
         # A loop's frames refer to all of the data, so only those of the user's hook count.
         first = next((i for i, frame in enumerate(frames) if is_users(frame)), len(frames))
         step = context.step_memory or StepMemory(
             running_layer(frames, trainer.lightning_module),
-            _own_tensors(frames[first:], [*known, *kept_tensors(trainer.lightning_module)], device),
+            _own_tensors(frames[first:], known_and_kept, device),
         )
         hook = running_hook(frames)
     allocations = [

@@ -26,6 +26,8 @@ def describe_place(context: FailureContext, site: KnownSite | None, hook: str | 
         return f"{site.where}{f' during {stage}' if stage else ''}"
     if context.phase is None and hook is not None:
         return f"in {hook}"
+    if context.phase is None and site is not None and site.activity == "hook":
+        return site.where
     place = stage or context.phase or ("training" if context.stage else "set-up")
     index = "" if context.batch_index is None else f"batch {context.batch_index}"
     batch = ": ".join(filter(None, [index, context.shapes]))
