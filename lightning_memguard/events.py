@@ -27,6 +27,7 @@ EventKind = Literal[
     "rank_imbalance",
     "notice",
 ]
+RECOVERIES = ("oom_recovered", "recompute_enabled", "offload_enabled")
 Sections = dict[str, list[tuple[str, int]]]
 
 

@@ -21,7 +21,8 @@ from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.reporting.console import show
 from lightning_memguard.reporting.ranks import RankFacts, imbalance
-from lightning_memguard.reporting.run_files import FINISHED, describe_ending
+from lightning_memguard.reporting.run_files import FINISHED
+from lightning_memguard.reporting.run_writer import describe_ending
 from lightning_memguard.reporting.summary import summary
 from lightning_memguard.user_text import headline
 

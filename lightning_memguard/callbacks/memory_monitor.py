@@ -16,8 +16,8 @@ from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.probes.footprint import Footprint
 from lightning_memguard.probes.sampler import high_water_marks
-from lightning_memguard.reporting.history import History
-from lightning_memguard.reporting.recorder import Recorder
+from lightning_memguard.reporting.history import SampleHistory
+from lightning_memguard.reporting.recorder import RunRecorder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,10 +49,10 @@ class MemoryMonitor(GuardCallback):
         check_choice("run_files", run_files, True, False)
         super().__init__()
         self._run_files = run_files
-        self._history = History()
+        self._history = SampleHistory()
         self._folder: Path | None = None
         self._trainer: weakref.ref[Trainer] | None = None
-        self._recorder = Recorder(self._emit)
+        self._recorder = RunRecorder(self._emit)
         self._footprint = Footprint(torch.device("cpu"), complete=True)
         self._has_fitted = False
         self._interval = sys.maxsize
@@ -201,7 +201,7 @@ class MemoryMonitor(GuardCallback):
         """Each Trainer is a run of its own, with its own files."""
         if self._trainer is None or self._trainer() is not trainer:
             self._trainer = weakref.ref(trainer)
-            self._recorder = Recorder(self._emit)
+            self._recorder = RunRecorder(self._emit)
             self._has_fitted = False
 
     def _measure(self, trainer: Trainer, stage: Callable[..., None], *args: Any) -> None:

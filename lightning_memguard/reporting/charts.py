@@ -14,8 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_memguard.events import Sections
-from lightning_memguard.reporting.effect import RECOVERIES
+from lightning_memguard.events import RECOVERIES, Sections
 from lightning_memguard.reporting.ranks import format_mib
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import printable

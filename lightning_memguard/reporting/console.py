@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.text import Text
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from lightning_memguard.events import Event
-from lightning_memguard.reporting.effect import RECOVERIES
+from lightning_memguard.events import RECOVERIES, Event
 from lightning_memguard.user_text import printable
 
 # These can happen on every step, and a repeat says nothing new.

@@ -17,7 +17,7 @@ _SPIKY_COLUMNS = (
 )
 
 
-class History:
+class SampleHistory:
     """Holds at most ``capacity`` rows, spread evenly over the run however long it gets.
 
     When it is full, it divides the run into equal stretches and keeps the highest rows of each.

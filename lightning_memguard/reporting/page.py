@@ -11,19 +11,12 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from lightning_memguard.events import Event
+from lightning_memguard.events import RECOVERIES, Event
 from lightning_memguard.reporting.charts import breakdown_charts, charts
-from lightning_memguard.reporting.effect import RECOVERIES
 from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
-from lightning_memguard.reporting.run_files import (
-    EVENT_COLUMNS,
-    Run,
-    breakdowns_in,
-    event_record,
-    load_run,
-    replace_file,
-)
+from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, breakdowns_in, load_run
+from lightning_memguard.reporting.run_writer import event_record, replace_file
 from lightning_memguard.reporting.tally import merged
 from lightning_memguard.reporting.verdict import WARNINGS, verdict
 from lightning_memguard.user_text import printable

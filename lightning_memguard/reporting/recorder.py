@@ -1,5 +1,8 @@
 """Takes a run's samples, and hands them and its events to the run files and the loggers."""
 
+import itertools
+import os
+import re
 import threading
 import time
 from collections import deque
@@ -14,8 +17,7 @@ from lightning_memguard._compat.worker_errors import is_worker_death
 from lightning_memguard.events import Event, EventKind
 from lightning_memguard.probes.sampler import Columns, column_readers
 from lightning_memguard.reporting.dashboards import Outbox, log_events
-from lightning_memguard.reporting.run_files import RunWriter
-from lightning_memguard.reporting.run_folder import claim_run_folder
+from lightning_memguard.reporting.run_writer import RunWriter
 from lightning_memguard.reporting.step_peak import StepPeak
 from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.user_text import headline
@@ -26,7 +28,7 @@ _WRITE, _MEASURE_PEAK = "write its run files", "measure a step's peak"
 _TALLY_EVERY_S = 10.0
 
 
-class Recorder:
+class RunRecorder:
     """Records all the calls of one Trainer, since they share a step axis and its loggers.
 
     Args:
@@ -170,7 +172,7 @@ class Recorder:
     def _open_files(self, trainer: Trainer) -> None:
         claimed = None
         if trainer.is_global_zero:
-            claimed = self.attempt(trainer, _WRITE, claim_run_folder, trainer)
+            claimed = self.attempt(trainer, _WRITE, _claim_run_folder, trainer)
         if folder := from_rank_zero(trainer, "folder", str(claimed or "")):
             self.folder = Path(folder)
             self._writer = RunWriter(folder, trainer.global_rank)
@@ -198,3 +200,43 @@ def _stage(trainer: Trainer) -> str:
     if trainer.testing or trainer.predicting:
         return "test" if trainer.testing else "predict"
     return "validate" if trainer.validating or trainer.sanity_checking else "train"
+
+
+def _claim_run_folder(trainer: Trainer) -> Path:
+    """Create a folder that no other run has. Only one rank may call this; it then tells the others.
+
+    ``trainer.log_dir`` is of no use here: it is a collective, and for most loggers it is the same
+    for every run. A folder that cannot be created is returned too, for the writer to warn about.
+    """
+    own = _logger_folder(trainer)
+    shared = (_local(trainer.default_root_dir) or Path.cwd()) / "memguard"
+    for number in itertools.count():
+        if own is None:
+            folder = shared / f"version_{number}"
+        else:
+            folder = own / (f"memguard_{number}" if number else "memguard")
+        try:
+            folder.mkdir(parents=True)
+        except OSError:
+            if os.path.lexists(folder):
+                continue
+        break
+    return folder
+
+
+def _logger_folder(trainer: Trainer) -> Path | None:
+    """The local folder in which ``ModelCheckpoint`` would put ``checkpoints``."""
+    logger = trainer.logger
+    if logger is None:
+        return None
+    if logger.log_dir:
+        return _local(logger.log_dir)
+    base = _local(logger.save_dir or trainer.default_root_dir)
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return None if base is None else base / str(logger.name) / version
+
+
+def _local(location: str | os.PathLike[str]) -> Path | None:
+    """``None`` for an object store, where appending a line would not outlive a kill."""
+    path = re.sub(r"^(file|local):(//)?", "", os.fspath(location))
+    return None if "://" in path else Path(os.path.abspath(os.path.expanduser(path)))

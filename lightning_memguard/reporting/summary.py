@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lightning_memguard.reporting.effect import effect_on_training
 from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
 from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
 from lightning_memguard.reporting.tally import merged
+from lightning_memguard.reporting.verdict import effect_on_training
 from lightning_memguard.user_text import printable
 
 _MOST_ROWS = 8

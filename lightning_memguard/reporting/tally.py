@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-Method = Literal["split", "recomputed", "offloaded", "overflowed", "retried", "amp", "skipped"]
+RecoveryMethod = Literal[
+    "split", "recomputed", "offloaded", "overflowed", "retried", "amp", "skipped"
+]
 STAGE_NAMES = {
     "train": "training",
     "validate": "validation",
@@ -36,7 +38,7 @@ class StepRecord:
 
     stage: str
     loader: int = 0
-    methods: Collection[Method] = ()
+    methods: Collection[RecoveryMethod] = ()
     rows: int | None = None
     cost: float | None = None
     micro_batches: int = 1

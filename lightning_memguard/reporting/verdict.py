@@ -1,10 +1,10 @@
-"""How a run went, in the sentences at the top of the report."""
+"""How a run went and what recovery did to its training, judged from its events and gauges."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_memguard.reporting.effect import RECOVERIES, effect_on_training
+from lightning_memguard.events import RECOVERIES
 from lightning_memguard.reporting.ranks import RankFacts, format_mib, imbalance, total_counts
 from lightning_memguard.reporting.run_files import FINISHED, Run
 
@@ -24,10 +24,48 @@ WARNINGS = (
     "allocator_pressure",
     "rank_imbalance",
 )
+_CHANGES = {
+    "inexact_split": "micro-batches did not add up to the whole batch",
+    "amp_enabled": "mixed precision was switched on",
+    "batch_skipped": "batches were left out",
+}
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrainingEffect:
+    """How a run compares with one that had enough memory."""
+
+    level: Literal["same weights", "same distribution, other random draws", "unverified", "changed"]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Effect on training: {self.level} ({self.reason})."
+
+
+def effect_on_training(ranks: Mapping[int, RankFacts]) -> TrainingEffect | None:
+    """The worst effect on any rank, or None where there is nothing to claim."""
+    # Not the count of recoveries: it outlives a resume, and the events that qualify it do not.
+    kinds = {kind for facts in ranks.values() for kind, count in facts.events.items() if count}
+    # A resumed run keeps mixed precision on without a new event.
+    if any(facts.peaks.get("amp_flag") for facts in ranks.values()):
+        kinds.add("amp_enabled")
+
+    if "oom_fatal" in kinds:
+        # The optimizer may have stopped half-way. The event says what is safe.
+        return None
+    if reasons := [f"{reason}: see {kind}" for kind, reason in _CHANGES.items() if kind in kinds]:
+        return TrainingEffect("changed", "; ".join(reasons))
+    if "unverified_split" in kinds:
+        return TrainingEffect("unverified", "a split could not be checked: see unverified_split")
+    if "random_split" in kinds:
+        return TrainingEffect("same distribution, other random draws", "see random_split")
+    if kinds.intersection(RECOVERIES):
+        return TrainingEffect("same weights", "as with enough memory, to rounding")
+    return None
+
+
+@dataclass(frozen=True)
+class RunVerdict:
     """The top of the report."""
 
     tone: Literal["good", "warn", "bad"]
@@ -36,7 +74,7 @@ class Verdict:
     findings: dict[str, str]
 
 
-def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> Verdict:
+def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> RunVerdict:
     """How the run ended, what that did to training, and the latest warning of each kind."""
     latest = dict(zip(run.events["kind"], run.events["message"], strict=True))
     if warning := imbalance(ranks):
@@ -58,14 +96,14 @@ def verdict(run: Run, ranks: Mapping[int, RankFacts]) -> Verdict:
             headline = "The run finished, with a fallback switched on."
         else:
             headline = "The run finished with no memory trouble."
-        return Verdict("warn" if findings else "good", headline, details, findings)
+        return RunVerdict("warn" if findings else "good", headline, details, findings)
     if run.samples.empty and run.events.empty and not any(run.endings.values()):
-        return Verdict("warn", "Nothing has been recorded.", [], {})
+        return RunVerdict("warn", "Nothing has been recorded.", [], {})
 
     if recoveries:
         details.insert(0, f"It got that far by {recovered}.")
     headline, cause = _failure(run)
-    return Verdict("bad", headline, cause + details, findings)
+    return RunVerdict("bad", headline, cause + details, findings)
 
 
 def _failure(run: Run) -> tuple[str, list[str]]:

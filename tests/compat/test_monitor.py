@@ -1,6 +1,6 @@
 """What the monitor assumes of Lightning's private names.
 
-The step axis is also compared with `self.log` in tests/callbacks/test_sampling.py; the store and
+The step axis is also compared with `self.log` in tests/callbacks/test_memory_monitor.py; the store and
 the parts of a DTensor are used by two real ranks in tests/callbacks/test_monitor_ranks.py.
 """
 

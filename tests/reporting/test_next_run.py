@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_memguard import MemGuard, load_run
 from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
-from lightning_memguard.reporting.run_files import RunWriter
+from lightning_memguard.reporting.run_writer import RunWriter
 from lightning_memguard.reporting.tally import RecoveryTally, StepRecord, merged
 from tests.callbacks.models import Model, loader
 from tests.callbacks.speakers import Recoverer, Speaker, split

@@ -16,7 +16,7 @@ from lightning_memguard.probes.process import status_bytes
 from lightning_memguard.reporting.charts import thin
 from lightning_memguard.reporting.page import write_report
 from lightning_memguard.reporting.ranks import RankFacts, imbalance
-from lightning_memguard.reporting.run_files import RunWriter
+from lightning_memguard.reporting.run_writer import RunWriter
 from lightning_memguard.reporting.summary import summary
 from tests.support.isolation import run_isolated
 

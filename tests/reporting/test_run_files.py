@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from lightning_memguard import Event, load_run
-from lightning_memguard.reporting.run_files import RunWriter
+from lightning_memguard.reporting.run_writer import RunWriter
 from tests.support.isolation import run_isolated
 
 

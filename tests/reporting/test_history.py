@@ -1,7 +1,7 @@
 import pickle
 import random
 
-from lightning_memguard.reporting.history import History
+from lightning_memguard.reporting.history import SampleHistory
 
 
 def row(step, stage="train", **values):
@@ -9,14 +9,14 @@ def row(step, stage="train", **values):
 
 
 def test_a_short_run_keeps_every_row():
-    history = History()
+    history = SampleHistory()
     for step in range(4000):
         history.add(row(step, host_rss_mib=1.0))
     assert list(history.frame().step) == list(range(4000))
 
 
 def test_ten_million_steps_stay_bounded_evenly_spread_and_keep_their_spikes():
-    history, noise = History(), random.Random(0)
+    history, noise = SampleHistory(), random.Random(0)
     spikes = {step: 200.0 + noise.random() for step in range(49, 10_000_000, 333_350)}
     for step in range(49, 10_000_000, 50):
         history.add(row(step, host_rss_mib=spikes.get(step, 100 + noise.random())))
@@ -31,7 +31,7 @@ def test_ten_million_steps_stay_bounded_evenly_spread_and_keep_their_spikes():
 
 
 def test_thinning_keeps_rare_columns_rare_stages_and_low_points():
-    history = History(capacity=64)
+    history = SampleHistory(capacity=64)
     for step in range(5000):
         values = {"host_rss_mib": step, "host_available_mib": 1 if step == 777 else 9}
         if step == 5:
@@ -42,7 +42,7 @@ def test_thinning_keeps_rare_columns_rare_stages_and_low_points():
 
 
 def test_a_rank_does_not_take_over_the_rows_of_another():
-    history = History()
+    history = SampleHistory()
     history.add(row(0, host_rss_mib=1.0))
     history.keep_rank(0)
     assert history.peaks() == {"host_rss_mib": 1.0}
