@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,6 +24,8 @@ _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Neg
 _DETACH = torch.ops.aten.detach.default
 _DETACH_KERNEL = _DETACH._op
 _NO_DISPATCH = Tensor.__torch_dispatch__
+_has_storage = torch._C._has_storage
+_FRAMES_TO_CALLER = 6
 
 
 @contextlib.contextmanager
@@ -135,7 +139,7 @@ class Schema:
         outputs: Those of the written ones that are ``out=`` arguments.
         is_in_place: It is called for its effect, and not for a new result.
         may_alias: A result may be a view of an argument, as that of ``reshape``.
-        is_view: It always is, so the operator allocates nothing.
+        is_view: It only makes or changes a view, and so allocates nothing.
         allocates: It may return new tensors.
         is_verified: Its author vouches for the schema, as ``torch.library.custom_op`` requires.
     """
@@ -167,6 +171,8 @@ def schema_of(operator: Any) -> Schema:
     may_alias = any(alias is not None and not alias.is_write for alias in results)
     # Under inference mode, operators that are written in terms of others arrive whole.
     is_view = may_alias and not _has_kernel(operator, "CompositeImplicitAutograd")
+    if torch.Tag.inplace_view in operator.tags and "resize" not in name:
+        is_view = True
     return Schema(
         namespace,
         name,
@@ -207,10 +213,36 @@ def _open_kernel(operator: Any, backend: str) -> Callable[..., Any] | None:
 
 
 def open_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
-    """An operator's kernel for dense tensors. The modes in force see the operators that it calls."""
+    """An operator's kernel for dense tensors. The modes in force see what it calls."""
     if not isinstance(operator, torch._ops.OpOverload):
         return None
     return _open_kernel(operator, torch._C._dispatch_key_for_device(device.type))
+
+
+def with_numbers_wrapped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """A mode gets a kernel's wrapped scalar as a Python number, which few operators take back."""
+    if not isinstance(operator, torch._ops.OpOverload) or torch._C._should_allow_numbers_as_tensors(
+        operator.overloadpacket.__name__
+    ):
+        return args
+    wrapped = list(args)
+    for index, (value, declared) in enumerate(zip(args, operator._schema.arguments, strict=False)):
+        if isinstance(value, int | float | complex) and isinstance(declared.type, torch.TensorType):
+            other = next(iter(tensors_in(args)), value)
+            with unobserved():
+                dtype = torch.result_type(other, value)
+                wrapped[index] = torch.tensor(value, dtype=dtype, device="cpu")
+    return wrapped
+
+
+def is_called_by_inductor() -> bool:
+    """From a mode's handler: whether compiled code has called the operator."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_FRAMES_TO_CALLER):
+        if frame is None or "extern_kernels" in frame.f_globals:
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -225,13 +257,16 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 def storages_in(values: Any) -> list[torch.UntypedStorage]:
-    """The storages of the dense tensors among them, also of those inside a wrapper as DTensor."""
-    found = []
-    for tensor in tensors_in(values):
-        if type(tensor) is Tensor or is_ordinary(type(tensor)):
-            with torch._C.DisableTorchFunction():
-                if torch._C._has_storage(tensor):
-                    found.append(tensor.untyped_storage())
-        elif hasattr(tensor, "__tensor_flatten__"):
-            found += storages_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
-    return found
+    """The storages of all tensors among them."""
+    return [storage for tensor in tensors_in(values) for storage in storages_of(tensor)]
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """A dense tensor's storage, or those inside a wrapper such as DTensor."""
+    if type(tensor) is Tensor:
+        return [tensor.untyped_storage()] if _has_storage(tensor) else []
+    if is_ordinary(type(tensor)):
+        with torch._C.DisableTorchFunction():
+            return [tensor.untyped_storage()] if _has_storage(tensor) else []
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return storages_in([getattr(tensor, name) for name in names])

@@ -21,7 +21,7 @@ from torchmetrics import Metric
 
 from lightning_memguard._compat import graphs
 from lightning_memguard._compat.running_loop import HYPERPARAMETER_ATTRIBUTES
-from lightning_memguard._compat.saved_tensors import tensors_on
+from lightning_memguard._compat.storages import tensors_on
 from lightning_memguard.leaks import objects
 
 Path = tuple[str, ...]

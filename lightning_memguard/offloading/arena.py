@@ -1,6 +1,7 @@
 """Hands out overflow memory as storages, from segments that are mapped once and used again."""
 
 import bisect
+import errno
 import mmap
 import os
 import threading
@@ -13,18 +14,21 @@ from torch import UntypedStorage
 
 from lightning_memguard._compat.dispatch import unobserved
 from lightning_memguard.probes import overflow
-from lightning_memguard.units import GIB, MIB
+from lightning_memguard.probes.free_memory import free_host_bytes
+from lightning_memguard.units import GIB, MIB, format_bytes
 
 # As torch's CUDA allocator. Kernels choose their code, and so their rounding, by alignment.
 _ALIGNMENT = 512
 _SMALLEST_SEGMENT = 2 * MIB
+# Passing a limit on host memory is a SIGKILL, and loaders and other ranks grow meanwhile.
+_HOST_SHARE = 0.8
 
 
 @dataclass(eq=False)
 class Segment:
     """One mapping, with the start and end of each unused stretch in order."""
 
-    memory: mmap.mmap
+    memory: memoryview
     holes: list[tuple[int, int]] = field(default_factory=list)
     blocks: int = 0
 
@@ -54,25 +58,20 @@ class Arena(ABC):
         self._used_bytes = 0
 
     @abstractmethod
-    def _map(self, nbytes: int) -> mmap.mmap:
+    def _map(self, nbytes: int) -> memoryview:
         """A new segment. Raises `OSError`, with the reason in words, if there is none to have."""
 
     @abstractmethod
     def _wrap(self, block: memoryview) -> UntypedStorage:
         """A storage on the device, which keeps ``block`` alive."""
 
-    def _wait(self) -> None:  # noqa: B027
-        """Return once no kernel uses the blocks that were freed."""
+    def synchronize(self) -> None:
+        """Wait for the kernels that are running on the device, on any stream."""
 
     @property
     def used_bytes(self) -> int:
         """What live storages take."""
         return self._used_bytes - sum(end - start for _, start, end, _ in self._freed.copy())
-
-    @property
-    def mapped_bytes(self) -> int:
-        """What the segments take, used or not."""
-        return sum(len(segment.memory) for segment in self._segments)
 
     def allocate(self, nbytes: int) -> UntypedStorage:
         """A storage with arbitrary content. Raises `OSError` with the reason if there is none."""
@@ -81,7 +80,7 @@ class Arena(ABC):
             self._reclaim()
             segment, index = self._best_hole(size) or (self._grow(size), 0)
             start, end = segment.holes[index]
-            block = memoryview(segment.memory)[start : start + nbytes]
+            block = segment.memory[start : start + nbytes]
             storage = self._wrap(block)
             segment.holes[index : index + 1] = [(start + size, end)] if start + size < end else []
             segment.blocks += 1
@@ -103,7 +102,7 @@ class Arena(ABC):
 
     def _reclaim(self) -> None:
         if count := len(self._freed):
-            self._wait()
+            self.synchronize()
         for _ in range(count):
             segment, start, end, forks = self._freed.pop(0)
             segment.blocks -= 1
@@ -135,6 +134,12 @@ class Arena(ABC):
 
     def _drop_empty_segments(self) -> None:
         self._segments = [segment for segment in self._segments if segment.blocks]
+
+
+def require_host_memory(nbytes: int, limit_bytes: int | None, refusal: str) -> None:
+    """Raise `OSError` unless the host can give this much shared memory."""
+    if nbytes > (free := free_host_bytes(limit_bytes, share=_HOST_SHARE, with_ulimits=False)):
+        raise OSError(errno.ENOMEM, f"{refusal}: the host can spare only {format_bytes(free)}")
 
 
 def _round_up(size: int, unit: int) -> int:

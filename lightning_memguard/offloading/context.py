@@ -5,15 +5,18 @@ import functools
 import gc
 import os
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard.offloading.offloader import Offloader, Usage
+from lightning_memguard.probes.budget import Budgeted
+from lightning_memguard.user_text import printable
 
 
 class offload_on_oom:
@@ -56,20 +59,25 @@ class offload_on_oom:
         self._offloader.bring_back()
         if self._usage.problem is not None:
             message = f"Tensors could not be offloaded: {self._usage.problem}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
 
 
 @functools.cache
 def _shared_offloader(directory: str | None) -> Offloader:
     """One for all blocks, so that a later one can bring back what an earlier one has moved."""
-    return Offloader(directory=directory, long_lived=_training_state)
+    find_owners = Budgeted(_find_owners, share=0.01, burst_s=0)
+    return Offloader(directory=directory, long_lived=lambda: _training_state(find_owners))
 
 
-def _training_state() -> Iterator[Tensor]:
-    """The weights, gradients and optimizer state of this process."""
+def _find_owners() -> list["weakref.ref[Module | Optimizer]"]:
     # `isinstance` would ask each object for its class, which runs code in proxies.
-    found = [one for one in gc.get_objects() if issubclass(type(one), Parameter | Optimizer)]
-    weights = [one for one in found if isinstance(one, Parameter)]
-    yield from weights
-    yield from (weight.grad for weight in weights if weight.is_leaf and weight.grad is not None)
-    yield from tensors_in([vars(one).get("state") for one in found if isinstance(one, Optimizer)])
+    kinds = Module, Optimizer
+    return [weakref.ref(one) for one in gc.get_objects() if issubclass(type(one), kinds)]
+
+
+def _training_state(find_owners: Callable[[], list[Any]]) -> list[Tensor]:
+    """The weights, gradients and optimizer state of this process."""
+    owners = [owner for ref in find_owners() if (owner := ref()) is not None]
+    weights = tensors_in([vars(owner).get("_parameters") for owner in owners])
+    states = [vars(owner).get("state") for owner in owners if isinstance(owner, Optimizer)]
+    return weights + tensors_in([[weight.grad for weight in weights if weight.is_leaf], states])

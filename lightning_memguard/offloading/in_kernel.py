@@ -6,21 +6,29 @@ mode in force, which serves them. It is the kernel that would have run anyway, s
 bits, and shapes that depend on the data need no special case.
 """
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import OperatorMode, open_kernel, tensors_in, unobserved
-from lightning_memguard.offloading.operators import device_of, oom_message, rule_for
+from lightning_memguard._compat.dispatch import (
+    OperatorMode,
+    open_kernel,
+    tensors_in,
+    unobserved,
+    with_numbers_wrapped,
+)
+from lightning_memguard.offloading.operators import device_of, rule_for, shortage_of
 from lightning_memguard.offloading.placement import Placement
 
 _aten = torch.ops.aten
 _EMPTY, _EMPTY_STRIDED = _aten.empty.memory_format, _aten.empty_strided.default
 _RESIZE = _aten.resize_.default
+_CONV_BACKWARD = _aten._slow_conv2d_backward.output_mask
 
 
 class _Thread(threading.local):
@@ -46,7 +54,7 @@ class KernelRun:
         self._placement, self._device, self._threshold_bytes = placement, device, threshold_bytes
         self._largest_bytes = 0
         self.largest: tuple[tuple[int, ...], torch.dtype] | None = None
-        self.problem: OSError | None = None
+        self.problem: str | None = None
 
     def __call__(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         was_in_kernel, thread.is_in_kernel = thread.is_in_kernel, True
@@ -63,22 +71,45 @@ class KernelRun:
             kernel = open_kernel(operator, device_of(args, kwargs))
         if kernel is None:
             return rule_for(operator).call(*args, **kwargs)
-        with OperatorMode(self._run_inner):
-            return kernel(*args, **kwargs)
+        with OperatorMode(self._run_inner), self._without_mkldnn(operator):
+            try:
+                return kernel(*args, **kwargs)
+            except MemoryError:
+                if operator is not _CONV_BACKWARD or not (args[-1][0] and args[1].is_contiguous()):
+                    raise
+            return _conv_backward(*args)
+
+    @contextlib.contextmanager
+    def _without_mkldnn(self, operator: Any) -> Iterator[None]:
+        """Its convolutions allocate unseen. Torch's own round differently, so they come last."""
+        backend: Any = torch.backends.mkldnn
+        was_enabled = backend.enabled
+        if self._threshold_bytes > 1 or "convolution" not in rule_for(operator).schema.name:
+            yield
+            return
+        backend.enabled = False
+        try:
+            yield
+        finally:
+            backend.enabled = was_enabled
 
     def _run_inner(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        rule = rule_for(operator)
+        rule, args = rule_for(operator), with_numbers_wrapped(operator, args)
         if self._is_allocation(operator, args, kwargs):
             if _extent(operator, args, kwargs)[2] >= self._threshold_bytes:
                 return self._allocate(operator, args, kwargs)
-        elif not rule.is_pure and rule.needs_memory_ahead(args, kwargs):
+        elif rule.is_collective:
+            result = rule.call(*args, **kwargs)
+            self._placement.fix((args, kwargs, result))
+            return result
+        elif rule.needs_memory_ahead(args, kwargs):
             return self._open(operator, args, kwargs)
         restore = rule.snapshot(args, kwargs) if rule.draws or rule.state else None
         try:
             return rule.call(*args, **kwargs)
         except (RuntimeError, MemoryError) as error:
-            message = oom_message(error)
-            if message is None or not (message.format.retry_safe and rule.can_retry(args, kwargs)):
+            shortage = shortage_of(error)
+            if shortage is None or not (shortage.retry_safe and rule.can_retry(args, kwargs)):
                 raise
         if restore is not None:
             restore()
@@ -105,13 +136,24 @@ class KernelRun:
                 if nbytes > (storage := tensor.untyped_storage()).nbytes():
                     self._placement.resize_outside(storage, nbytes)
             except OSError as error:
-                self.problem = error.with_traceback(None)
+                self.problem = error.strerror or str(error)
             else:
                 if operator is _EMPTY_STRIDED:
                     return tensor.set_(storage, 0, *args)
                 _RESIZE(tensor, shape, memory_format=kwargs.get("memory_format"))
                 return tensor
         return operator(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _conv_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The same product and sums as the CPU's kernel, which gets its large workspace with ``new``."""
+    gradient, images, weight, size, stride, padding, (_, *wanted) = args
+    _, for_weight, for_bias = _CONV_BACKWARD(*args[:-1], [False, *wanted])
+    for_images = torch.empty_like(images)
+    for target, source in zip(for_images, gradient.contiguous(), strict=True):
+        columns = torch.mm(weight.flatten(1).T, source.flatten(1))
+        target.copy_(_aten.col2im(columns, images.shape[2:], size, (1, 1), padding, stride))
+    return for_images, for_weight, for_bias
 
 
 def _extent(

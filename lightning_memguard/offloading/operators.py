@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_memguard._compat.dispatch import Schema, kernel_of, schema_of, tensors_in, unobserved
 from lightning_memguard.diagnosis.classify import read_error
-from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.snapshot.randomness import RandomState
 
 # In-place operators whose result does not depend on what their target held.
@@ -24,6 +23,9 @@ _MAKES_BUFFER = re.compile(r"new_\w+|\w+_like|clone|_to_copy|copy_|resize_")
 _STATISTICS = frozenset({"running_mean", "running_var"})
 # A library's scratch space from the forward pass. cuDNN's RNN overwrites it in backward.
 _SCRATCH = re.compile("reserve|workspace", re.IGNORECASE)
+_REREADS = re.compile(
+    r"(.*_|b|add|addb|badd)?(mm|matmul|linear|conv(olution|\dd)|attention|rnn)(_.+)?"
+)
 _COLLECTIVE_NAMESPACES = ("c10d", "symm_mem", "_dtensor")
 
 
@@ -36,7 +38,9 @@ class RetryRule:
         is_collective: Another thread may use its tensors after it has returned.
         is_declared: Its schema is known to name all that it edits, apart from ``state``.
         is_pure: It is declared, and only returns a result.
-        is_elementwise: It allocates nothing but its results and copies in another dtype.
+        runs_once: Some calls of it may allocate, but cannot be retried.
+        is_elementwise: It allocates only to convert dtypes.
+        rereads: It reads its inputs many times, as a matrix product does.
         may_move_others: Whether other tensors can move while it is being served.
         state: The arguments that it edits on the side, which are small enough to copy.
     """
@@ -47,7 +51,9 @@ class RetryRule:
     is_collective: bool
     is_declared: bool
     is_pure: bool
+    runs_once: bool
     is_elementwise: bool
+    rereads: bool
     may_move_others: bool
     draws: bool
     state: tuple[str, ...]
@@ -68,19 +74,17 @@ class RetryRule:
         return schema.is_pointwise and any(one.dtype != targets[0].dtype for one in inputs)
 
     def needs_memory_ahead(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether the call may allocate, but cannot be run again."""
-        if self.is_elementwise:
-            kinds = {(one.dtype, one.layout) for one in tensors_in((args, kwargs)) if one.ndim}
-            if len(kinds) < 2 and all(layout is torch.strided for _, layout in kinds):
-                return False
-        return not self.can_retry(args, kwargs)
+        """Whether this call may allocate, but cannot be run again."""
+        if not (self.runs_once and self.is_elementwise):
+            return self.runs_once
+        return len({one.dtype for one in tensors_in(args) if one.ndim}) > 1
 
     def snapshot(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], None]:
         """Record what a failed call may change. Returns the function that puts it back."""
         values = self._by_name(args, kwargs)
+        state = tensors_in([values.get(name) for name in self.state])
         with unobserved():
-            state = [values.get(name) for name in self.state]
-            copies = [(one, one.clone()) for one in state if isinstance(one, Tensor)]
+            copies = [(tensor, _copy_of(tensor)) for tensor in state]
             draws = None
             if self.draws and not is_capturing(device := device_of(args, kwargs)):
                 draws = RandomState(device, only_torch=True, generator=values.get("generator"))
@@ -115,14 +119,14 @@ def _make_rule(operator: Any) -> RetryRule:
     is_extension = schema.namespace not in ("aten", "prims", "higher_order")
     is_collective = is_extension and _is_collective(schema)
     if is_extension:
-        is_declared = schema.is_verified and not (schema.written or schema.is_in_place)
+        has_effects = schema.written or schema.is_in_place or is_collective
+        is_declared = schema.is_verified and not has_effects
     elif schema.namespace == "higher_order":
         is_declared = "flex_attention" in name
     else:
-        is_declared = not (
-            is_backward and "rnn" in name and any(map(_SCRATCH.match, schema.arguments))
-        )
-    is_declared = is_declared and not is_collective
+        is_declared = not (is_backward and any(map(_SCRATCH.match, schema.arguments)))
+    is_pure = is_declared and not (schema.is_in_place and schema.written)
+    is_simple = is_pure or schema.is_pointwise or schema.outputs or _OVERWRITING.fullmatch(name)
     state = set(() if schema.is_in_place else schema.written)
     if not is_backward:
         state |= _STATISTICS.intersection(schema.arguments)
@@ -132,9 +136,10 @@ def _make_rule(operator: Any) -> RetryRule:
         is_extension=is_extension,
         is_collective=is_collective,
         is_declared=is_declared,
-        is_pure=is_declared and not (schema.is_in_place and schema.written),
-        is_elementwise=is_declared
-        and (schema.is_pointwise or name.startswith(("_foreach", "_fused"))),
+        is_pure=is_pure,
+        runs_once=schema.takes_tensors and not (is_declared and is_simple),
+        is_elementwise=is_declared and name.startswith(("_foreach", "_fused")),
+        rereads=bool(_REREADS.fullmatch(name)),
         may_move_others=schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name),
         # An extension seldom declares that it is random.
         draws=is_declared and (schema.is_random or is_extension),
@@ -147,10 +152,32 @@ def _is_collective(schema: Schema) -> bool:
     return takes_group or any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
 
 
-def oom_message(error: BaseException) -> ErrorMessage | None:
-    """What an out-of-memory error says, without the error, whose traceback holds tensors."""
-    found = read_error(error)
-    return found and found[0]
+def _copy_of(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.clone()
+    except torch.OutOfMemoryError:
+        return tensor.to("cpu", copy=True)
+
+
+class Shortage(NamedTuple):
+    """What an out-of-memory error says, without the error, whose traceback holds tensors.
+
+    Attributes:
+        in_driver: A library has allocated from the driver, and not from torch's cache.
+    """
+
+    requested_bytes: int | None
+    on_host: bool
+    in_driver: bool
+    retry_safe: bool
+
+
+def shortage_of(error: BaseException) -> Shortage | None:
+    """None for an error that is not about memory."""
+    if (found := read_error(error)) is None:
+        return None
+    kind, in_driver = found[0].format, found[0].format.kind == "driver"
+    return Shortage(found[0].sizes.requested, kind.on_host, in_driver, kind.retry_safe or in_driver)
 
 
 def device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:

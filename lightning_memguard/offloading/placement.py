@@ -1,5 +1,6 @@
 """Moves storages to overflow memory and back. A storage stays the same object, so views follow."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -8,27 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_memguard._compat.dispatch import storages_in, unobserved
-from lightning_memguard._compat.storages import swap_memory
+from lightning_memguard._compat.dispatch import storages_in, storages_of, tensors_in, unobserved
+from lightning_memguard._compat.storages import has_plain_memory, swap_memory
+from lightning_memguard.offloading import pinned
 from lightning_memguard.offloading.arena import Arena
 from lightning_memguard.offloading.spill_file import SpillFile
 from lightning_memguard.probes.overflow import is_in_overflow
-from lightning_memguard.units import KIB
+from lightning_memguard.units import KIB, MIB
 
 # Keeping track of a smaller one takes more memory than moving it frees.
 _SMALLEST_BYTES = KIB
 _Storages = dict[int, "weakref.ref[UntypedStorage]"]
+# Those whose address a collective or another library has, by identity.
+_fixed: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
 
 
 class Placement:
     """Knows which storages can move, and which have. It keeps none of them alive.
 
     Attributes:
+        noted_bytes: All that was ever given to ``note``.
         offloaded_bytes: All that was ever placed in overflow memory.
     """
-
-    # Those whose address a collective has, by identity. DDP's buckets are used again and again.
-    _fixed: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -36,9 +38,10 @@ class Placement:
         host_limit_bytes: int | None,
         long_lived: Callable[[], Iterable[Tensor]],
     ) -> None:
-        self.offloaded_bytes = 0
+        self.noted_bytes = self.offloaded_bytes = 0
         self._directory, self._host_limit_bytes = directory, host_limit_bytes
         self._long_lived, self._knows_long_lived = long_lived, False
+        self._has_graphs: bool | None = None
         self._arenas: dict[torch.device, Arena] = {}
         # Oldest first, which is what backward needs last.
         self._recent: _Storages = {}
@@ -48,109 +51,141 @@ class Placement:
 
     @property
     def overflow_bytes(self) -> int:
+        if not self.offloaded_bytes:
+            return 0
         return sum(arena.used_bytes for arena in self._arenas.values())
 
     def note(self, result: Any) -> None:
-        """Take an operator's new tensors as candidates to move."""
-        for storage in storages_in(result):
-            if storage.nbytes() >= _SMALLEST_BYTES:
-                self._recent.pop(id(storage), None)
-                self._recent[id(storage)] = weakref.ref(storage)
-        if len(self._recent) > self._prune_at:
-            self._recent, self._outside = _alive(self._recent), _alive(self._outside)
-            self._prune_at = 2 * len(self._recent) + 4096
+        """Take an operator's tensors as candidates to move."""
+        recent = self._recent
+        for storage in worth_moving(result):
+            self.noted_bytes += storage.nbytes()
+            recent.pop(id(storage), None)
+            recent[id(storage)] = weakref.ref(storage)
+        if len(recent) > self._prune_at:
+            self._recent, self._outside = _alive(recent), _alive(self._outside)
+            self._prune_at = 2 * len(self._recent) + 1024
 
     def fix(self, tensors: Any) -> None:
         """Never move these."""
-        self._fixed.update({id(storage): storage for storage in storages_in(tensors)})
+        _fixed.update({id(storage): storage for storage in storages_in(tensors)})
 
     def end_step(self) -> None:
         """What has survived a step is likely to be needed in each, and so moves later."""
-        if self._recent:
-            self._earlier, self._recent = _alive(self._earlier | self._recent), {}
-            self._outside = _alive(self._outside)
-        self._knows_long_lived = False
+        if recent := _alive(self._recent):
+            self._earlier = _alive(self._earlier) | recent
+        self._recent, self._outside = {}, _alive(self._outside)
+        self._knows_long_lived, self._has_graphs = False, None
 
     def idle(self, device: torch.device, nbytes: float, in_use: Any = ()) -> list[UntypedStorage]:
         """The storages to move in order to free ``nbytes``, or all that can move."""
         chosen, skipped = [], {id(storage) for storage in storages_in(in_use)}
         for storage in self._candidates():
-            if id(storage) not in skipped and storage.device == device and self._can_move(storage):
+            if id(storage) not in skipped and storage.device == device and self.can_move(storage):
                 chosen.append(storage)
                 skipped.add(id(storage))
                 if (nbytes := nbytes - storage.nbytes()) <= 0:
                     break
         return chosen
 
-    def move_out(self, storages: Iterable[UntypedStorage]) -> None:
+    def outside(self) -> list[UntypedStorage]:
+        """The storages that can come back."""
+        found = (storage for ref in self._outside.values() if (storage := ref()) is not None)
+        return [storage for storage in found if is_in_overflow(storage) and self.can_move(storage)]
+
+    def can_move(self, storage: UntypedStorage) -> bool:
+        """Whether torch owns the memory, and nothing else is known to have its address."""
+        if id(storage) in _fixed or not storage.resizable():
+            return False
+        if storage.device.type == "cuda":
+            if self._has_graphs is None:
+                self._has_graphs = _has_private_pools()
+            if self._has_graphs:
+                return False
+        return has_plain_memory(storage) or is_in_overflow(storage)
+
+    def move_out(self, storages: list[UntypedStorage]) -> None:
         """Raises `OSError`, with the reason in words, at the first one that finds no place."""
-        for storage in storages:
-            if self._can_move(storage) and not is_in_overflow(storage):
-                self.resize_outside(storage, storage.nbytes())
+        if storages:
+            with self._while_idle(storages[0].device):
+                for storage in storages:
+                    if self.can_move(storage) and not is_in_overflow(storage):
+                        self.resize_outside(storage, storage.nbytes())
+
+    def move_back(self, storages: list[UntypedStorage]) -> None:
+        """Raises the allocator's error at the first one that does not fit."""
+        with self._while_idle(storages[0].device):
+            for storage in storages:
+                memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
+                _replace_memory(storage, memory.untyped_storage())
+                self._outside.pop(id(storage), None)
+                self._recent[id(storage)] = weakref.ref(storage)
 
     def resize_outside(self, storage: UntypedStorage, nbytes: int) -> None:
         """As ``storage.resize_``, with the new memory in overflow memory."""
-        block = self._arena(storage.device).allocate(nbytes)
-        _replace_memory(storage, block)
+        _replace_memory(storage, self._arena(storage.device).allocate(nbytes))
         self._outside[id(storage)] = weakref.ref(storage)
         self.offloaded_bytes += nbytes
-
-    def outside(self) -> list[UntypedStorage]:
-        """The storages that can come back, the last one to leave first."""
-        found = (ref() for ref in reversed(self._outside.values()))
-        return [
-            one for one in found if one is not None and is_in_overflow(one) and self._can_move(one)
-        ]
-
-    def move_back(self, storage: UntypedStorage) -> None:
-        """Raises the allocator's error if the storage does not fit."""
-        memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
-        _replace_memory(storage, memory.untyped_storage())
-        self._outside.pop(id(storage), None)
-        self._recent[id(storage)] = weakref.ref(storage)
 
     def trim(self) -> None:
         """Release the overflow memory that holds nothing."""
         for arena in self._arenas.values():
             arena.trim()
 
+    @contextlib.contextmanager
+    def _while_idle(self, device: torch.device) -> Iterator[None]:
+        """Another stream may still write what is to be copied, or use the memory that is freed."""
+        arena = self._arena(device)
+        arena.synchronize()
+        try:
+            yield
+        finally:
+            arena.synchronize()
+
     def _candidates(self) -> Iterator[UntypedStorage]:
         yield from _in_place(self._recent)
         if not self._knows_long_lived:
-            # The optimizer's state, which comes last, is needed least often.
-            known = reversed(storages_in(list(self._long_lived())))
-            first = {id(storage): weakref.ref(storage) for storage in known}
-            self._earlier, self._knows_long_lived = first | _alive(self._earlier), True
+            with contextlib.suppress(MemoryError):
+                # The optimizer's state, which comes last, is needed least often.
+                known = reversed(worth_moving(list(self._long_lived())))
+                first = {id(storage): weakref.ref(storage) for storage in known}
+                self._earlier, self._knows_long_lived = first | _alive(self._earlier), True
         yield from _in_place(self._earlier)
 
-    def _can_move(self, storage: UntypedStorage) -> bool:
-        """Whether torch owns the memory, and neither NumPy nor another process has its address."""
-        if storage.nbytes() < _SMALLEST_BYTES or id(storage) in self._fixed:
-            return False
-        if storage.device.type != "cpu" or not storage.resizable():
-            return storage.resizable()
-        with unobserved():
-            return not (
-                storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned())
-            )
-
     def _arena(self, device: torch.device) -> Arena:
-        if device not in self._arenas:
-            if device.type != "cpu":
-                raise OSError(f"there is no overflow memory for {device.type} devices")
+        if device in self._arenas:
+            return self._arenas[device]
+        if device.type == "cpu":
             self._arenas[device] = SpillFile(self._directory, self._host_limit_bytes)
+        elif device.type != "cuda":
+            raise OSError(f"{device.type} devices have no overflow memory")
+        else:
+            pinned.require_usable(device)
+            self._arenas[device] = pinned.PinnedMemory(device, self._host_limit_bytes)
         return self._arenas[device]
 
 
+def worth_moving(values: Any) -> list[UntypedStorage]:
+    """The storages of the tensors among ``values``, without the small ones."""
+    found = []
+    for tensor in (values,) if type(values) is Tensor else tensors_in(values):
+        # Torch's own code keeps the address of lengths, as a packed sequence's, across operators.
+        if tensor.dtype is not torch.int64 or not tensor.is_cpu or tensor.numel() * 8 >= MIB:
+            for storage in storages_of(tensor):
+                if storage.nbytes() >= _SMALLEST_BYTES:
+                    found.append(storage)
+    return found
+
+
 def _alive(storages: _Storages) -> _Storages:
-    return {key: ref for key, ref in storages.items() if ref() is not None}
+    return {key: ref for key, ref in storages.copy().items() if ref() is not None}
 
 
 def _in_place(storages: _Storages) -> Iterator[UntypedStorage]:
     """Those that are alive and not in overflow memory. The others are forgotten."""
-    for key in list(storages):
-        if (storage := storages[key]()) is None or is_in_overflow(storage):
-            del storages[key]
+    for key, ref in list(storages.items()):
+        if (storage := ref()) is None or is_in_overflow(storage):
+            storages.pop(key, None)
         else:
             yield storage
 
@@ -161,3 +196,12 @@ def _replace_memory(storage: UntypedStorage, new: UntypedStorage) -> None:
         with unobserved():
             new[:kept].copy_(storage[:kept])
     swap_memory(storage, new)
+
+
+def _has_private_pools() -> bool:
+    """A CUDA graph has such a pool, and replays on the addresses that it has recorded."""
+    try:
+        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+    except RuntimeError:  # Only the native allocator has snapshots.
+        return False
+    return any(any(segment["segment_pool_id"]) for segment in segments)

@@ -1,6 +1,5 @@
 """Reads how much more this process can allocate before an allocation fails."""
 
-import errno
 import math
 import mmap
 import os
@@ -9,11 +8,6 @@ import sys
 import torch
 
 from lightning_memguard.probes.allocator import device_memory
-from lightning_memguard.probes.host import HostProbe
-from lightning_memguard.units import format_bytes
-
-# Passing a limit on host memory is a SIGKILL, and loaders and other ranks grow meanwhile.
-_HOST_SHARE = 0.8
 
 if sys.platform == "linux":
     import resource
@@ -32,15 +26,6 @@ def limits(device: torch.device) -> dict[int, float]:
 def room_on(device: torch.device) -> float:
     """The bytes left, or infinity if no limit is known."""
     return _host_room() if device.type == "cpu" else _device_room(device)
-
-
-def require_host_memory(nbytes: int, limit_bytes: int | None, why: str) -> None:
-    """Raise `OSError` unless the host can give this much shared memory, which no ulimit counts."""
-    known = [one for one in HostProbe(limit_bytes).read().limits if one.source != "ulimit"]
-    free = min(int(_HOST_SHARE * one.limit_bytes) - one.used_bytes for one in known)
-    if nbytes > free:
-        left = format_bytes(max(0, free))
-        raise OSError(errno.ENOMEM, f"{why}, and the host can spare only {left}")
 
 
 def _host_room() -> float:

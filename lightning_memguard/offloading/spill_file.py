@@ -12,8 +12,8 @@ import torch
 from torch import UntypedStorage
 from typing_extensions import override
 
-from lightning_memguard.offloading.arena import Arena
-from lightning_memguard.offloading.room import require_host_memory
+from lightning_memguard.offloading.arena import Arena, require_host_memory
+from lightning_memguard.probes.ulimit import memory_ulimits
 from lightning_memguard.units import GIB, MIB, format_bytes
 
 # Kubernetes evicts pods from a node whose disk has less than a tenth free.
@@ -36,16 +36,18 @@ class SpillFile(Arena):
         self._directory, self._host_limit_bytes = directory, host_limit_bytes
 
     @override
-    def _map(self, nbytes: int) -> mmap.mmap:
+    def _map(self, nbytes: int) -> memoryview:
         folder = Path(self._directory or tempfile.gettempdir()).expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._check_space(folder, nbytes)
             with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
                 _reserve(file.fileno(), nbytes)
-                return mmap.mmap(file.fileno(), nbytes)
+                return memoryview(mmap.mmap(file.fileno(), nbytes))
         except OSError as error:
             reason = f"cannot map {format_bytes(nbytes)} in {folder}: {error.strerror or error}"
+            if error.errno == errno.ENOMEM and "-v" in memory_ulimits():
+                reason += " (ulimit -v counts mapped files, and ulimit -d does not)"
             raise OSError(error.errno, reason) from None
 
     @override
@@ -54,7 +56,7 @@ class SpillFile(Arena):
 
     def _check_space(self, folder: Path, nbytes: int) -> None:
         if _file_system(folder) in ("tmpfs", "ramfs"):
-            require_host_memory(nbytes, self._host_limit_bytes, "the folder is in memory (tmpfs)")
+            require_host_memory(nbytes, self._host_limit_bytes, "it is a tmpfs")
         disk = shutil.disk_usage(folder)
         # The job's checkpoint and logs, and other jobs, need some of the disk too.
         kept = min(GIB, disk.total // 50)

@@ -5,6 +5,8 @@ No allocator of torch knows this memory, so ``memory_allocated`` and its like le
 
 import torch
 
+from lightning_memguard._compat.storages import address_of
+
 # The size of each block in use, by device and address. `offloading.arena` keeps it.
 blocks: dict[torch.device, dict[int, int]] = {}
 
@@ -21,4 +23,4 @@ def overflow_bytes(device: torch.device | None = None) -> int:
 def is_in_overflow(storage: torch.UntypedStorage) -> bool:
     """Whether a storage is in overflow memory now."""
     sizes = blocks.get(storage.device)
-    return sizes is not None and storage.data_ptr() in sizes
+    return sizes is not None and address_of(storage) in sizes

@@ -3,42 +3,15 @@
 import pytest
 import torch
 
-from lightning_memguard._compat.dispatch import OperatorMode, kernel_of, schema_of
-from lightning_memguard._compat.saved_tensors import (
-    Hooks,
-    compiled_region_that_saves,
-    installed,
-    is_parameter_view,
-    storage_key,
-    tensors_on,
+from lightning_memguard._compat.dispatch import (
+    OperatorMode,
+    kernel_of,
+    open_kernel,
+    schema_of,
+    with_numbers_wrapped,
 )
 
 aten = torch.ops.aten
-
-
-def test_a_storage_counts_its_views_also_those_that_only_autograd_holds():
-    x = torch.ones(4)
-    storage, view = x.untyped_storage(), x[1:]
-    assert storage_key(view.untyped_storage()) == storage_key(storage)
-    product = torch.ones(3, requires_grad=True) * view
-    del view
-    assert tensors_on(storage) == 2
-    del product
-    assert tensors_on(storage) == 1
-
-
-def test_assigning_data_frees_the_storage_and_keeps_the_version():
-    x = torch.ones(4)
-    alias = x.detach()
-    alias.data = torch.empty(0)
-    x.add_(1)
-    assert (tensors_on(x.untyped_storage()), alias._version) == (1, 1)
-
-
-def test_a_transposed_weight_is_known_for_a_parameter():
-    weight = torch.nn.Parameter(torch.ones(2, 2))
-    assert is_parameter_view(weight.T)
-    assert not is_parameter_view((weight * 2).T)
 
 
 def test_schemas_tell_what_is_written_and_what_draws():
@@ -58,24 +31,29 @@ def test_a_mode_leaves_the_threads_settings_as_they_were():
         assert str(torch._C._dispatch_tls_local_exclude_set()) == before
 
 
-def test_resizing_a_storage_reaches_the_hook():
-    sizes, storage = [], torch.ones(2).untyped_storage()
-    with installed(Hooks(id, id, lambda resize: sizes.append(resize().nbytes()))):
-        storage.resize_(64)
-    storage.resize_(0)
-    assert sizes == [64]
+def test_schemas_tell_what_allocates():
+    allocating = [aten.mm.default, aten.reshape.default, aten.split_copy.Tensor]
+    others = [aten.view.default, aten.t_.default, aten.add_.Tensor, aten.sym_size.int]
+    assert [schema_of(one).allocates for one in allocating + others] == [True] * 3 + [False] * 4
 
 
-@pytest.mark.slow
-def test_a_compiled_region_is_told_from_an_operator_and_from_the_next_region():
-    regions = []
+@pytest.mark.parametrize("operator", [aten.neg.default, aten.flip.default, aten.nonzero.default])
+def test_an_open_kernel_asks_the_dispatcher_for_its_result(operator):
+    addresses = []
 
-    def pack(tensor):
-        regions.append(compiled_region_that_saves())
-        return tensor.detach()
+    def record(inner, args, kwargs):
+        result = inner(*args, **kwargs)
+        if inner.overloadpacket in (aten.empty, aten.empty_strided, aten.resize_):
+            addresses.append(result.data_ptr())
+        return result
 
-    block = torch.compile(torch.sin, backend="aot_eager")
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        block(block(torch.ones(2, requires_grad=True).sin()))
-    assert regions[0] is None
-    assert len(set(regions)) == 3
+    args = (torch.ones(3), [0]) if operator is aten.flip.default else (torch.ones(3),)
+    with OperatorMode(record):
+        result = open_kernel(operator, torch.device("cpu"))(*args)
+    assert result.data_ptr() in addresses
+    assert torch.equal(result, operator(*args))
+
+
+def test_a_scalar_is_wrapped_again_for_an_operator_that_wants_a_tensor():
+    args = with_numbers_wrapped(aten.remainder.Tensor, (torch.arange(4), 1.5))
+    torch.testing.assert_close(aten.remainder.Tensor(*args), torch.arange(4) % 1.5)

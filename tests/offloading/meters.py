@@ -1,40 +1,18 @@
 """Dispatch modes that measure a step's memory, or make it run out."""
 
+import math
 import os
-import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.offloading.operators import device_of, rule_for
 from lightning_memguard.probes.data_cap import data_bytes
 
 
 def out_of_memory(size):
     return torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
-
-
-class Meter(TorchDispatchMode):
-    """Counts the live bytes that operators return. One that passes the cap runs, then fails."""
-
-    def __init__(self, cap=float("inf")):
-        super().__init__()
-        self.cap, self.peak, self._live = cap, 0, weakref.WeakKeyDictionary()
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        old = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
-        new = {tensor.untyped_storage() for tensor in tensors_in(result)} - old
-        size = sum(storage.nbytes() for storage in new)
-        if (total := sum(self._live.values()) + size) > self.cap and size:
-            raise out_of_memory(size)
-        self._live.update({storage: storage.nbytes() for storage in new})
-        self.peak = max(self.peak, total)
-        return result
 
 
 class FailsAfter(TorchDispatchMode):
@@ -51,6 +29,23 @@ class FailsAfter(TorchDispatchMode):
             if self.calls <= self.times:
                 raise self.error or out_of_memory(1)
         return result
+
+
+class EverythingMoves(Offloader):
+    """A `watch()` in which all tensors of the step move out after each operator."""
+
+    def _run_operator(self, operator, args, kwargs):
+        result = super()._run_operator(operator, args, kwargs)
+        if rule_for(operator).may_move_others:
+            self._free(device_of(args, kwargs), math.inf)
+        return result
+
+    def __enter__(self):
+        self._watch = self.watch()
+        self.usage = self._watch.__enter__()
+
+    def __exit__(self, *error):
+        self._watch.__exit__(*error)
 
 
 class DataPeak(TorchDispatchMode):

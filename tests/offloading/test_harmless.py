@@ -1,4 +1,4 @@
-"""A watched step computes what a bare one does, whether or not its activations move."""
+"""A watched step computes what a bare one does, wherever its tensors are."""
 
 import contextlib
 import functools
@@ -12,7 +12,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
+from lightning_memguard.offloading import placement
 from lightning_memguard.offloading.offloader import Offloader
+from tests.offloading.meters import EverythingMoves
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 
@@ -190,11 +192,10 @@ def step(case, context):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_bits_are_the_same(case):
+def test_the_bits_are_the_same(case, monkeypatch):
     step(case, contextlib.nullcontext())  # TorchScript optimises after its first calls.
     expected = step(case, contextlib.nullcontext())
-    for budget in (None, 0):
-        offloader = Offloader(budget_bytes=budget)
-        torch.testing.assert_close(step(case, offloader), expected, rtol=0, atol=0)
-        assert (offloader.offloaded_bytes > 0) == (budget == 0)
-        assert (offloader.failures, offloader.next_budget_bytes) == (0, budget)
+    torch.testing.assert_close(step(case, Offloader().watch()), expected, rtol=0, atol=0)
+    monkeypatch.setattr(placement, "_SMALLEST_BYTES", 1)
+    torch.testing.assert_close(step(case, moving := EverythingMoves()), expected, rtol=0, atol=0)
+    assert moving.usage.offloaded_bytes > 0

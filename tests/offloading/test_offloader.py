@@ -1,6 +1,7 @@
-"""What is moved and when, which operators run again, and what is left afterwards."""
+"""What moves and when, what comes back, and what is left afterwards."""
 
 import gc
+import math
 import sys
 import weakref
 
@@ -10,238 +11,239 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_memguard import offload_on_oom
-from lightning_memguard.offloading.offloader import Offloader
-from tests.offloading import models
-from tests.offloading.meters import FailsAfter, Meter, files_open_in, out_of_memory
+from lightning_memguard.offloading.offloader import FailedOperator, Offloader
+from lightning_memguard.probes.overflow import is_in_overflow, overflow_bytes
+from tests.offloading import models, workloads
+from tests.offloading.meters import EverythingMoves, FailsAfter, files_open_in
+from tests.support.memory_limit import MemoryLimit
 
 pytestmark = pytest.mark.cpu_only
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-LAYER_BYTES = 64 * models.WIDTH * 4
+SIZE, BYTES = 1024, 4096
+NOWHERE = f"{__file__}/none"
 
 
-def chain(depth=10):
-    """A loss whose graph alone holds `depth` activations of `LAYER_BYTES`, and its input."""
-    hidden = x = torch.ones(64, models.WIDTH, requires_grad=True)
-    for _ in range(depth):
-        hidden = hidden.tanh()
-    return hidden.sum(), x
+def outside(*tensors):
+    return [is_in_overflow(tensor.untyped_storage()) for tensor in tensors]
 
 
 @pytest.fixture(scope="module")
 def free():
-    return models.run(models.batch_norm, meter := Meter()), meter.peak
+    return models.run(models.batch_norm, limit := MemoryLimit()), limit.peak_bytes
 
 
-def test_only_what_is_needed_moves_and_the_next_step_does_not_fail(free):
+@pytest.mark.parametrize("share", [0.8, 0.5, 0.25])
+def test_only_what_is_needed_moves(free, share):
     expected, peak = free
-    for share in (0.8, 0.5, 0.25):
-        first = Offloader()
-        assert torch.equal(models.run(models.batch_norm, Meter(share * peak), first), expected)
-        assert first.failures > 0
-        assert 1 - share <= first.offloaded_bytes / peak + 0.05 < 1.2 - share
-        second = Offloader(budget_bytes=first.next_budget_bytes)
-        assert torch.equal(models.run(models.batch_norm, Meter(share * peak), second), expected)
-        assert (second.failures, second.next_budget_bytes) == (0, first.next_budget_bytes)
+    limit, offloading = MemoryLimit(share * peak), offload_on_oom()
+    assert torch.equal(models.run(models.batch_norm, limit, offloading), expected)
+    assert 1 - share <= offloading.offloaded_bytes / peak + 0.01 < 1.1 - share
+    assert limit.peak_bytes <= share * peak
 
 
-def test_a_mode_above_sees_the_same_work(free):
-    expected, peak = free
-    bare, above = FlopCounterMode(display=False), FlopCounterMode(display=False)
-    models.run(models.batch_norm, bare)
-    assert torch.equal(models.run(models.batch_norm, Meter(peak / 3), Offloader(), above), expected)
-    assert above.get_total_flops() == bare.get_total_flops() > 0
+@pytest.mark.parametrize("make", models.STEPS[:-1])
+def test_a_step_is_exact_with_no_memory_at_all(make):
+    actual = models.run(make, MemoryLimit(0), Offloader().watch(), rows=32)
+    assert torch.equal(actual, models.run(make, rows=32))
 
 
-def test_the_budget_is_what_stays():
-    with Offloader(budget_bytes=3 * LAYER_BYTES) as offloader:
-        chain(10)
-    assert offloader.offloaded_bytes == 7 * LAYER_BYTES
+@pytest.mark.parametrize("options", [{"foreach": True}, {"foreach": False}, {"fused": True}])
+def test_updates_are_exact_with_no_memory_at_all(options):
+    def make(device):
+        return models.batch_norm(8, device)
+
+    actual = workloads.train(make, MemoryLimit(0), Offloader().watch(), **options)
+    assert torch.equal(actual, workloads.train(make, **options))
 
 
-def test_what_something_else_holds_stays_and_views_move_once():
-    layer = nn.Linear(models.WIDTH, models.WIDTH)
-    with Offloader(budget_bytes=0) as offloader:
-        held = layer(batch := torch.ones(64, models.WIDTH)).tanh()
-        dropped = layer(held)
-        loss = dropped[:8].sin().sum() + dropped.T.cos().sum()
-        del dropped
-        (loss + batch.sum()).item()
-    assert offloader.offloaded_bytes == LAYER_BYTES
+def test_the_oldest_idle_tensor_moves_first_and_long_lived_ones_last():
+    with MemoryLimit(4 * BYTES):
+        weight, state = torch.ones(SIZE), torch.ones(SIZE)
+        with Offloader(long_lived=lambda: [weight, state]).watch() as usage:
+            used, idle = weight * 2, weight * 3
+            first = used + 1
+            assert outside(weight, state, used, idle, first) == [False, False, False, True, False]
+            torch.stack([used, first])[0].clone()
+            assert outside(weight, state, used, first) == [True, True, False, False]
+    assert (usage.failures, usage.problem, usage.failed_operator) == (3, None, None)
+    assert (usage.overflow_bytes, usage.allocated_bytes) == (4 * BYTES, 6 * BYTES)
+    assert torch.stack([weight, state, idle]).tolist() == [[1] * SIZE, [1] * SIZE, [3] * SIZE]
 
 
-def test_loading_evicts_others():
-    with Meter() as meter, Offloader(budget_bytes=5 * LAYER_BYTES) as offloader:
-        (first, x), (second, _) = chain(), chain()
-        meter.cap = 7 * LAYER_BYTES + 64
-        first.backward(retain_graph=True)
-    assert offloader.failures > 0
-    expected, same = chain()
-    expected.backward()
-    assert torch.equal(x.grad, same.grad)
-    assert second.grad_fn is not None
+def test_nothing_moves_for_a_result_that_could_never_fit():
+    with MemoryLimit(3 * BYTES), Offloader().watch():
+        idle, row = torch.ones(SIZE), torch.ones(SIZE)
+        large = row.expand(8, SIZE) + 1
+    assert outside(idle, row, large) == [False, False, True]
 
 
-@pytest.mark.parametrize("budget", [None, 0])
-def test_an_edit_in_place_is_still_refused(budget):
-    with Offloader(budget_bytes=budget):
-        loss = torch.ones(4, requires_grad=True).exp().add_(1).sum() + 1
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
-
-
-def test_an_optimizer_step_before_backward_is_still_refused():
-    net = models.layers(2)
-    with Offloader(budget_bytes=0):
-        loss = net(torch.ones(2, models.WIDTH)).sum()
-        loss.backward(retain_graph=True)
-        torch.optim.SGD(net.parameters(), lr=0.1).step()
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+def test_nothing_moves_for_a_buffer_since_an_extension_may_hold_addresses():
+    with MemoryLimit(BYTES), Offloader().watch():
+        first = torch.ones(SIZE)
+        buffers = torch.empty(SIZE), torch.zeros_like(first), first.clone(), first.double()
+    assert outside(first, *buffers) == [False] + [True] * 4
 
 
 @pytest.mark.parametrize(
-    ("make", "name"),
-    [(models.batch_norm, "native_batch_norm"), (models.dropout, "bernoulli_")],
+    "export",
+    [torch.Tensor.numpy, torch.Tensor.share_memory_, torch.from_dlpack, lambda x: x.data_ptr()],
 )
-def test_a_retry_repeats_no_draw_and_no_statistic(make, name):
-    actual = models.run(make, FailsAfter(name), offloader := Offloader())
-    assert torch.equal(actual, models.run(make))
-    assert offloader.failures == 1
+def test_a_tensor_whose_address_is_known_elsewhere_stays_where_it_is(export):
+    offloader = Offloader()
+    with MemoryLimit(BYTES), offloader.watch():
+        inside, out = torch.ones(SIZE), torch.ones(SIZE)
+        _held = export(inside), export(out)
+        before = outside(inside, out)
+        torch.ones(1).expand(SIZE).sin()
+    offloader.close()
+    assert outside(inside, out) == before
 
 
-def test_a_generator_of_the_users_is_restored():
-    with FailsAfter("randn"), Offloader():
-        drawn = torch.randn(4, generator=torch.Generator().manual_seed(1))
-    assert torch.equal(drawn, torch.randn(4, generator=torch.Generator().manual_seed(1)))
+def test_garbage_is_collected_before_anything_moves():
+    gc.disable()
+    try:
+        with MemoryLimit(2 * BYTES), Offloader().watch() as usage:
+            kept, cycle = torch.ones(SIZE), [torch.ones(SIZE)]
+            cycle.append(cycle)
+            del cycle
+            kept.sin()
+    finally:
+        gc.enable()
+    assert (usage.failures, usage.offloaded_bytes) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "edit"),
-    [
-        ("add_", lambda x: x.add_(1)),
-        ("add", lambda x: torch.add(x, 1, out=x)),
-        ("index_add_", lambda x: x.index_add_(0, torch.arange(4), torch.ones(4))),
-        ("rrelu_with_noise_", lambda x: torch.rrelu_(x.fill_(-1), -1, -1, training=True)),
-        ("_foreach_add_", lambda x: torch._foreach_add_([x], 1)),
-    ],
-)
-def test_an_edit_that_may_have_begun_is_not_made_twice(name, edit):
-    x = torch.zeros(4)
-    with pytest.raises(torch.OutOfMemoryError), FailsAfter(name), Offloader():
-        edit(x)
-    assert x.tolist() == [1] * 4
+def test_garbage_is_not_collected_at_every_failure(monkeypatch):
+    offloader, collections = Offloader(), []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(sum(range(10**6))))
+    with MemoryLimit(0), offloader.watch() as usage:
+        [torch.ones(SIZE) for _ in range(20)]
+    assert len(collections) < 5 < usage.failures
 
 
-def test_an_operator_that_only_overwrites_runs_again():
-    x = torch.zeros(4)
-    with FailsAfter("add"), Offloader():
-        torch.add(torch.ones(4), 1, out=x)
-    assert x.tolist() == [2] * 4
+@linux
+def test_tensors_come_back_and_the_file_goes(tmp_path):
+    offloader, before = Offloader(directory=tmp_path), overflow_bytes()
+    with MemoryLimit(0) as limit:
+        with offloader.watch():
+            state = torch.arange(SIZE, dtype=torch.float32)
+        offloader.bring_back()
+        assert offloader.overflow_bytes == overflow_bytes() - before == BYTES
+        assert len(files_open_in(tmp_path)) == 1
+        limit.limit_bytes = math.inf
+        offloader.bring_back()
+    assert (offloader.overflow_bytes, files_open_in(tmp_path)) == (0, [])
+    assert state.tolist() == list(range(SIZE))
+
+
+def test_a_tensor_that_must_leave_again_comes_back_ever_more_rarely():
+    with MemoryLimit(2 * BYTES + 4):
+        state, moves = torch.ones(SIZE), 0
+        offloader = Offloader(long_lived=lambda: [state])
+        for _ in range(40):
+            with offloader.watch() as usage:
+                torch.ones(SIZE).sin()
+            offloader.bring_back()
+            moves += usage.offloaded_bytes > 0
+    assert 4 <= moves <= 7
+
+
+def test_a_tensor_in_overflow_memory_is_an_ordinary_one_afterwards(tmp_path):
+    with MemoryLimit(0), Offloader().watch():
+        saved, resized, shared = (torch.ones(SIZE) for _ in range(3))
+    torch.save(saved, tmp_path / "saved")
+    resized.resize_(2 * SIZE)[SIZE:] = 2
+    assert torch.load(tmp_path / "saved").sum() == shared.share_memory_().sum() == SIZE
+    assert (resized.sum(), outside(saved, resized, shared)) == (3 * SIZE, [True, False, False])
+
+
+def test_when_there_is_no_overflow_memory_the_original_error_is_raised():
+    failing = pytest.raises(torch.OutOfMemoryError, match="24 bytes")
+    column = torch.ones(3, 1)
+    with failing, MemoryLimit(0), Offloader(directory=NOWHERE).watch() as usage:
+        column + column[:2, 0]
+    assert usage.failed_operator == FailedOperator("add", (3, 2), torch.float32, 24)
+    assert usage.problem == f"cannot map 4 KiB in {NOWHERE}: Not a directory"
+
+
+def test_the_context_manager_warns_of_the_reason():
+    warns, raises = pytest.warns(RuntimeWarning, match=NOWHERE), pytest.raises(RuntimeError)
+    with warns, raises, MemoryLimit(0), offload_on_oom(NOWHERE):
+        torch.ones(SIZE)
+
+
+def test_the_context_manager_finds_weights_and_state_that_were_made_outside_it(tmp_path):
+    with MemoryLimit() as limit:
+        layer = nn.Linear(32, 32, bias=False)
+        optimizer = torch.optim.SGD(layer.parameters(), momentum=0.9)
+        layer(torch.ones(32)).sum().backward()
+        optimizer.step()
+        limit.limit_bytes = limit.live_bytes + 4
+        with offload_on_oom(tmp_path):
+            torch.ones(1).expand(2 * SIZE).sin()
+            found = outside(
+                layer.weight, layer.weight.grad, *optimizer.state[layer.weight].values()
+            )
+    assert found == [False, True, True]
+
+
+def test_the_caller_hears_of_a_failure_first_and_may_leave():
+    class Leave(BaseException):
+        pass
+
+    def leave(error):
+        raise Leave(type(error))
+
+    with pytest.raises(Leave) as caught, MemoryLimit(0), Offloader().watch(leave) as usage:
+        torch.ones(SIZE)
+    assert (caught.value.args, usage.offloaded_bytes) == ((torch.OutOfMemoryError,), 0)
 
 
 @pytest.mark.parametrize("text", ["shapes differ", "CUDA error: an illegal memory access"])
 def test_another_error_passes_untouched(text):
     fails = FailsAfter("sum", error=RuntimeError(text))
-    with pytest.raises(RuntimeError, match=text), fails, Offloader() as offloader:
-        chain()
-    assert (fails.calls, offloader.failures, offloader.offloaded_bytes) == (1, 0, 0)
+    with pytest.raises(RuntimeError, match=text), fails, Offloader().watch() as usage:
+        torch.ones(SIZE).sum()
+    assert (fails.calls, usage.failures, usage.offloaded_bytes) == (1, 0, 0)
 
 
-@pytest.mark.parametrize("budget", [None, 5 * LAYER_BYTES])
-def test_when_nothing_is_left_to_move_the_error_is_raised_and_the_budget_stays(budget):
-    offloader = Offloader(budget_bytes=budget)
-    with pytest.raises(torch.OutOfMemoryError), FailsAfter("sum", times=99), offloader:
-        chain(10)
-    assert (offloader.failures, offloader.offloaded_bytes) == (1, 9 * LAYER_BYTES)
-    assert (offloader.next_budget_bytes, offloader.problem) == (budget, None)
+def test_watches_nest_and_each_counts_what_happens_within_it():
+    offloader = Offloader()
+    with MemoryLimit(0), offloader.watch() as outer:
+        torch.ones(SIZE)
+        with offloader.watch() as inner, Offloader().watch() as other:
+            torch.ones(SIZE)
+    assert [one.offloaded_bytes for one in (outer, inner, other)] == [2 * BYTES, BYTES, 0]
 
 
-def test_an_error_from_no_operator_lowers_the_budget_until_that_cannot_help():
-    def step():
-        _loss = chain(16)
-        raise out_of_memory(1)
-
-    budgets = [None]
-    for _ in range(4):
-        with pytest.raises(torch.OutOfMemoryError), Offloader(budget_bytes=budgets[-1]) as tried:
-            step()
-        budgets.append(tried.next_budget_bytes)
-    assert budgets == [None, 8 * LAYER_BYTES, 4 * LAYER_BYTES, 0, 0]
+def test_a_mode_above_sees_the_same_work(free):
+    bare, above = FlopCounterMode(display=False), FlopCounterMode(display=False)
+    models.run(models.batch_norm, bare)
+    actual = models.run(models.batch_norm, MemoryLimit(0), Offloader().watch(), above)
+    assert torch.equal(actual, free[0])
+    assert above.get_total_flops() == bare.get_total_flops() > 0
 
 
-def test_one_object_entered_at_every_step_remembers_what_fitted(free):
-    expected, peak = free
-    offloading = offload_on_oom()
-    models.run(models.batch_norm, Meter(peak / 2), offloading)
-    assert torch.equal(models.run(models.batch_norm, meter := Meter(), offloading), expected)
-    assert meter.peak <= peak / 2 <= offloading.offloaded_bytes * 1.1
+def test_an_edit_in_place_is_still_refused():
+    with EverythingMoves():
+        loss = torch.ones(SIZE, requires_grad=True).exp().add_(1).sum()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
+def in_a_transform(x):
+    return torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x.view(2, -1)).flatten()
+
+
+@pytest.mark.parametrize("function", [torch.cos, in_a_transform])
 @pytest.mark.parametrize(
     "context", [torch.inference_mode, torch.no_grad, lambda: torch.device("meta")]
 )
-def test_room_is_made_from_within_any_context(context):
-    with FailsAfter("sin"), Offloader() as offloader:
-        loss, x = chain()
+def test_memory_is_found_from_within_any_context(context, function):
+    with MemoryLimit(2 * BYTES), Offloader().watch():
+        idle, x = torch.ones(SIZE), torch.zeros(SIZE)
         with context():
-            x.sin()
-        loss.backward()
-    expected, same = chain()
-    expected.backward()
-    assert torch.equal(x.grad, same.grad)
-    assert offloader.offloaded_bytes == LAYER_BYTES
-
-
-def test_room_is_made_from_within_a_transform():
-    with FailsAfter("sin"), Offloader() as offloader:
-        loss, x = chain()
-        torch.vmap(torch.func.grad(torch.sin))(torch.ones(3))
-        (slopes,) = torch.vmap(lambda v: torch.autograd.grad(loss, x, v))(torch.ones(2))
-    expected, same = chain()
-    expected.backward()
-    assert torch.equal(slopes[1], same.grad)
-    assert offloader.offloaded_bytes == LAYER_BYTES
-
-
-@linux
-def test_a_forked_worker_leaves_the_file_alone():
-    def child_offloads(_):
-        held.clear()
-        torch.ones(1)
-        return offloader.offloaded_bytes
-
-    with Offloader(budget_bytes=0) as offloader:
-        held = [torch.ones(4, requires_grad=True).exp()]
-        _loss = held[0].sum()
-        loader = torch.utils.data.DataLoader(
-            [0], num_workers=1, collate_fn=child_offloads, multiprocessing_context="fork"
-        )
-        assert list(loader) == [0]
-
-
-def test_contexts_nest(free):
-    expected, peak = free
-    outer, inner = Offloader(), Offloader()
-    assert torch.equal(models.run(models.batch_norm, Meter(peak / 3), outer, inner), expected)
-    assert outer.offloaded_bytes > inner.offloaded_bytes == 0
-
-
-def test_hooks_of_the_users_stay_in_force():
-    packed = []
-    hooks = torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: None)
-    with hooks, Offloader(budget_bytes=0):
-        chain(3)
-    assert len(packed) == 3
-
-
-def test_torch_func_still_refuses_the_users_hooks_and_ours_resume():
-    slope = torch.func.grad(torch.sin)
-    with Offloader(budget_bytes=0) as offloader:
-        with pytest.raises(RuntimeError, match="hooks"), torch.autograd.graph.save_on_cpu():
-            slope(torch.ones(()))
-        slope(torch.ones(()))
-        chain(3)
-    assert offloader.offloaded_bytes == 2 * LAYER_BYTES
+            result = function(x)
+    assert (outside(idle), idle.sum(), result.sum()) == ([True], SIZE, SIZE)
 
 
 def test_compiled_code_stays_compiled_during_and_after():
@@ -257,38 +259,28 @@ def test_compiled_code_stays_compiled_during_and_after():
         torch._dynamo.graph_break()
         return hidden.tanh().sum()
 
-    x = torch.ones(4, requires_grad=True)
-    for budget in (None, 0):
-        with Offloader(budget_bytes=budget):
+    x = torch.ones(SIZE, requires_grad=True)
+    for _ in range(2):
+        with Offloader().watch():
             step(x).backward()
     step(x).backward()
     assert len(calls) == 6
     # Older versions of torch compile once more for any dispatch mode.
-    assert len(graphs) == (2 if hasattr(Meter.__base__, "ignore_compile_internals") else 4)
+    assert len(graphs) == (2 if hasattr(MemoryLimit.__base__, "ignore_compile_internals") else 4)
 
 
 @linux
-def test_the_graph_may_outlive_the_context_and_then_nothing_is_left(tmp_path):
-    resize = torch.UntypedStorage.resize_
+def test_the_graph_may_outlive_the_offloader_and_then_nothing_is_left(tmp_path):
+    x = torch.zeros(SIZE, requires_grad=True)
     gc.disable()
     try:
-        with Offloader(directory=tmp_path, budget_bytes=2 * LAYER_BYTES) as offloader:
-            loss, x = chain()
-            last = weakref.ref(loss.grad_fn.next_functions[0][0]._saved_result.untyped_storage())
-        assert len(files_open_in(tmp_path)) == 1
-        loss.backward()
-        assert (files_open_in(tmp_path), last()) == ([], None)
+        with MemoryLimit(0), (offloader := Offloader(directory=tmp_path)).watch():
+            loss = x.exp().sum().item() * x.exp()
+        gone = weakref.ref(offloader)
+        del offloader
+        loss.sum().backward()
+        del loss
+        assert (files_open_in(tmp_path), gone()) == ([], None)
     finally:
         gc.enable()
-    expected, same = chain()
-    expected.backward()
-    assert torch.equal(x.grad, same.grad)
-    assert offloader.offloaded_bytes == 8 * LAYER_BYTES
-    assert torch.UntypedStorage.resize_ is resize
-
-
-def test_an_offloader_serves_one_step():
-    with Offloader() as offloader:
-        pass
-    with pytest.raises(RuntimeError, match="one step"), offloader:
-        pass
+    assert x.grad.tolist() == [SIZE] * SIZE

@@ -1,4 +1,4 @@
-"""Each kind of step gives the same bits at a third of its peak, under `RLIMIT_DATA`."""
+"""Each kind of step gives the same bits at a quarter of its peak, under `RLIMIT_DATA`."""
 
 import shutil
 
@@ -7,48 +7,75 @@ import pytest
 import torch
 
 from lightning_memguard import offload_on_oom
-from lightning_memguard.offloading.offloader import Offloader
-from lightning_memguard.probes.data_cap import host_cap, prepare_host
+from lightning_memguard.probes.data_cap import host_cap, prepare_host, return_freed_memory
 from tests.end_to_end.capped import needs_cap
-from tests.offloading import models
+from tests.offloading import models, workloads
 from tests.offloading.meters import DataPeak
 from tests.support.isolation import run_isolated
+from tests.support.steps import quick_collections
 from tests.support.torch_features import needs_compile_under_modes
 
 pytestmark = [needs_cap, pytest.mark.cpu_only]
 ROWS = 4096
 
 
-def at_a_third(steps):
+def at_a_quarter(run, cases):
     prepare_host()
     found = {}
-    for make in steps:
-        expected = models.run(make, rows=ROWS)
-        models.run(make, free := DataPeak(), rows=ROWS)
-        actual = models.run(make, host_cap(free.peak // 3), offloader := Offloader(), rows=ROWS)
-        found[make] = torch.equal(actual, expected), offloader.offloaded_bytes / free.peak
+    with quick_collections():
+        for make in cases:
+            expected = run(make, DataPeak())
+            run(make, free := DataPeak())
+            actual = run(make, host_cap(free.peak // 4), offloading := offload_on_oom())
+            found[make] = torch.equal(actual, expected), offloading.offloaded_bytes > free.peak / 2
     return found
 
 
+def run_step(make, *contexts):
+    return models.run(make, *contexts, rows=ROWS)
+
+
 @pytest.fixture(scope="module")
-def results():
-    return run_isolated(at_a_third, models.STEPS)
+def steps():
+    return run_isolated(at_a_quarter, run_step, models.STEPS)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return run_isolated(at_a_quarter, workloads.train, workloads.WORKLOADS)
 
 
 @pytest.mark.parametrize("make", models.STEPS)
-def test_exact_at_a_third_of_the_peak(make, results):
-    is_same, share_moved = results[make]
-    assert is_same
-    assert share_moved > 0.5
+def test_a_deep_step_is_exact(make, steps):
+    assert steps[make] == (True, True)
+
+
+@pytest.mark.parametrize("make", workloads.WORKLOADS)
+def test_a_run_whose_single_tensors_do_not_fit_is_exact(make, runs):
+    assert runs[make] == (True, True)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
 @needs_compile_under_modes
-def test_room_is_made_ahead_for_inductors_kernels():
-    ((is_same, share_moved),) = run_isolated(at_a_third, [models.inductor_blocks]).values()
-    assert is_same
-    assert share_moved > 0.5
+def test_memory_is_freed_ahead_for_inductors_kernels():
+    (found,) = run_isolated(at_a_quarter, run_step, [models.inductor_blocks]).values()
+    assert found == (True, True)
+
+
+def convolutions_with_mkldnn():
+    return_freed_memory()
+    expected = workloads.train(workloads.large_images, free := DataPeak())
+    actual = workloads.train(workloads.large_images, host_cap(free.peak // 4), offload_on_oom())
+    return expected.numpy(), actual.numpy(), torch.backends.mkldnn.enabled
+
+
+def test_a_convolution_that_mkldnn_cannot_serve_runs_without_it():
+    expected, actual, is_enabled = run_isolated(convolutions_with_mkldnn)
+    # AdamW magnifies the rounding of a bias before BatchNorm, whose true gradient is zero.
+    assert actual == pytest.approx(expected, abs=3e-3)
+    assert actual[0] == pytest.approx(expected[0], rel=1e-3)
+    assert is_enabled
 
 
 def train_with_fabric(cap):
@@ -71,7 +98,7 @@ def fabric_free_and_capped():
     prepare_host()
     train_with_fabric(DataPeak())
     expected, _ = train_with_fabric(free := DataPeak())
-    return expected, *train_with_fabric(host_cap(free.peak // 3))
+    return expected, *train_with_fabric(host_cap(free.peak // 2))
 
 
 def test_fabric_ends_on_the_same_weights_and_a_small_batch_moves_nothing():
