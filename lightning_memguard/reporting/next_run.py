@@ -15,10 +15,9 @@ _MOST_ROWS = 2**20  # Bounds the search for a divisor.
 _WORDS = {"amp": "in mixed precision", "recomputed": "with activation checkpointing"}
 _CHECKPOINTING = "activation checkpointing (torch.utils.checkpoint)"
 _OUTSIDE_STEPS = {
-    "optimizer": "The optimizer needed {} more. Try foreach=False, or an optimizer with less "
-    "state, such as torch.optim.Adafactor, which gives other updates.",
-    "model": 'The model needed {} more. Try Trainer(precision="bf16-true") or FSDP.',
-    "checkpoint": "Saving or loading a checkpoint needed {} more.",
+    "optimizer": " Try foreach=False, or an optimizer with less state, such as "
+    "torch.optim.Adafactor, which gives other updates.",
+    "model": ' Try Trainer(precision="bf16-true"), which rounds more, or FSDP.',
 }
 
 
@@ -43,34 +42,47 @@ def settings(tally: RecoveryTally) -> list[str]:
     """What to change for the next run. A line of code is followed by comments that qualify it."""
     lines = [line for loader in tally.loaders for line in _for_loader(loader)]
     for place, size_bytes in tally.overflow_bytes.items():
-        text = _OUTSIDE_STEPS.get(place)
-        size = format_bytes(size_bytes)
-        lines.append(f"# {text.format(size) if text else f'{place} needed {size} more.'}")
+        size, remedy = format_bytes(size_bytes), _OUTSIDE_STEPS.get(place, "")
+        lines.append(f"# Outside the steps ({place}), {size} was in slower memory.{remedy}")
     return lines
 
 
 def _for_loader(loader: LoaderTally) -> Iterator[str]:
     name = STAGE_NAMES.get(loader.stage, loader.stage)
     name += f", loader {loader.loader}" if loader.loader else ""
-    is_training = loader.stage == "train"
-    if loader.split_only:
+    if loader.split_steps:
         yield from _smaller_batch(loader, name)
     if loader.precision:
         yield f'Trainer(precision="{loader.precision}")  # as this run went on; it rounds more'
-    if loader.recomputed_only:
-        yield f"# Use {_CHECKPOINTING}: with it, {_steps(loader.recomputed_only, name)} fitted."
-    moved = max(loader.methods.get(method, 0) for method in ("offloaded", "overflowed"))
+    # A step may have run whole only to be observed, with rows that fitted as micro-batches later.
+    if loader.needs_more or loader.whole_row_cost > loader.split_row_cost:
+        yield from _beyond_batch_size(loader, name)
+    if loader.methods.get("skipped"):
+        yield f"# No setting is known to fit the skipped batches ({name})."
+
+
+def _beyond_batch_size(loader: LoaderTally, name: str) -> Iterator[str]:
+    methods = Counter(loader.methods)
+    moved = max(methods["offloaded"], methods["overflowed"])
+    if methods["recomputed"]:
+        steps = _steps(methods["recomputed"], name)
+        yield f"# Use {_CHECKPOINTING} on your blocks, as {steps} did."
+        if not moved:
+            return
     if moved:
         size = f"up to {format_bytes(loader.moved_bytes)} of " if loader.moved_bytes else ""
         yield f"# {_steps(moved, name)} needed {size}slower memory. No setting is known to fit."
-        remedies = [] if loader.precision else ['Trainer(precision="bf16-mixed")']
-        remedies += [_CHECKPOINTING] * (is_training and "recomputed" not in loader.methods)
-        remedies += ["a smaller batch"] * (loader.rows > 1 and "split" not in loader.methods)
-        yield f"# Try {' or '.join(remedies or ['shorter inputs'])}."
-    if loader.whole and loader.rows > 1 and (moved or loader.recomputed_only):
+    remedies = []
+    if 0 < loader.likely_rows < loader.rows:
+        remedies.append(f"batches of {loader.likely_rows} rows")
+    elif not moved or (loader.rows > 1 and not methods["split"]):
+        remedies.append(f"a smaller batch in {name}")
+    has_smaller_batch = bool(remedies)
+    remedies += [] if loader.precision else ['Trainer(precision="bf16-mixed")']
+    remedies += [_CHECKPOINTING] if loader.stage == "train" and not methods["recomputed"] else []
+    yield f"# Try {', or '.join(remedies or ['shorter inputs'])}."
+    if has_smaller_batch and loader.is_unsplittable:
         yield "# A smaller batch is not known to give the same result for this step."
-    if loader.methods.get("skipped"):
-        yield f"# No setting is known to fit the skipped batches ({name})."
 
 
 def _smaller_batch(loader: LoaderTally, name: str) -> Iterator[str]:
@@ -90,9 +102,9 @@ def _smaller_batch(loader: LoaderTally, name: str) -> Iterator[str]:
         code = f"{code}, Trainer(accumulate_grad_batches={accumulation})".removeprefix(", ")
         note += f"; the effective batch stays {size * loader.accumulation:,}"
     yield f"{code}  # {note}".lstrip()
-    if loader.unproven:
+    if loader.is_unproven:
         yield "# These smaller batches fit, but are not known to give the whole batch's result."
-    elif loader.unequal and is_training:
+    elif loader.is_unequal and is_training:
         yield "# The update changes: your loss is no mean over rows, which accumulation assumes."
 
 

@@ -119,8 +119,8 @@ def _is_like(record: Any, example: Mapping[str, Any]) -> bool:
     def is_like(value: Any, model: Any) -> bool:
         if isinstance(model, dict):
             return isinstance(value, dict) and all(is_like(count, 0) for count in value.values())
-        if isinstance(model, str):
-            return isinstance(value, str)
+        if isinstance(model, str | bool):
+            return type(value) is type(model)
         return (_is_integer if isinstance(model, int) else _is_number)(value) and value >= 0
 
     return isinstance(record, dict) and all(is_like(record.get(k), v) for k, v in example.items())

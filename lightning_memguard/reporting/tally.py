@@ -63,56 +63,67 @@ class LoaderTally:
         batch_size: The loader's own, which a short last batch does not show.
         accumulation: The Trainer's ``accumulate_grad_batches``.
         rows: The most rows of a recovered batch.
-        split_only: How many steps needed micro-batches and nothing else.
+        split_steps: How many steps fitted as micro-batches, with no slower memory.
         fitting_rows: The smallest micro-batch that one of those steps came down to.
-        unproven: How many of those were not known to give the whole batch's result.
-        unequal: How many of those had a loss that is no mean over rows.
-        whole: How many steps needed more than a retry, and are not known to be splittable.
-        recomputed_only: How many steps needed activation checkpointing and nothing else.
+        split_row_cost: The highest cost of a row in those steps.
+        is_unproven: Whether one of them was not known to give the whole batch's result.
+        is_unequal: Whether one of them had a loss that is no mean over rows.
+        whole_row_cost: The highest cost of a row in a step that ran whole, with help.
+        likely_rows: How many of such rows would cost no more than a batch that fitted.
+        is_unsplittable: Whether such a step was found not to be splittable.
+        needs_more: Whether a step needed help that micro-batches are not known to replace.
         moved_bytes: The most that a step kept in slower memory.
     """
 
     stage: str
     loader: int
-    steps: int = 0
     methods: dict[str, int] = field(default_factory=dict)
     batch_size: int = 0
     accumulation: int = 0
     rows: int = 0
-    split_only: int = 0
+    split_steps: int = 0
     fitting_rows: int = 0
-    unproven: int = 0
-    unequal: int = 0
-    whole: int = 0
-    recomputed_only: int = 0
+    split_row_cost: float = 0.0
+    is_unproven: bool = False
+    is_unequal: bool = False
+    whole_row_cost: float = 0.0
+    likely_rows: int = 0
+    is_unsplittable: bool = False
+    needs_more: bool = False
     moved_bytes: int = 0
     precision: str = ""
 
     def add(self, step: StepRecord) -> None:
-        needed = set(step.methods) - {"retried"}
-        one = LoaderTally(
-            step.stage,
-            step.loader,
-            steps=1,
-            methods=dict.fromkeys(needed or step.methods, 1),
-            rows=step.rows or 0,
-            whole=bool(needed) and "split" not in needed and not step.splittable,
-            recomputed_only=needed == {"recomputed"},
-            moved_bytes=step.offloaded_bytes + step.overflow_bytes,
-            precision=step.precision or "",
-        )
-        if needed == {"split"} and step.rows and step.micro_batch_rows:
-            one.split_only, one.fitting_rows = 1, step.micro_batch_rows
-            one.unproven, one.unequal = not step.splittable, step.equal_weights is False
+        methods = set(step.methods) - {"retried"} or {"retried"}
+        one = LoaderTally(step.stage, step.loader, dict.fromkeys(methods, 1), rows=step.rows or 0)
+        one.moved_bytes = step.offloaded_bytes + step.overflow_bytes
+        one.precision = step.precision or ""
+        row_cost = step.cost / step.rows if step.cost and step.rows else 0.0
+        is_moved = not methods.isdisjoint(("offloaded", "overflowed"))
+        if "split" in methods and step.rows and step.micro_batch_rows and not is_moved:
+            one.split_steps, one.split_row_cost = 1, row_cost
+            one.fitting_rows = step.micro_batch_rows
+            one.is_unproven, one.is_unequal = not step.splittable, step.equal_weights is False
+            one.needs_more = "recomputed" in methods
+        elif "split" in methods:
+            one.needs_more = True
+        elif is_moved or "recomputed" in methods:
+            one.whole_row_cost, one.needs_more = row_cost, not row_cost
+            one.likely_rows = int((step.fitting_cost or 0) / row_cost) if row_cost else 0
+            one.is_unsplittable = step.splittable is False
         self.merge(one)
 
     def merge(self, other: "LoaderTally") -> None:
-        for name in ("steps", "split_only", "unproven", "unequal", "whole", "recomputed_only"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name in ("batch_size", "accumulation", "rows", "moved_bytes", "precision"):
-            setattr(self, name, max(getattr(self, name), getattr(other, name)))
-        self.methods = dict(Counter(self.methods) + Counter(other.methods))
-        self.fitting_rows = min(filter(None, (self.fitting_rows, other.fitting_rows)), default=0)
+        for name, theirs in vars(other).items():
+            ours = getattr(self, name)
+            if name == "methods":
+                self.methods = dict(Counter(ours) + Counter(theirs))
+            elif name == "split_steps":
+                self.split_steps += theirs
+            elif name in ("fitting_rows", "likely_rows"):
+                setattr(self, name, min(ours or theirs, theirs or ours))
+            else:
+                setattr(self, name, max(ours, theirs))
 
 
 @dataclass

@@ -71,11 +71,12 @@ def test_no_batch_size_is_given_that_has_not_been_seen_to_fit(fields):
 
 
 def test_the_wording():
+    whole = {"rows": 16, "cost": 1600, "fitting_cost": 550, "splittable": False}
     tally = tally_with(
         {},
         split(16, 8, splittable=False, seconds=2, lost_seconds=0.5),
         {"methods": ["recomputed"], "rows": 16, "seconds": 200},
-        {"methods": ["offloaded"], "rows": 16, "offloaded_bytes": GIB},
+        {"methods": ["offloaded"], "offloaded_bytes": GIB, **whole},
         {"methods": ["offloaded", "overflowed"], "offloaded_bytes": GIB, "overflow_bytes": GIB},
     )
     tally.add_overflow("optimizer", 3 * GIB, 1)
@@ -89,23 +90,31 @@ def test_the_wording():
         "DataLoader(batch_size=8), Trainer(accumulate_grad_batches=2)  # training; the effective "
         "batch stays 16",
         "# These smaller batches fit, but are not known to give the whole batch's result.",
-        "# Use activation checkpointing (torch.utils.checkpoint): with it, 1 step (training) "
-        "fitted.",
+        "# Use activation checkpointing (torch.utils.checkpoint) on your blocks, as 1 step "
+        "(training) did.",
         "# 2 steps (training) needed up to 2 GiB of slower memory. No setting is known to fit.",
-        '# Try Trainer(precision="bf16-mixed").',
+        '# Try batches of 5 rows, or Trainer(precision="bf16-mixed").',
         "# A smaller batch is not known to give the same result for this step.",
-        "# The optimizer needed 3 GiB more. Try foreach=False, or an optimizer with less state, "
-        "such as torch.optim.Adafactor, which gives other updates.",
-        "# on_train_epoch_end needed 1 GiB more.",
+        "# Outside the steps (optimizer), 3 GiB was in slower memory. Try foreach=False, or an "
+        "optimizer with less state, such as torch.optim.Adafactor, which gives other updates.",
+        "# Outside the steps (on_train_epoch_end), 1 GiB was in slower memory.",
     ]
     assert settings(tally_with(split(16, 8, equal_weights=False)))[1:] == [
         "# The update changes: your loss is no mean over rows, which accumulation assumes."
     ]
 
 
+@pytest.mark.parametrize(("cost", "lines"), [(1600, 1), (3200, 3)])
+def test_micro_batches_cure_a_step_that_ran_whole_only_if_its_rows_are_no_larger(cost, lines):
+    observed = {"methods": ["offloaded"], "rows": 16, "cost": cost}
+    assert len(settings(tally_with(observed, split(16, 4, cost=1600)))) == lines
+
+
 def test_mixed_precision_is_given_as_it_ran():
     tally = tally_with({"methods": ["amp"], "precision": "16-mixed"})
     assert code_of(tally) == ['Trainer(precision="16-mixed")']
+    tally.add(StepRecord(stage="train", **split(16, 8, methods=["split", "amp"])))
+    assert code_of(tally)[0].startswith("DataLoader(batch_size=8)")
 
 
 def test_the_fullest_rank_sets_the_batch_and_times_do_not_add_up():
