@@ -420,10 +420,10 @@ def subprocesses_never_waited_for(callbacks, rng):
     fit(callbacks, rng, model)
 
 
-@scenario("Lit.extra", "itertools.cycle")
+@scenario("Lit.second", "itertools.cycle")
 def second_loader_in_a_cycle(callbacks, rng):
-    model = Lit(lambda model, *_: next(model.extra))
-    model.extra = itertools.cycle(loader(Rows(rng, 10 * STEPS, rows=HALF_MIB // 8)))
+    model = Lit(lambda model, *_: next(model.second))
+    model.second = itertools.cycle(loader(Rows(rng, 10 * STEPS, rows=HALF_MIB // 8)))
     fit(callbacks, rng, model)
 
 
