@@ -1,7 +1,7 @@
-"""``preflight``: whether a run will fit, found out by rehearsing a few steps before the launch.
+"""``preflight``: whether a run will fit, found out by running a few steps before the launch.
 
-``scan`` keeps the batch with the most elements and the one with the longest rows. ``rehearsal``
+``scan`` keeps the batch with the most elements and the one with the longest rows. ``dry_run``
 runs two optimizer steps and two validation batches on them, with the user's device, precision,
 accumulation and clipping; what a validation batch leaves behind is counted for the whole epoch.
-``curve`` extends rehearsals on a few copies of the largest sample to other batch sizes.
+``curve`` extends dry runs on a few copies of the largest sample to other batch sizes.
 """

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from lightning_memguard._compat.rehearsal import forks, rank_restored, unwrap_compiled
+from lightning_memguard._compat.dry_run import forks, rank_restored, unwrap_compiled
 from lightning_memguard.forecast import messages
 from lightning_memguard.forecast.copies import Copies
 from lightning_memguard.forecast.curve import TRAINING
+from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
 from lightning_memguard.forecast.estimate import Estimate, Estimator
-from lightning_memguard.forecast.rehearsal import Load, Rehearsal
 from lightning_memguard.forecast.result import PreflightResult, as_frame
 from lightning_memguard.forecast.room import free_host_bytes, room_bytes
 from lightning_memguard.forecast.snapshot import global_state_restored, restored_afterwards
@@ -80,9 +80,11 @@ def preflight(
         folder = undo.enter_context(tempfile.TemporaryDirectory())
         copies = Copies(free_host_bytes() // 8, undo.enter_context(tempfile.TemporaryFile()))
         undo.enter_context(restored_afterwards(model, [loaders, datamodule], copies))
-        rehearsal = Rehearsal(trainer, model, loaders, datamodule, folder, undo)
-        estimates = [Estimator(rehearsal, load, room).estimate() for load in _loads(rehearsal)]
-        caveats = list(messages.caveats(trainer, rehearsal, is_compiled=is_compiled))
+        dry_run = DryRun(trainer, model, loaders, datamodule, folder, undo)
+        estimates = [
+            Estimator(dry_run, samples, room).estimate() for samples in _sample_batches(dry_run)
+        ]
+        caveats = list(messages.caveats(trainer, dry_run, is_compiled=is_compiled))
         result = _result(estimates, limit_bytes, model, caveats)
     print(result, flush=True)
     return result
@@ -126,12 +128,12 @@ def _release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def _loads(rehearsal: Rehearsal) -> Iterator[Load]:
+def _sample_batches(dry_run: DryRun) -> Iterator[SampleBatches]:
     """The largest batches, and those with the longest rows if they are others."""
-    stages = rehearsal.train, rehearsal.validation
-    yield Load(*(tuple(scan.largest for scan in scans) for scans in stages))
+    stages = dry_run.train, dry_run.validation
+    yield SampleBatches(*(tuple(scan.largest for scan in scans) for scans in stages))
     if any(scan.longest is not scan.largest for scans in stages for scan in scans):
-        yield Load(*(tuple(scan.longest for scan in scans) for scans in stages))
+        yield SampleBatches(*(tuple(scan.longest for scan in scans) for scans in stages))
 
 
 def _result(
@@ -157,7 +159,7 @@ def _result(
 
 
 def _max_batch_size(estimate: Estimate, limit_bytes: int) -> int | None:
-    rows = estimate.load.train[0].rows
+    rows = estimate.samples.train[0].rows
     if estimate.curve is None or rows is None:
         return None
     most = estimate.curve.most_rows(limit_bytes, TRAINING, estimate.size.train / rows)

@@ -1,4 +1,4 @@
-"""Keeps the elements of tensors while a rehearsal changes them."""
+"""Keeps the elements of tensors while a dry run changes them."""
 
 import os
 from collections.abc import Callable

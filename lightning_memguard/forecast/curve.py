@@ -1,4 +1,4 @@
-"""Memory as a function of the batch size, from rehearsals at two or three sizes.
+"""Memory as a function of the batch size, from dry runs at two or three sizes.
 
 The peak is no straight line: with few rows it lies in the optimizer, and with many in the backward
 pass. The memory at each single operator is one, or a parabola, so each is extended by itself.
@@ -13,22 +13,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_memguard.memory.breakdown import Allocation, Breakdown
-from lightning_memguard.memory.timeline import Lifetime, Phase, Site, Timeline
+from lightning_memguard.memory.timeline import Lifetime, Site, StepPhase, Timeline
 
-TRAINING: tuple[Phase, ...] = ("forward", "backward", "update")
+TRAINING: tuple[StepPhase, ...] = ("forward", "backward", "update")
 _MOST_ROWS = 2**30
 # A slope must grow by this factor to count as a parabola, rather than as rounding to pages.
 _BENT = 1.3
 _FULLEST = -1
 
 
-class Size(NamedTuple):
+class RowCounts(NamedTuple):
     """The rows of a training and of a validation batch."""
 
     train: float
     validation: float
 
-    def during(self, phase: Phase) -> float:
+    def during(self, phase: StepPhase) -> float:
         return self.validation if phase == "evaluation" else self.train
 
 
@@ -39,7 +39,7 @@ class Curve:
         points: Timelines by their sizes. No two have the same size in training or in validation.
     """
 
-    def __init__(self, points: Sequence[tuple[Size, Timeline]]) -> None:
+    def __init__(self, points: Sequence[tuple[RowCounts, Timeline]]) -> None:
         self._sizes = [size for size, _ in points]
         self._timelines = [timeline for _, timeline in points]
         tables = [_index(timeline) for timeline in self._timelines]
@@ -62,23 +62,23 @@ class Curve:
         )
         self._straight = np.array(totals) - self._bent
 
-    def peak_bytes(self, size: Size, phases: Collection[Phase]) -> int:
+    def peak_bytes(self, size: RowCounts, phases: Collection[StepPhase]) -> int:
         """The most that is in use during some phases."""
         totals = self._totals(size)[np.isin(self._phases, list(phases))]
         return round(float(totals.max(initial=0)))
 
-    def most_rows(self, limit_bytes: int, phases: Collection[Phase], step: float = 1.0) -> int:
+    def most_rows(self, limit_bytes: int, phases: Collection[StepPhase], step: float = 1.0) -> int:
         """The largest count for which ``count * step`` rows stay within a limit in some phases."""
         low, high = 0, _MOST_ROWS
         while low < high:
             middle = (low + high + 1) // 2
-            if self.peak_bytes(Size(middle * step, middle * step), phases) <= limit_bytes:
+            if self.peak_bytes(RowCounts(middle * step, middle * step), phases) <= limit_bytes:
                 low = middle
             else:
                 high = middle - 1
         return low
 
-    def peak(self, size: Size) -> tuple[Site, Breakdown]:
+    def peak(self, size: RowCounts) -> tuple[Site, Breakdown]:
         """Where the peak lies, and what holds the memory there."""
         column = int(self._totals(size).argmax())
         site = self._sites[column]
@@ -93,7 +93,7 @@ class Curve:
             allocations += _extend_group(rows, versions, size.during(site.phase))
         return site, Breakdown(tuple(allocations))
 
-    def _totals(self, size: Size) -> NDArray[np.float64]:
+    def _totals(self, size: RowCounts) -> NDArray[np.float64]:
         totals = []
         for phase in ("forward", "evaluation"):
             rows, wanted = [each.during(phase) for each in self._sizes], size.during(phase)
@@ -125,7 +125,7 @@ def _is_bent(rows: Any, values: Any) -> Any:
     return (first > 0) & (second > _BENT * first)
 
 
-def _bent_lifetimes(points: Sequence[tuple[Size, Timeline]]) -> list[list[Lifetime]]:
+def _bent_lifetimes(points: Sequence[tuple[RowCounts, Timeline]]) -> list[list[Lifetime]]:
     """Each timeline's tensors that grow with the square of the rows, as in-batch negatives do.
 
     They are told apart one by one, since among all the others their bend would pass for rounding.

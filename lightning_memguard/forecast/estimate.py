@@ -1,4 +1,4 @@
-"""Decides which rehearsals to run, so that a step too large for this machine has a figure."""
+"""Decides which dry runs to run, so that a step too large for this machine has a figure."""
 
 import gc
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from typing import Literal
 
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.forecast.batches import Batch, elements
-from lightning_memguard.forecast.curve import TRAINING, Curve, Size
-from lightning_memguard.forecast.rehearsal import Load, Rehearsal
+from lightning_memguard.forecast.curve import TRAINING, Curve, RowCounts
+from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
 from lightning_memguard.forecast.snapshot import OneShotIteratorError
 from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.timeline import Site, Timeline
 from lightning_memguard.user_text import headline
 
 Method = Literal["measured", "extrapolated", "shapes"]
-Point = tuple[Size, Timeline]
+Point = tuple[RowCounts, Timeline]
 
 # Not 1: BatchNorm refuses a single row, and many kernels treat it specially.
 _SMALL_ROWS = (2, 4, 3)
@@ -25,10 +25,10 @@ _PHASES = (*TRAINING, "evaluation")
 
 @dataclass(frozen=True)
 class Estimate:
-    """The peak of one load.
+    """The peak of one samples.
 
     Attributes:
-        load: The batches.
+        samples: The batches.
         size: Their size on the curve, where a row is a copy of their largest sample.
         method: ``measured`` on these batches, ``extrapolated`` from smaller ones, or computed from
             ``shapes`` alone.
@@ -38,8 +38,8 @@ class Estimate:
         obstacle: Why there is no curve.
     """
 
-    load: Load
-    size: Size
+    samples: SampleBatches
+    size: RowCounts
     method: Method
     site: Site
     breakdown: Breakdown
@@ -51,14 +51,14 @@ class Estimator:
     """Works up from a few rows, and runs the whole batch only if it should fit.
 
     Args:
-        rehearsal: Runs the steps.
-        load: The batches to answer for.
+        dry_run: Runs the steps.
+        samples: The batches to answer for.
         room_bytes: What this machine can give.
     """
 
-    def __init__(self, rehearsal: Rehearsal, load: Load, room_bytes: int) -> None:
-        self._rehearsal, self._load, self._room_bytes = rehearsal, load, room_bytes
-        self._size = Size(1, 1)
+    def __init__(self, dry_run: DryRun, samples: SampleBatches, room_bytes: int) -> None:
+        self._dry_run, self._samples, self._room_bytes = dry_run, samples, room_bytes
+        self._size = RowCounts(1, 1)
         self._obstacle: str | None = None
 
     def estimate(self) -> Estimate:
@@ -72,7 +72,7 @@ class Estimator:
             points = [points[0], *[*points[1:], *self._larger_points(points)][-2:]]
         whole = None
         if len(points) < 2 or self._should_fit(points, self._size):
-            whole = self._run(self._load)
+            whole = self._run(self._samples)
         if len(points) >= 2 and whole is None:
             curve = Curve(points)
             return self._result("extrapolated", curve.peak(self._size), curve)
@@ -84,7 +84,7 @@ class Estimator:
         if whole is not None:
             return self._result("measured", whole.peak(), found)
         try:
-            by_shapes = self._rehearsal.measure(self._load, shapes_only=True)
+            by_shapes = self._dry_run.measure(self._samples, shapes_only=True)
         except OneShotIteratorError:
             raise
         except Exception as error:
@@ -97,22 +97,24 @@ class Estimator:
 
     def _result(self, how: Method, peak: tuple[Site, Breakdown], curve: Curve | None) -> Estimate:
         obstacle = None if curve else self._obstacle or "no other batch size could be run"
-        return Estimate(self._load, self._size, how, *peak, curve, obstacle)
+        return Estimate(self._samples, self._size, how, *peak, curve, obstacle)
 
     def _small_points(self, *, shapes_only: bool, count: int = 2) -> list[Point]:
-        """Rehearse on a few rows. Fewer than ``count`` points mean that this cannot be done."""
-        if any(batch.rows is None for batch in self._load.train):
+        """Run on a few rows. Fewer than ``count`` points mean that this cannot be done."""
+        if any(batch.rows is None for batch in self._samples.train):
             self._obstacle = "the rows of the batch cannot be told apart"
             return []
         points = []
         try:
-            self._size = Size(*map(_equivalent_rows, (self._load.train, self._load.validation)))
+            self._size = RowCounts(
+                *map(_equivalent_rows, (self._samples.train, self._samples.validation))
+            )
             # A curve needs sizes that differ from the whole batch's, which is its third point.
             train, validation = (
                 [rows for rows in (*_SMALL_ROWS, 5) if abs(rows - whole) >= 0.5][:count]
                 for whole in self._size
             )
-            for size in map(Size, train, validation):
+            for size in map(RowCounts, train, validation):
                 if (timeline := self._run(self._resized(size), shapes_only)) is None:
                     break
                 points.append((size, timeline))
@@ -127,9 +129,9 @@ class Estimator:
         """Two of the largest sizes that fit here. Kernels choose other algorithms as rows grow."""
         points = []
         for rows in _LARGER_ROWS:
-            size = Size(rows, rows)
+            size = RowCounts(rows, rows)
             # The small points can overstate, so a size near the room is worth a try.
-            is_near = self._should_fit(small, Size(rows / 2, rows / 2))
+            is_near = self._should_fit(small, RowCounts(rows / 2, rows / 2))
             is_new = all(abs(rows - whole) >= 1 for whole in self._size)
             if is_near and is_new and (timeline := self._run(self._resized(size))):
                 points.append((size, timeline))
@@ -137,19 +139,19 @@ class Estimator:
                 break
         return points[::-1]
 
-    def _should_fit(self, points: list[Point], size: Size) -> bool:
+    def _should_fit(self, points: list[Point], size: RowCounts) -> bool:
         return Curve(points).peak_bytes(size, _PHASES) <= self._room_bytes
 
-    def _resized(self, size: Size) -> Load:
-        return Load(
-            _with_rows(self._load.train, int(size.train)),
-            _with_rows(self._load.validation, int(size.validation)),
+    def _resized(self, size: RowCounts) -> SampleBatches:
+        return SampleBatches(
+            _with_rows(self._samples.train, int(size.train)),
+            _with_rows(self._samples.validation, int(size.validation)),
         )
 
-    def _run(self, load: Load, shapes_only: bool = False) -> Timeline | None:
+    def _run(self, samples: SampleBatches, shapes_only: bool = False) -> Timeline | None:
         """``None`` if it does not fit this machine."""
         try:
-            return self._rehearsal.measure(load, shapes_only=shapes_only)
+            return self._dry_run.measure(samples, shapes_only=shapes_only)
         except Exception as error:
             if classify(error) is None:
                 raise

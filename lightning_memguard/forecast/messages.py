@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_memguard._compat.dry_run import ddp_options
 from lightning_memguard._compat.modules import uses_batch_statistics
-from lightning_memguard._compat.rehearsal import ddp_options
-from lightning_memguard.forecast.curve import TRAINING, Size
+from lightning_memguard.forecast.curve import TRAINING, RowCounts
+from lightning_memguard.forecast.dry_run import DryRun
 from lightning_memguard.forecast.estimate import Estimate
-from lightning_memguard.forecast.rehearsal import Rehearsal
 from lightning_memguard.forecast.scan import Scan
 from lightning_memguard.memory.breakdown import Breakdown, Kind
 from lightning_memguard.units import MIB, format_bytes
@@ -42,7 +42,7 @@ def verdict(estimate: Estimate, limit_bytes: int, max_batch_size: int | None) ->
         f"({peak_bytes / limit_bytes:.0%}), in {_PHASE_WORDS[site.phase]}"
         f"{f' at {site.layer}' if site.layer else ''}."
     )
-    batches = estimate.load.validation if site.phase == "evaluation" else estimate.load.train
+    batches = estimate.samples.validation if site.phase == "evaluation" else estimate.samples.train
     yield f"{_METHOD_WORDS[estimate.method]} ({' and '.join(map(str, batches))})."
     yield from estimate.breakdown.table()
     if max_batch_size is None:
@@ -50,7 +50,7 @@ def verdict(estimate: Estimate, limit_bytes: int, max_batch_size: int | None) ->
     elif max_batch_size == 0:
         yield "No batch size fits."
     else:
-        rows = estimate.load.train[0].rows
+        rows = estimate.samples.train[0].rows
         yield f"The largest batch size that fits in training is {max_batch_size:,} (now {rows:,})."
     if _TIGHT * limit_bytes < peak_bytes <= limit_bytes:
         yield "That is tight: fragmentation can take the last few per cent."
@@ -66,7 +66,7 @@ def outlook(
     kept_bytes = breakdown.bytes_of(Kind.KEPT)
     state_bytes = breakdown.bytes_of(*_MODEL_STATE)
     if curve is not None:
-        state_bytes = max(state_bytes, curve.peak_bytes(Size(1, 1), ["update"]) - kept_bytes)
+        state_bytes = max(state_bytes, curve.peak_bytes(RowCounts(1, 1), ["update"]) - kept_bytes)
     elif phase == "update":
         state_bytes = breakdown.total_bytes - kept_bytes
     if state_bytes > limit_bytes:
@@ -90,7 +90,7 @@ def outlook(
 
 
 def _in_validation(estimate: Estimate, limit_bytes: int) -> str:
-    rows = estimate.load.validation[0].rows
+    rows = estimate.samples.validation[0].rows
     if estimate.curve is None or rows is None:
         return "MemGuard would try to run validation in micro-batches."
     most = estimate.curve.most_rows(limit_bytes, ["evaluation"], estimate.size.validation / rows)
@@ -104,10 +104,10 @@ def _in_validation(estimate: Estimate, limit_bytes: int) -> str:
 def _in_training(
     estimate: Estimate, model: LightningModule, limit_bytes: int, max_batch_size: int | None
 ) -> str:
-    rows, curve = estimate.load.train[0].rows, estimate.curve
+    rows, curve = estimate.samples.train[0].rows, estimate.curve
     whole = estimate.breakdown
     if curve is not None and estimate.site.phase == "evaluation":
-        whole = curve.peak(Size(estimate.size.train, 0))[1]
+        whole = curve.peak(RowCounts(estimate.size.train, 0))[1]
     excess = format_bytes(whole.total_bytes - limit_bytes)
     offloading = f"keep the batch whole, and checkpoint or offload {excess} of its activations"
     can_offload = _floor_bytes(whole) <= limit_bytes
@@ -124,7 +124,7 @@ def _in_training(
             )
         if not can_offload:
             return f"MemGuard would {split}, and warn that BatchNorm's statistics have changed."
-    elif not can_offload and curve and _floor_bytes(curve.peak(Size(1, 0))[1]) <= limit_bytes:
+    elif not can_offload and curve and _floor_bytes(curve.peak(RowCounts(1, 0))[1]) <= limit_bytes:
         return (
             "MemGuard would run it in micro-batches, and checkpoint or offload their activations."
         )
@@ -142,13 +142,13 @@ def _floor_bytes(breakdown: Breakdown) -> int:
     return breakdown.total_bytes - sum(saved) + max(saved, default=0)
 
 
-def caveats(trainer: Trainer, rehearsal: Rehearsal, *, is_compiled: bool) -> Iterator[str]:
+def caveats(trainer: Trainer, dry_run: DryRun, *, is_compiled: bool) -> Iterator[str]:
     """What the figures cover, and what they leave out."""
-    yield from _scanned("training", rehearsal.train)
-    yield from _scanned("validation", rehearsal.validation)
-    if rehearsal.train_growth_bytes >= MIB:
+    yield from _scanned("training", dry_run.train)
+    yield from _scanned("validation", dry_run.validation)
+    if dry_run.train_growth_bytes >= MIB:
         yield (
-            f"The second step left {format_bytes(rehearsal.train_growth_bytes)} more behind than "
+            f"The second step left {format_bytes(dry_run.train_growth_bytes)} more behind than "
             "the first. If every step does, the run outgrows this peak."
         )
     if is_compiled:

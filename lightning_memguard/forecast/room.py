@@ -1,4 +1,4 @@
-"""How much memory this machine has for a rehearsal."""
+"""How much memory this machine has for a dry_run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext

@@ -12,7 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
-from lightning_memguard._compat.rehearsal import forget_workers
+from lightning_memguard._compat.dry_run import forget_workers
 from lightning_memguard.forecast.batches import Batch, count_rows, elements, fresh_copy
 from lightning_memguard.forecast.snapshot import OneShotIteratorError
 

@@ -1,4 +1,4 @@
-"""Records the state of a model and its data, and puts it back after a rehearsal.
+"""Records the state of a model and its data, and puts it back after a dry run.
 
 A deep copy would not do: hooks and wrapped methods would go on pointing at the original.
 """
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_memguard._compat.rehearsal import Hooks, drop_new_hooks, hooks_of
+from lightning_memguard._compat.dry_run import Hooks, drop_new_hooks, hooks_of
 from lightning_memguard.forecast.copies import Copies
 from lightning_memguard.leaks import objects
 
@@ -38,7 +38,7 @@ _NOT_ENTERED = ("Trainer", "Logger")
 
 
 class OneShotIteratorError(ValueError):
-    """A rehearsal needed an item from an iterator that cannot be rewound."""
+    """A dry run needed an item from an iterator that cannot be rewound."""
 
 
 @contextmanager
@@ -138,7 +138,7 @@ class _Recorder:
         self._undo.callback(
             _put_back, tensor, tensor.data, copy, tensor.grad, tensor.requires_grad, hooks
         )
-        # The rehearsal must neither count this gradient nor add to it.
+        # The dry run must neither count this gradient nor add to it.
         tensor.grad = None
         return [vars(tensor), *hooks]
 
@@ -180,7 +180,7 @@ class _Recorder:
 
 
 class _Untouchable:
-    """Stands in for an iterator, so that the rehearsal cannot take an item from the real one."""
+    """Stands in for an iterator, so that the dry run cannot take an item from the real one."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -265,7 +265,7 @@ def _put_back(
     hooks: Hooks,
 ) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        # An expanded tensor cannot be written to, by the rehearsal or here.
+        # An expanded tensor cannot be written to, by the dry run or here.
         if copy is not None and (data.layout != torch.strided or 0 not in data.stride()):
             data.copy_(copy())
         # An in-place operator with an input that needs gradients has made it a node of a graph.

@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 
-Phase = Literal["forward", "backward", "update", "evaluation"]
+StepPhase = Literal["forward", "backward", "update", "evaluation"]
 
 
 class Site(NamedTuple):
     """Where in a run an operator was called. ``batch`` counts the tracked batches."""
 
     batch: int
-    phase: Phase
+    phase: StepPhase
     layer: str
     operator: str
 

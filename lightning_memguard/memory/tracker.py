@@ -21,7 +21,7 @@ from lightning_memguard._compat.tracking import (
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.layers import LayerTracker
 from lightning_memguard.memory.owners import Owned, dtype_name
-from lightning_memguard.memory.timeline import Lifetime, Moment, Phase, Site, Timeline
+from lightning_memguard.memory.timeline import Lifetime, Moment, Site, StepPhase, Timeline
 
 if TYPE_CHECKING:  # It loads a profiler, which only `preflight` needs.
     from lightning_memguard.memory.workspace import WorkspaceMeter
@@ -90,7 +90,7 @@ class MemoryTracker:
         self, module: nn.Module, device: torch.device, meter: "WorkspaceMeter | None" = None
     ) -> None:
         self.timeline = Timeline()
-        self.phase: Phase = "forward"
+        self.phase: StepPhase = "forward"
         self._device, self._meter = device, meter
         self._layers = LayerTracker(module)
         self._live: dict[int, _Live] = {}
@@ -115,7 +115,7 @@ class MemoryTracker:
         finally:
             self._live.clear()
 
-    def begin_batch(self, phase: Phase) -> None:
+    def begin_batch(self, phase: StepPhase) -> None:
         """Start the record of another batch."""
         self._batch += 1
         self.phase = phase

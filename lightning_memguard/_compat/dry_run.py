@@ -1,4 +1,4 @@
-"""What a rehearsal on a second Trainer needs from Lightning's and torch's insides."""
+"""What a dry run on a second Trainer needs from Lightning's and torch's insides."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

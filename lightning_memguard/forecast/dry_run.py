@@ -14,9 +14,9 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
+from lightning_memguard._compat.dry_run import combination_mode, ddp_options, set_up
 from lightning_memguard._compat.fake_tensors import weights_without_elements
 from lightning_memguard._compat.namespaces import Callback, lightning_module
-from lightning_memguard._compat.rehearsal import combination_mode, ddp_options, set_up
 from lightning_memguard.forecast.batches import Batch, fresh_copy
 from lightning_memguard.forecast.room import within_host_memory
 from lightning_memguard.forecast.scan import Scan, scan
@@ -30,19 +30,19 @@ from lightning_memguard.memory.workspace import WorkspaceMeter
 # The second step is the first that has the optimizer's state, and the gradients of a step before.
 _STEPS = 2
 _VALIDATION_BATCHES = 2
-# The first three run once for all rehearsals. The last two often save or publish the model.
+# The first three run once for all dry runs. The last two often save or publish the model.
 _MUTED_HOOKS = ("prepare_data", "setup", "teardown", "on_train_end", "on_fit_end")
 
 
 @dataclass(frozen=True)
-class Load:
+class SampleBatches:
     """One batch of each training loader, and one of each validation loader."""
 
     train: tuple[Batch, ...]
     validation: tuple[Batch, ...]
 
 
-class Rehearsal:
+class DryRun:
     """Sets a model and its data up as ``fit`` would, and scans the loaders.
 
     It changes what it is given, so use it inside ``restored_afterwards``. The user's Trainer is
@@ -72,7 +72,7 @@ class Rehearsal:
             vars(owner).update(dict.fromkeys(_MUTED_HOOKS, _do_nothing))
         # Callbacks may save, log or upload, so the model's own are left out like the Trainer's.
         vars(model)["configure_callbacks"] = list
-        # Lightning would copy the weights to the host after each rehearsal.
+        # Lightning would copy the weights to the host after each dry run.
         vars(model)["cpu"] = _do_nothing
 
         self._train = self._combined(loaders[0], "train_dataloader", "max_size_cycle")
@@ -89,7 +89,7 @@ class Rehearsal:
             self._validation, "validation", trainer.limit_val_batches, undo
         )
 
-    def measure(self, load: Load, *, shapes_only: bool = False) -> Timeline:
+    def measure(self, samples: SampleBatches, *, shapes_only: bool = False) -> Timeline:
         """Train for two steps and validate. With ``shapes_only``, nothing is really allocated."""
         device = self._trainer.strategy.root_device
         tracker = MemoryTracker(
@@ -105,9 +105,9 @@ class Rehearsal:
             elif device.type == "cpu":
                 stack.enter_context(within_host_memory())
             loaders = [
-                self._stand_ins(self._train, self.train, load.train, None),
+                self._stand_ins(self._train, self.train, samples.train, None),
                 self._stand_ins(
-                    self._validation, self.validation, load.validation, _VALIDATION_BATCHES
+                    self._validation, self.validation, samples.validation, _VALIDATION_BATCHES
                 ),
             ]
             with tracking:
