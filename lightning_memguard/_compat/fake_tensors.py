@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from lightning_memguard._compat.dispatch import tensors_in
-from lightning_memguard._compat.tracking import EagerMode, operator_name
+from lightning_memguard._compat.tracking import operator_name, real_and_fake_operators
 
 _FUSED_RNNS = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 
@@ -22,11 +22,7 @@ def weights_without_elements(
 
     Whatever is computed from a parameter is fake too. The batch and the buffers stay real, so masks
     and lengths can still be read. A fake number that is read into Python is 1.
-
-    Args:
-        module: The model.
-        device: Where the parameters appear to be.
-        dtype: The type to which the precision plugin converts them, if it does.
+    ``dtype`` is the type to which the precision plugin converts the parameters, if it does.
     """
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     fakes: dict[int, Any] = {}
@@ -41,7 +37,7 @@ def weights_without_elements(
                 setattr(layer, name, fakes[id(real)])
         # `to` would try to swap the fakes, which are where they belong already.
         vars(layer)["_apply"] = _buffers_only(layer)
-    with EagerMode(_run):
+    with real_and_fake_operators(_run):
         yield
 
 

@@ -1,29 +1,23 @@
-"""What following a step's memory needs from the dispatcher and from autograd."""
+"""What following a step's memory needs from the dispatcher, autograd and the CPU allocator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import profiler_legacy
 from torch.utils._pytree import tree_map
 
-from lightning_memguard._compat.dispatch import Handler, tensors_in
+from lightning_memguard._compat.dispatch import Handler, OperatorMode, tensors_in
+
+_autograd: Any = torch.autograd
 
 
-class EagerMode(TorchDispatchMode):
-    """Hands every operator to ``run``, also those on fake tensors. It is for eager code only."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, run: Handler) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._run = run
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._run(func, args, kwargs or {})
+def real_and_fake_operators(handler: Handler) -> OperatorMode:
+    """A mode that also hands over the operators on fake tensors."""
+    return OperatorMode(handler, also=(FakeTensor,))
 
 
 def operator_name(operator: Any) -> str:
@@ -50,10 +44,40 @@ def results_by_shape(operator: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 def next_node_number() -> int:
     """The sequence number that this thread's next autograd node will get."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(_autograd._get_sequence_nr())
 
 
 def running_node_number() -> int | None:
     """The sequence number of the node that a backward pass is running, or ``None`` outside one."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+@contextmanager
+def host_allocations() -> Iterator[list[int]]:
+    """After the block, the list has the bytes of each allocation, and negative ones for each free.
+
+    It stays empty while another profiler runs. The legacy profiler starts in microseconds and
+    prints nothing, unlike its successor.
+    """
+    changes: list[int] = []
+    if _autograd._profiler_enabled():
+        yield changes
+        return
+    config = profiler_legacy.profile.config(_MemoryOnly())  # type: ignore[arg-type,no-untyped-call]
+    _autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = _autograd._disable_profiler_legacy()
+    changes += (
+        e.cpu_memory_usage() for each in threads for e in each if e.kind() == "memory_alloc"
+    )
+
+
+class _MemoryOnly:
+    """The profiler's options. Its own constructor warns on every call."""
+
+    profiler_kind = _autograd.ProfilerState.CPU
+    profile_memory = True
+    record_shapes = with_stack = with_flops = with_modules = False

@@ -3,25 +3,54 @@
 import gc
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
+import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lightning_memguard._compat.allocator_settings import has_expandable_segments
 from lightning_memguard._compat.dry_run import forks, rank_restored, unwrap_compiled
 from lightning_memguard.forecast import messages
+from lightning_memguard.forecast.capacity import Capacity
 from lightning_memguard.forecast.copies import Copies
-from lightning_memguard.forecast.curve import TRAINING
 from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
 from lightning_memguard.forecast.estimate import Estimate, Estimator
-from lightning_memguard.forecast.result import PreflightResult, as_frame
-from lightning_memguard.forecast.room import free_host_bytes, room_bytes
 from lightning_memguard.forecast.snapshot import global_state_restored, restored_afterwards
-from lightning_memguard.options import check_positive
+from lightning_memguard.memory.breakdown import Breakdown
+from lightning_memguard.memory.workspace import has_cuda_statistics
+from lightning_memguard.options import parse_limit
+from lightning_memguard.probes.free_memory import device_capacity_bytes, free_host_bytes
 from lightning_memguard.trainer.strategies import is_sharded
-from lightning_memguard.units import parse_bytes
+from lightning_memguard.user_text import printable
+
+
+@dataclass(frozen=True)
+class PreflightResult:
+    """Whether a run fits. ``str()`` gives the table that ``preflight`` printed.
+
+    Attributes:
+        fits: Whether the peak stays within the limit without any recovery.
+        peak_bytes: The most memory that the largest batches need, or saving a checkpoint.
+        limit_bytes: The memory for tensors that the answer is for.
+        max_batch_size: The most rows with which training fits, with 5% of the limit to spare: 0 if
+            not even one does, and ``None`` if the step could not be run at another batch size.
+        breakdown: One row for each tensor at the peak, the largest first, with the columns
+            ``kind``, ``layer``, ``source``, ``shape``, ``dtype`` and ``bytes``.
+    """
+
+    fits: bool
+    peak_bytes: int
+    limit_bytes: int
+    max_batch_size: int | None
+    breakdown: pd.DataFrame = field(repr=False, compare=False)
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
 
 
 def preflight(
@@ -45,8 +74,8 @@ def preflight(
         train_dataloaders: As for ``fit``.
         val_dataloaders: As for ``fit``.
         datamodule: As for ``fit``.
-        limit: The room for tensors, in bytes or as in ``"24GiB"``, to answer for another card. By
-            default it is what the Trainer's device has.
+        limit: The memory for tensors, in bytes or as in ``"24GiB"``, to answer for another card:
+            take its CUDA context off. By default it is what the Trainer's device has free.
 
     Raises:
         ValueError: If the strategy is sharded, a loader is empty or can be read only once, or
@@ -57,11 +86,7 @@ def preflight(
         >>> preflight(trainer, model, loader, limit="24GiB").max_batch_size  # doctest: +SKIP
         48
     """
-    limit_bytes = parse_bytes(limit) if isinstance(limit, str) else limit
-    if limit_bytes is not None:
-        check_positive("limit", limit_bytes)
-        if math.isinf(limit_bytes):
-            raise ValueError("limit must be a finite size, or None for the device's own")
+    limit_bytes = None if limit is None else parse_limit("limit", limit)
     model, is_compiled = unwrap_compiled(trainer, model)
     if _is_datamodule(train_dataloaders):
         train_dataloaders, datamodule = None, train_dataloaders
@@ -70,8 +95,9 @@ def preflight(
     _check_trainer(trainer, model)
 
     device = trainer.strategy.root_device
-    room = room_bytes(device, _host_bytes(model))
-    limit_bytes = max(1, int(room if limit_bytes is None else limit_bytes))
+    available_bytes = _available_bytes(device, model)
+    if limit_bytes is None and math.isinf(available_bytes):
+        raise ValueError(f"preflight cannot tell how much memory {device} has: pass limit=.")
     loaders = train_dataloaders, val_dataloaders
     with ExitStack() as undo:
         undo.callback(_release, device)
@@ -82,10 +108,12 @@ def preflight(
         undo.enter_context(restored_afterwards(model, [loaders, datamodule], copies))
         dry_run = DryRun(trainer, model, loaders, datamodule, folder, undo)
         estimates = [
-            Estimator(dry_run, samples, room).estimate() for samples in _sample_batches(dry_run)
+            Estimator(dry_run, samples, available_bytes).estimate()
+            for samples in _sample_batches(dry_run)
         ]
-        caveats = list(messages.caveats(trainer, dry_run, is_compiled=is_compiled))
-        result = _result(estimates, limit_bytes, model, caveats)
+    result = _result(
+        estimates, dry_run, limit_bytes, messages.caveats(trainer, dry_run, is_compiled=is_compiled)
+    )
     print(result, flush=True)
     return result
 
@@ -121,6 +149,13 @@ def _host_bytes(model: LightningModule) -> int:
     )
 
 
+def _available_bytes(device: torch.device, model: LightningModule) -> float:
+    if device.type == "cpu":
+        return free_host_bytes() + _host_bytes(model)
+    torch.empty(1, device=device)  # The allocator has no figures before its first use.
+    return device_capacity_bytes(device)
+
+
 def _release(device: torch.device) -> None:
     """Leave the device's allocator as empty as the fit would have found it."""
     if device.type != "cpu":
@@ -137,33 +172,58 @@ def _sample_batches(dry_run: DryRun) -> Iterator[SampleBatches]:
 
 
 def _result(
-    estimates: list[Estimate], limit_bytes: int, model: LightningModule, caveats: list[str]
+    estimates: list[Estimate], dry_run: DryRun, given_bytes: int | None, caveats: Iterable[str]
 ) -> PreflightResult:
+    # Read only now, since the first kernels have loaded libraries that take memory too.
+    limit_bytes = given_bytes or max(1, int(_available_bytes(dry_run.device, dry_run.model)))
+    capacity = Capacity(limit_bytes, _has_segments(dry_run.device))
+    fitting = [
+        (given_bytes is not None or each.method == "measured")
+        and capacity.holds(each.timeline, each.timeline.sizes())
+        for each in estimates
+    ]
+    sizes = [
+        e.max_batch_size(capacity, fits=fits) for e, fits in zip(estimates, fitting, strict=True)
+    ]
+    max_batch_size = min((size for size in sizes if size is not None), default=None)
     worst = max(estimates, key=lambda each: each.breakdown.total_bytes)
-    sizes = [size for each in estimates if (size := _max_batch_size(each, limit_bytes)) is not None]
-    max_batch_size = min(sizes, default=None)
+    reasons = (
+        [] if all(fitting) else [messages.outlook(worst, dry_run, limit_bytes, max_batch_size)]
+    )
+    if given_bytes is None and dry_run.device.type != "cpu":
+        host_bytes = _available_bytes(torch.device("cpu"), dry_run.model)
+        if dry_run.checkpoint_bytes > host_bytes:
+            reasons.append(messages.host_shortfall(dry_run.checkpoint_bytes, int(host_bytes)))
     lines = [
-        *messages.verdict(worst, limit_bytes, max_batch_size),
-        *messages.outlook(worst, model, limit_bytes, max_batch_size),
+        *messages.verdict(worst, limit_bytes, fits=not reasons),
+        messages.batch_size(worst, max_batch_size),
+        *reasons,
         *caveats,
     ]
-    peak_bytes = worst.breakdown.total_bytes
     return PreflightResult(
-        fits=peak_bytes <= limit_bytes,
-        peak_bytes=peak_bytes,
+        fits=not reasons,
+        peak_bytes=worst.breakdown.total_bytes,
         limit_bytes=limit_bytes,
         max_batch_size=max_batch_size,
-        breakdown=as_frame(worst.breakdown),
-        _text="\n".join(lines),
+        breakdown=_as_frame(worst.breakdown),
+        _text=printable("\n".join(lines)),
     )
 
 
-def _max_batch_size(estimate: Estimate, limit_bytes: int) -> int | None:
-    rows = estimate.samples.train[0].rows
-    if estimate.curve is None or rows is None:
-        return None
-    most = estimate.curve.most_rows(limit_bytes, TRAINING, estimate.size.train / rows)
-    # What was found for this very batch overrules the curve.
-    if estimate.breakdown.total_bytes <= limit_bytes:
-        return max(most, rows)
-    return most if estimate.site.phase == "evaluation" else min(most, rows - 1)
+def _has_segments(device: torch.device) -> bool:
+    return (
+        has_cuda_statistics(device)
+        and torch.cuda.get_allocator_backend() == "native"
+        and not has_expandable_segments()
+    )
+
+
+def _as_frame(breakdown: Breakdown) -> pd.DataFrame:
+    return pd.DataFrame(
+        [
+            (each.kind.value, each.layer, each.source, each.shape, each.dtype, each.size_bytes)
+            for each in sorted(breakdown.allocations, key=lambda each: -each.size_bytes)
+            if each.size_bytes
+        ],
+        columns=["kind", "layer", "source", "shape", "dtype", "bytes"],
+    )

@@ -2,8 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,22 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard.containers import children, leaves, rebuild
 from lightning_memguard.memory.owners import tensors_within
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch, and how to make one of another size.
+    """What a loader gave, and its number of samples if that can be told.
 
-    Attributes:
-        value: What the loader gave.
-        rows: Its number of samples, or ``None`` if that cannot be told.
-        sample: The largest of them, if the loader's ``collate`` is known.
-        collate: Makes a batch from a list of samples.
+    If the loader's ``collate`` is known, ``sample`` is the largest of those samples, and
+    ``typical`` the smallest that is not below their mean.
     """
 
     value: Any
     rows: int | None
     sample: Any = None
+    typical: Any = None
     collate: Callable[[list[Any]], Any] | None = None
 
     def with_rows(self, rows: int) -> "Batch":
@@ -39,6 +38,12 @@ class Batch:
         index = [_fullest_row(self.value, self.rows)] * rows
         return Batch(_take(self.value, self.rows, index), rows)
 
+    def with_sample(self, sample: Any) -> "Batch":
+        """A batch like this one, into which a shuffle has put a certain sample."""
+        assert self.collate is not None
+        samples = [sample, *[self.typical] * ((self.rows or 1) - 1)]
+        return replace(self, value=self.collate(list(map(fresh_copy, samples))), sample=sample)
+
     def __str__(self) -> str:
         """The shape of its largest tensor, as in ``16 x 2048``."""
         largest = max(tensors_within(self.value), key=Tensor.numel, default=None)
@@ -49,23 +54,21 @@ class Batch:
 
 def elements(value: Any) -> int:
     """The size by which batches are compared: elements of tensors and arrays, and characters."""
-    if isinstance(value, Tensor):
-        return sum(part.numel() for part in dense_parts(value))
-    if isinstance(value, np.ndarray):
-        return value.size
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, Mapping):
-        return sum(map(elements, value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(elements, value))
-    return sum(map(elements, tensors_within(value))) or 1
+    return sum(_elements(leaf) for _, leaf in leaves(value))
+
+
+def _elements(leaf: Any) -> int:
+    if isinstance(leaf, np.ndarray):
+        return leaf.size
+    if isinstance(leaf, str | bytes):
+        return len(leaf)
+    return sum(part.numel() for each in tensors_within(leaf) for part in dense_parts(each)) or 1
 
 
 def count_rows(batch: Any) -> int | None:
     """The first dimension that most of a batch's tensors share, if the largest has it too."""
     tensors = [each for each in tensors_within(batch) if each.dim() and not each.is_nested]
-    if not tensors or not isinstance(batch, Tensor | Mapping | list | tuple):
+    if not tensors or not (isinstance(batch, Tensor) or children(batch)):
         return None
     rows, count = Counter(len(each) for each in tensors).most_common(1)[0]
     is_clear = 2 * count > len(tensors) and len(max(tensors, key=Tensor.numel)) == rows
@@ -95,18 +98,9 @@ def _fullest_row(batch: Any, rows: int) -> int:
 def _take(value: Any, rows: int, index: list[int]) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         return value[index] if value.ndim and len(value) == rows else value
-    if isinstance(value, Mapping):
-        taken: Any = copy.copy(value)
-        taken.update({key: _take(item, rows, index) for key, item in value.items()})
-        return taken
-    if not isinstance(value, list | tuple):
+    if (items := children(value)) is None:
         return value
-    if len(value) == rows and not any(len(each) == rows for each in _batched(value)):
-        items = [value[row] for row in index]
-    else:
-        items = [_take(item, rows, index) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-
-
-def _batched(value: Any) -> list[Tensor]:
-    return [each for each in tensors_within(value) if each.dim()]
+    has_batched = any(each.dim() and len(each) == rows for each in tensors_within(value))
+    if isinstance(value, list | tuple) and len(value) == rows and not has_batched:
+        return rebuild(value, dict(enumerate(value[row] for row in index)))
+    return rebuild(value, {key: _take(item, rows, index) for key, item in items.items()})

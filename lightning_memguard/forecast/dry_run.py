@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,24 +13,39 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
+from lightning_memguard._compat.dispatch import OperatorMode, tensors_in, without_modes
 from lightning_memguard._compat.dry_run import combination_mode, ddp_options, set_up
 from lightning_memguard._compat.fake_tensors import weights_without_elements
+from lightning_memguard._compat.modules import uses_batch_statistics
 from lightning_memguard._compat.namespaces import Callback, lightning_module
+from lightning_memguard._compat.tracking import operator_name, results_by_shape
 from lightning_memguard.forecast.batches import Batch, fresh_copy
-from lightning_memguard.forecast.room import within_host_memory
 from lightning_memguard.forecast.scan import Scan, scan
 from lightning_memguard.forecast.snapshot import restored_afterwards
 from lightning_memguard.memory.breakdown import Allocation, Kind
-from lightning_memguard.memory.owners import batch_tensors, kept_tensors, training_state
-from lightning_memguard.memory.timeline import Timeline
+from lightning_memguard.memory.owners import (
+    batch_tensors,
+    breakdown_of,
+    kept_tensors,
+    training_state,
+)
+from lightning_memguard.memory.timeline import Lifetime, Site, StepPhase, Timeline
 from lightning_memguard.memory.tracker import MemoryTracker
-from lightning_memguard.memory.workspace import WorkspaceMeter
+from lightning_memguard.memory.workspace import untracked_bytes
+from lightning_memguard.probes.data_cap import can_cap_host, host_cap
+from lightning_memguard.probes.free_memory import free_host_bytes
+from lightning_memguard.units import MIB
 
 # The second step is the first that has the optimizer's state, and the gradients of a step before.
 _STEPS = 2
 _VALIDATION_BATCHES = 2
 # The first three run once for all dry runs. The last two often save or publish the model.
 _MUTED_HOOKS = ("prepare_data", "setup", "teardown", "on_train_end", "on_fit_end")
+# Lightning builds a checkpoint in a BytesIO, which reserves up to an eighth more than it holds.
+_CHECKPOINT_FACTOR = 1.125
+_ONEDNN_OPERATORS = ("convolution", "mkldnn")
+_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_ONEDNN_CODE_BYTES = 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,7 @@ class DryRun:
         train: The scan of each training loader.
         validation: The scan of each validation loader.
         train_growth_bytes: The most that a second training step has left behind.
+        checkpoint_bytes: The host memory that saving takes, if the Trainer writes checkpoints.
     """
 
     def __init__(
@@ -63,9 +78,10 @@ class DryRun:
         folder: str,
         undo: ExitStack,
     ) -> None:
-        self._trainer, self._model, self._datamodule = trainer, model, datamodule
-        self._folder = folder
-        self.train_growth_bytes = 0
+        self._trainer, self.model, self._datamodule = trainer, model, datamodule
+        self._folder, self.device = folder, trainer.strategy.root_device
+        self.train_growth_bytes = self.checkpoint_bytes = 0
+        self.optimizer_name = ""
         set_up(self._new_trainer(), model, datamodule)
         for owner in (model, datamodule) if datamodule else (model,):
             undo.callback(owner.teardown, "fit")
@@ -75,6 +91,10 @@ class DryRun:
         # Lightning would copy the weights to the host after each dry run.
         vars(model)["cpu"] = _do_nothing
 
+        layers = model.modules()
+        self.may_split = model.automatic_optimization and not any(
+            map(uses_batch_statistics, layers)
+        )
         self._train = self._combined(loaders[0], "train_dataloader", "max_size_cycle")
         if self._train is None:
             raise ValueError(
@@ -91,52 +111,47 @@ class DryRun:
 
     def measure(self, samples: SampleBatches, *, shapes_only: bool = False) -> Timeline:
         """Train for two steps and validate. With ``shapes_only``, nothing is really allocated."""
-        device = self._trainer.strategy.root_device
-        tracker = MemoryTracker(
-            self._model, device, None if shapes_only else WorkspaceMeter(device)
-        )
-        with restored_afterwards(self._model), _silenced(), ExitStack() as stack:
-            tracking = ExitStack()
-            recorder = _Recorder(tracker, tracking)
+        tracker, tracking = MemoryTracker(self.model, self.device), ExitStack()
+        recorder = _Recorder(tracker, tracking, self._trainer, measures=not shapes_only)
+        with restored_afterwards(self.model), _silenced(), ExitStack() as stack:
             trainer = self._new_trainer(recorder)
             if shapes_only:
                 dtype = _converted_dtype(trainer)
-                stack.enter_context(weights_without_elements(self._model, device, dtype))
-            elif device.type == "cpu":
-                stack.enter_context(within_host_memory())
-            loaders = [
-                self._stand_ins(self._train, self.train, samples.train, None),
-                self._stand_ins(
-                    self._validation, self.validation, samples.validation, _VALIDATION_BATCHES
-                ),
-            ]
+                stack.enter_context(weights_without_elements(self.model, self.device, dtype))
+            elif self.device.type == "cpu" and can_cap_host():
+                # A step that is too large then raises an error, where the kernel would kill it.
+                stack.enter_context(host_cap(free_host_bytes()))
+                if torch.backends.mkldnn.enabled:
+                    stack.enter_context(OperatorMode(_spare_onednn))
+            train = _stand_ins(self._train, self.train, samples.train, None)
+            validation = _stand_ins(
+                self._validation, self.validation, samples.validation, _VALIDATION_BATCHES
+            )
+            source = vars(self._datamodule or self.model)
+            source.update(train_dataloader=lambda: train, val_dataloader=lambda: validation)
             with tracking:
-                self._fit(trainer, *loaders)
+                trainer.fit(self.model, datamodule=self._datamodule)
+            self.optimizer_name = next((type(each).__name__ for each in trainer.optimizers), "")
         self.train_growth_bytes = max(self.train_growth_bytes, _growth(recorder.train_bytes))
-        self._add_buckets(tracker.timeline, recorder.trained_bytes)
-        self._add_validation_outputs(tracker.timeline, _growth(recorder.validation_bytes))
+        self.checkpoint_bytes = recorder.checkpoint_bytes
+        tracker.timeline.lifetimes += self._unseen(tracker.timeline.sites, recorder)
         return tracker.timeline
 
-    def _add_buckets(self, timeline: Timeline, trained_bytes: int) -> None:
-        """DDP keeps a second copy of the gradients, in the buckets that it sends."""
+    def _unseen(self, sites: list[Site], recorder: "_Recorder") -> Iterator[Lifetime]:
+        """Memory that the real run holds, and that no operator of this one has shown."""
+        if recorder.untracked_bytes:
+            yield Lifetime(Allocation(Kind.OTHER, recorder.untracked_bytes, source="libraries"), 0)
         options = ddp_options(self._trainer)
         if options is not None and not options.get("gradient_as_bucket_view"):
-            buckets = Allocation(Kind.GRADIENTS, trained_bytes, source="DDP's buckets")
-            timeline.add(buckets, 0, len(timeline.moments))
-
-    def _add_validation_outputs(self, timeline: Timeline, growth_bytes: int) -> None:
-        """What one validation batch leaves behind, each of the epoch's other batches will."""
+            yield Lifetime(
+                Allocation(Kind.GRADIENTS, recorder.trained_bytes, "", "DDP's buckets"), 0
+            )
+        # What one validation batch leaves behind, each of the epoch's other batches will.
         others = sum(max(0, (s.length or s.seen) - _VALIDATION_BATCHES) for s in self.validation)
-        moments = [i for i, each in enumerate(timeline.moments) if each.site.phase == "evaluation"]
-        if growth_bytes and others and moments:
+        if size := others * _growth(recorder.validation_bytes):
+            during = [index for index, site in enumerate(sites) if site.phase == "evaluation"]
             source = f"what {others:,} more validation batches keep"
-            outputs = Allocation(Kind.KEPT, growth_bytes * others, source=source)
-            timeline.add(outputs, moments[0], moments[-1] + 1)
-
-    def _fit(self, trainer: Trainer, train: Any, validation: Any) -> None:
-        source = self._datamodule or self._model
-        vars(source).update(train_dataloader=lambda: train, val_dataloader=lambda: validation)
-        trainer.fit(self._model, datamodule=self._datamodule)
+            yield Lifetime(Allocation(Kind.KEPT, size, source=source), during[0], during[-1] + 1)
 
     def _new_trainer(self, *callbacks: Callback) -> Trainer:
         real = self._trainer
@@ -175,7 +190,7 @@ class DryRun:
         return bool(helpers.is_overridden(hook, owner))
 
     def _combined(self, loaders: Any, hook: str, mode: str) -> Any:
-        source = self._datamodule or self._model
+        source = self._datamodule or self.model
         if loaders is None and self._overrides(source, hook):
             loaders = getattr(source, hook)()
         combined = lightning_module(self._trainer, "utilities").CombinedLoader
@@ -187,20 +202,20 @@ class DryRun:
     def _scan(self, combined: Any, name: str, limit: float, undo: ExitStack) -> list[Scan]:
         loaders = [] if combined is None else combined.flattened
         undo.enter_context(restored_afterwards(None, loaders))
-        has_bar = self._trainer.progress_bar_callback is not None
-        return [scan(loader, name, limit, progress_bar=has_bar) for loader in loaders]
+        return [scan(loader, name, limit, self._trainer) for loader in loaders]
 
-    def _stand_ins(
-        self, combined: Any, scans: Sequence[Scan], batches: Sequence[Batch], length: int | None
-    ) -> Any:
-        if combined is None:
-            return None
-        stand_ins = type(combined)(combined.iterables, combination_mode(combined))
-        stand_ins.flattened = [
-            _Repeating(found.loader, batch, length or found.length or found.seen)
-            for found, batch in zip(scans, batches, strict=True)
-        ]
-        return stand_ins
+
+def _stand_ins(
+    combined: Any, scans: Sequence[Scan], batches: Sequence[Batch], length: int | None
+) -> Any:
+    if combined is None:
+        return None
+    stand_ins = type(combined)(combined.iterables, combination_mode(combined))
+    stand_ins.flattened = [
+        _Repeating(found.loader, batch, length or found.length or found.seen)
+        for found, batch in zip(scans, batches, strict=True)
+    ]
+    return stand_ins
 
 
 class _Repeating:
@@ -215,7 +230,10 @@ class _Repeating:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return map(fresh_copy, repeat(self._batch.value, self._length))
+        for _ in range(self._length):
+            with without_modes():  # The original can be a view of the whole dataset.
+                batch = [fresh_copy(self._batch.value)]
+            yield batch.pop()
 
 
 class _Recorder(Callback):
@@ -227,9 +245,17 @@ class _Recorder(Callback):
         trained_bytes: The size of the parameters that get gradients.
     """
 
-    def __init__(self, tracker: MemoryTracker, stack: ExitStack) -> None:
-        self._tracker, self._stack = tracker, stack
-        self._batches = self.trained_bytes = 0
+    def __init__(
+        self, tracker: MemoryTracker, stack: ExitStack, real: Trainer, *, measures: bool
+    ) -> None:
+        self._tracker, self._stack, self._measures = tracker, stack, measures
+        # Whether each callback that writes checkpoints leaves the optimizers out.
+        self._weights_only = [
+            getattr(each, "save_weights_only", False)
+            for each in real.checkpoint_callbacks
+            if getattr(each, "save_top_k", 1) or getattr(each, "save_last", None)
+        ]
+        self._batches = self.trained_bytes = self.checkpoint_bytes = self.untracked_bytes = 0
         self.train_bytes: list[int] = []
         self.validation_bytes: list[int] = []
 
@@ -248,8 +274,7 @@ class _Recorder(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._tracker.begin_batch("forward")
-        self._tracker.claim(batch_tensors(batch))
+        self._begin("forward", batch, self._batches)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -275,13 +300,23 @@ class _Recorder(Callback):
             self.train_bytes.append(self._tracker.live_bytes)
         if self._batches >= _STEPS * trainer.accumulate_grad_batches:
             trainer.should_stop = True
+        if trainer.should_stop or trainer.is_last_batch or trainer.global_step == trainer.max_steps:
+            self._end_training(trainer)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tracker.phase = "evaluation"  # Its first batch is moved before its hook runs.
 
     @override
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        self._tracker.begin_batch("evaluation")
-        self._tracker.claim(batch_tensors(batch))
+        self._begin("evaluation", batch, batch_idx)
 
     @override
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -305,6 +340,25 @@ class _Recorder(Callback):
     ) -> None:
         self.on_train_end(trainer, pl_module)
 
+    def _begin(self, phase: StepPhase, batch: Any, index: int) -> None:
+        # In a first batch, cudnn.benchmark takes all that is free, only to time its algorithms.
+        is_tuning = index == 0 and torch.backends.cudnn.benchmark
+        self._tracker.begin_batch(phase, with_workspaces=self._measures and not is_tuning)
+        self._tracker.claim(batch_tensors(batch))
+
+    def _end_training(self, trainer: Trainer) -> None:
+        device = trainer.strategy.root_device
+        if self._measures:
+            self.untracked_bytes = untracked_bytes(device, self._tracker.live_bytes)
+        if self._weights_only:
+            optimizers = [] if all(self._weights_only) else trainer.optimizers
+            saved = trainer.lightning_module.state_dict(), [each.state for each in optimizers]
+            size = breakdown_of(batch_tensors(saved), device).total_bytes
+            self.checkpoint_bytes = round(_CHECKPOINT_FACTOR * size)
+            if device.type == "cpu":
+                site = Site(self._batches, "checkpoint")
+                self._tracker.add_site(site, self.checkpoint_bytes, "the checkpoint's file")
+
     def _claim(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
         self._tracker.claim([*training_state(module, trainer.optimizers), *kept_tensors(module)])
@@ -316,6 +370,20 @@ def _growth(levels: Sequence[int]) -> int:
 
 def _do_nothing(*_: object, **__: object) -> None:
     """Stands in for a hook."""
+
+
+def _spare_onednn(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Fail ahead of oneDNN, which does not work again after an allocation of its own has failed."""
+    name = operator_name(operator)
+    if name.startswith(_ONEDNN_OPERATORS) or (
+        name in _MATRIX_PRODUCTS and args[-1].dtype in (torch.bfloat16, torch.float16)
+    ):
+        inputs = sum(each.numel() * each.element_size() for each in tensors_in(args))
+        results = sum(each.nbytes for each in results_by_shape(operator, args, kwargs))
+        # It copies both into a layout of its own.
+        if free_host_bytes() < inputs + 2 * results + _ONEDNN_CODE_BYTES:
+            raise MemoryError(f"too little host memory is left for {name}")
+    return operator(*args, **kwargs)
 
 
 def _converted_dtype(trainer: Trainer) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""Decides which dry runs to run, so that a step too large for this machine has a figure."""
+"""Chooses the dry runs, so that a step too large for this machine has a figure."""
 
 import gc
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from typing import Literal
 
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.forecast.batches import Batch, elements
-from lightning_memguard.forecast.curve import TRAINING, Curve, RowCounts
+from lightning_memguard.forecast.capacity import Capacity
+from lightning_memguard.forecast.curve import Curve, RowCounts
 from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
 from lightning_memguard.forecast.snapshot import OneShotIteratorError
 from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.timeline import Site, Timeline
-from lightning_memguard.user_text import headline
+from lightning_memguard.user_text import headline, printable
 
 Method = Literal["measured", "extrapolated", "shapes"]
 Point = tuple[RowCounts, Timeline]
@@ -20,53 +21,50 @@ Point = tuple[RowCounts, Timeline]
 # Not 1: BatchNorm refuses a single row, and many kernels treat it specially.
 _SMALL_ROWS = (2, 4, 3)
 _LARGER_ROWS = (32, 20, 16, 10, 6)
-_PHASES = (*TRAINING, "evaluation")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The peak of one samples.
+    """The memory that some batches need.
 
     Attributes:
-        samples: The batches.
         size: Their size on the curve, where a row is a copy of their largest sample.
         method: ``measured`` on these batches, ``extrapolated`` from smaller ones, or computed from
             ``shapes`` alone.
         site: Where the peak lies.
-        breakdown: What holds the memory there.
-        curve: The memory at other batch sizes, unless the step does not run on those.
-        obstacle: Why there is no curve.
+        curve: The memory at other batch sizes, unless ``obstacle`` says why there is none.
     """
 
     samples: SampleBatches
     size: RowCounts
     method: Method
+    timeline: Timeline
     site: Site
     breakdown: Breakdown
     curve: Curve | None
-    obstacle: str | None
+    obstacle: str
+
+    def max_batch_size(self, capacity: Capacity, *, fits: bool) -> int | None:
+        """The most rows for training. Whether these very batches fit overrules the curve."""
+        curve, rows = self.curve, self.samples.train[0].rows
+        if curve is None or rows is None:
+            return None
+        step = self.size.train / rows
+        most = capacity.most_rows(curve.largest, lambda n: curve.sizes(RowCounts(n * step, 0)))
+        if fits:
+            return max(most, rows)
+        return most if self.site.phase == "evaluation" else min(most, rows - 1)
 
 
 class Estimator:
-    """Works up from a few rows, and runs the whole batch only if it should fit.
+    """Works up from a few rows, and runs the whole batch only if it should fit this machine."""
 
-    Args:
-        dry_run: Runs the steps.
-        samples: The batches to answer for.
-        room_bytes: What this machine can give.
-    """
-
-    def __init__(self, dry_run: DryRun, samples: SampleBatches, room_bytes: int) -> None:
-        self._dry_run, self._samples, self._room_bytes = dry_run, samples, room_bytes
+    def __init__(self, dry_run: DryRun, samples: SampleBatches, available_bytes: float) -> None:
+        self._dry_run, self._samples, self._available_bytes = dry_run, samples, available_bytes
         self._size = RowCounts(1, 1)
         self._obstacle: str | None = None
 
     def estimate(self) -> Estimate:
-        """Find the peak.
-
-        Raises:
-            RuntimeError: If no batch fits this machine, and the step cannot run on shapes alone.
-        """
         points = self._small_points(shapes_only=False)
         if len(points) == 2 and not self._should_fit(points, self._size):
             points = [points[0], *[*points[1:], *self._larger_points(points)][-2:]]
@@ -75,14 +73,14 @@ class Estimator:
             whole = self._run(self._samples)
         if len(points) >= 2 and whole is None:
             curve = Curve(points)
-            return self._result("extrapolated", curve.peak(self._size), curve)
+            return self._result("extrapolated", curve.timeline(self._size), curve)
         if len(points) >= 2 and whole is not None:
             points = [*points[:2], (self._size, whole)]
         elif self._obstacle is None:
             points = self._small_points(shapes_only=True, count=3)
         found = Curve(points) if len(points) > 1 else None
         if whole is not None:
-            return self._result("measured", whole.peak(), found)
+            return self._result("measured", whole, found)
         try:
             by_shapes = self._dry_run.measure(self._samples, shapes_only=True)
         except OneShotIteratorError:
@@ -90,14 +88,14 @@ class Estimator:
         except Exception as error:
             raise RuntimeError(
                 "preflight cannot measure this step: it does not fit on this machine even in a "
-                f"small batch, and it does not run on shapes alone ({headline(error)}). "
+                f"small batch, and it does not run on shapes alone ({printable(headline(error))}). "
                 "Run preflight on a larger device."
             ) from error
-        return self._result("shapes", by_shapes.peak(), found)
+        return self._result("shapes", by_shapes, found)
 
-    def _result(self, how: Method, peak: tuple[Site, Breakdown], curve: Curve | None) -> Estimate:
-        obstacle = None if curve else self._obstacle or "no other batch size could be run"
-        return Estimate(self._samples, self._size, how, *peak, curve, obstacle)
+    def _result(self, method: Method, timeline: Timeline, curve: Curve | None) -> Estimate:
+        why = self._obstacle or "no other batch size could be run"
+        return Estimate(self._samples, self._size, method, timeline, *timeline.peak(), curve, why)
 
     def _small_points(self, *, shapes_only: bool, count: int = 2) -> list[Point]:
         """Run on a few rows. Fewer than ``count`` points mean that this cannot be done."""
@@ -130,7 +128,7 @@ class Estimator:
         points = []
         for rows in _LARGER_ROWS:
             size = RowCounts(rows, rows)
-            # The small points can overstate, so a size near the room is worth a try.
+            # The small points can overstate, so a size near the limit is worth a try.
             is_near = self._should_fit(small, RowCounts(rows / 2, rows / 2))
             is_new = all(abs(rows - whole) >= 1 for whole in self._size)
             if is_near and is_new and (timeline := self._run(self._resized(size))):
@@ -140,7 +138,8 @@ class Estimator:
         return points[::-1]
 
     def _should_fit(self, points: list[Point], size: RowCounts) -> bool:
-        return Curve(points).peak_bytes(size, _PHASES) <= self._room_bytes
+        curve = Curve(points)
+        return bool(curve.largest.live_bytes(curve.sizes(size)).max() <= self._available_bytes)
 
     def _resized(self, size: RowCounts) -> SampleBatches:
         return SampleBatches(

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_memguard._compat.graphs import storage_of
 from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES
 from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard.containers import children
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 
 _DEEPEST = 5
@@ -92,9 +93,6 @@ def tensors_within(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth and not isinstance(value, nn.Module | Optimizer | ModuleType | type):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif not isinstance(value, list | tuple | deque):
-            value = list(getattr(value, "__dict__", {}).values())
-        for item in value:
+        items = children(list(value) if isinstance(value, deque) else value)
+        for item in list((getattr(value, "__dict__", {}) if items is None else items).values()):
             yield from tensors_within(item, depth - 1)

@@ -1,12 +1,16 @@
 """The record of a tracked run: every operator, and every storage's lifetime."""
 
-import math
+import sys
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
+import numpy as np
+from numpy.typing import NDArray
 
-StepPhase = Literal["forward", "backward", "update", "evaluation"]
+from lightning_memguard.memory.breakdown import Allocation, Breakdown
+
+StepPhase = Literal["forward", "backward", "update", "checkpoint", "evaluation"]
+Sizes = NDArray[np.float64]
 
 
 class Site(NamedTuple):
@@ -14,62 +18,39 @@ class Site(NamedTuple):
 
     batch: int
     phase: StepPhase
-    layer: str
-    operator: str
-
-
-class Moment(NamedTuple):
-    """The memory in use while one operator ran.
-
-    Attributes:
-        site: The operator.
-        tensor_bytes: All live storages, with the operator's results.
-        workspace_bytes: What the allocator held beyond them, such as a kernel's temporaries.
-    """
-
-    site: Site
-    tensor_bytes: int
-    workspace_bytes: int = 0
+    layer: str = ""
+    operator: str = ""
 
 
 @dataclass
 class Lifetime:
-    """An allocation that was live from the moment ``start`` until before the moment ``end``."""
+    """An allocation that was live from the operator ``start`` until before the operator ``end``."""
 
     allocation: Allocation
     start: int
-    end: float = math.inf
+    end: int = sys.maxsize
 
 
 @dataclass
 class Timeline:
-    """Moments in order, and the lifetimes that refer to them by index."""
+    """Operators in order, and the lifetimes that refer to them by index."""
 
-    moments: list[Moment] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
 
-    def breakdown(self, index: int) -> Breakdown:
-        """What was live at a moment. One past the last moment is the present."""
-        live = [each.allocation for each in self.lifetimes if each.start <= index < each.end]
-        if index < len(self.moments) and (size := self.moments[index].workspace_bytes):
-            live.append(workspace(size))
-        return Breakdown(tuple(live))
+    def sizes(self) -> Sizes:
+        """The bytes of each lifetime."""
+        return np.array([each.allocation.size_bytes for each in self.lifetimes], float)
+
+    def live_bytes(self, sizes: Sizes) -> Sizes:
+        """What is in use at each operator, if the lifetimes have these sizes."""
+        count = len(self.sites)
+        starts = np.bincount([each.start for each in self.lifetimes], sizes, count + 1)
+        ends = np.bincount([min(each.end, count) for each in self.lifetimes], sizes, count + 1)
+        return np.cumsum(starts - ends, dtype=np.float64)[:count]
 
     def peak(self) -> tuple[Site, Breakdown]:
         """Where the most memory was in use, and what held it."""
-        totals = [each.tensor_bytes + each.workspace_bytes for each in self.moments]
-        index = totals.index(max(totals))
-        return self.moments[index].site, self.breakdown(index)
-
-    def add(self, allocation: Allocation, start: int, end: int) -> None:
-        """Count memory that the run would hold at some moments, though this one did not."""
-        self.lifetimes.append(Lifetime(allocation, start, end))
-        self.moments[start:end] = [
-            each._replace(tensor_bytes=each.tensor_bytes + allocation.size_bytes)
-            for each in self.moments[start:end]
-        ]
-
-
-def workspace(size_bytes: int) -> Allocation:
-    """Memory that the allocator has handed out, and that is no tensor of the step."""
-    return Allocation(Kind.OTHER, size_bytes, source="workspace")
+        index = int(self.live_bytes(self.sizes()).argmax())
+        live = (each.allocation for each in self.lifetimes if each.start <= index < each.end)
+        return self.sites[index], Breakdown(tuple(live))

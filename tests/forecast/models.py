@@ -100,11 +100,27 @@ class Lstm(Task):
         return DataLoader(TensorDataset(torch.randn(3 * rows, length, 8), lengths), rows)
 
 
+class Mlp(Task):
+    def __init__(self, width=64):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width))
+
+    def loss(self, batch):
+        return self.net(batch).square().mean()
+
+    @staticmethod
+    def loader(rows, batches=3, whole=False):
+        """`whole` spares the time of collating many rows."""
+        if whole:
+            return DataLoader(torch.ones(batches, rows, 8), batch_size=None)
+        return DataLoader(torch.ones(batches * rows, 8), rows)
+
+
 FAMILIES = [LanguageModel, ResNet, Lstm]
 
 
 def peak_of_a_fit(model, *loaders, **options):
-    """By the allocator's own account, which shares nothing with the tracker."""
+    """By the allocator's own figures, which shares nothing with the tracker."""
     trainer = quiet_trainer(**options)
     gc.collect()
     if trainer.strategy.root_device.type == "cuda":

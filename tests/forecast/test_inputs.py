@@ -70,7 +70,8 @@ def test_a_step_that_draws_from_an_iterator_is_refused():
     ("arguments", "error", "text"),
     [
         ({"limit": "a lot"}, ValueError, "is not a size"),
-        ({"limit": 0}, ValueError, "limit must be a number above 0"),
+        ({"limit": 0}, ValueError, "limit must be"),
+        ({"limit": 24}, ValueError, "24GiB"),
         ({"limit": float("inf")}, ValueError, "limit must be"),
         ({"train_dataloaders": None}, ValueError, "needs training data"),
         ({"train_dataloaders": DataLoader([])}, ValueError, "gave no batch"),
@@ -115,10 +116,10 @@ def test_manual_optimization_on_two_loaders_with_callbacks():
             raise AssertionError("a callback ran")
 
     loaders = {
-        name: DataLoader(torch.ones(1024, 8), rows) for name, rows in [("a", 512), ("b", 256)]
+        name: DataLoader(torch.ones(2, rows, 8), None) for name, rows in [("a", 4096), ("b", 2048)]
     }
     trainer = quiet_trainer(Uploads(), EarlyStopping("loss"), MemGuard())
     peak_bytes = preflight(trainer, Manual(), loaders).peak_bytes
     result = preflight(trainer, Manual(), loaders, limit=2 * peak_bytes)
-    assert result.max_batch_size == pytest.approx(1024, rel=0.05)
+    assert result.max_batch_size == pytest.approx(0.95 * 8192, rel=0.03)
     assert str(result).endswith("the peak leaves out Uploads.")

@@ -6,31 +6,18 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_memguard import preflight
 from lightning_memguard.probes.data_cap import host_cap, return_freed_memory
 from lightning_memguard.units import GIB, MIB
-from tests.forecast.models import FAMILIES, LanguageModel, Lstm, ResNet, Task, peak_of_a_fit
-from tests.support import mock_cuda
-from tests.support.isolation import run_isolated, run_on_mock_cuda
+from tests.forecast.models import FAMILIES, LanguageModel, Lstm, Mlp, ResNet, padded, peak_of_a_fit
+from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")]
-
-
-class Mlp(Task):
-    def __init__(self, width=64):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width))
-
-    def loss(self, batch):
-        return self.net(batch).square().mean()
-
-    @staticmethod
-    def loader(rows, batches=3):
-        return DataLoader(torch.ones(batches * rows, 8), rows)
 
 
 def bytes_by_kind(result):
@@ -46,7 +33,7 @@ def test_the_peak_and_the_largest_batch_size_are_those_of_a_fit(family):
     assert result.peak_bytes == pytest.approx(peak, rel=0.1)
     assert result.breakdown["bytes"].sum() == result.peak_bytes
     at_the_largest = peak_of_a_fit(family(), family.loader(result.max_batch_size))
-    assert at_the_largest == pytest.approx(limit, rel=0.1)
+    assert 0.85 * limit < at_the_largest <= limit
 
 
 @pytest.mark.parametrize(
@@ -64,7 +51,7 @@ def test_the_trainers_options_count(options):
     assert result.peak_bytes == pytest.approx(peak, rel=0.1)
 
 
-def test_a_wide_model_has_its_peak_in_the_optimizer_and_cannot_be_saved(capsys):
+def test_a_wide_model_has_its_peak_in_the_optimizer(capsys):
     model = Mlp(512)
     weights = sum(each.nbytes for each in model.parameters())
     result = preflight(quiet_trainer(), model, Mlp.loader(4), limit="3MiB")
@@ -75,23 +62,23 @@ def test_a_wide_model_has_its_peak_in_the_optimizer_and_cannot_be_saved(capsys):
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(model, Mlp.loader(4)), rel=0.1)
     assert capsys.readouterr().out == f"{result}\n"
     assert "in the optimizer's update" in str(result)
-    assert "could not save this run" in str(result)
+    assert "too large at any batch size" in str(result)
     assert "net.2 (exp_avg), 512 x 512 float32" in str(result)
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.fits = True
 
 
 def test_validation_can_be_the_peak():
-    loaders = Mlp.loader(8), [Mlp.loader(8), Mlp.loader(2048)]
+    loaders = Mlp.loader(8), [Mlp.loader(8), Mlp.loader(4096, whole=True)]
 
     class TwoLoaders(Mlp):
         def validation_step(self, batch, index, dataloader_idx):
             self.loss(batch)
 
-    result = preflight(quiet_trainer(), TwoLoaders(), *loaders, limit="512KiB")
+    result = preflight(quiet_trainer(), TwoLoaders(), *loaders, limit="1MiB")
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(TwoLoaders(), *loaders), rel=0.1)
     assert not result.fits
-    assert result.max_batch_size > 8
+    assert result.max_batch_size == pytest.approx(630, rel=0.1)
     assert "would run validation in micro-batches" in str(result)
 
 
@@ -107,7 +94,7 @@ def test_validation_outputs_that_pile_up_are_counted_for_the_whole_epoch():
     loaders = Mlp.loader(4), Mlp.loader(256, batches=40)
     result = preflight(quiet_trainer(), Keeps(), *loaders, limit="1MiB")
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(Keeps(), *loaders), rel=0.1)
-    assert "your objects keep 2.4" in str(result)
+    assert "Your objects keep 2.4" in str(result)
 
 
 def test_long_rows_can_need_more_than_the_batch_with_the_most_elements():
@@ -130,7 +117,54 @@ def test_in_batch_negatives_grow_with_the_square_of_the_batch_size():
 
     result = preflight(quiet_trainer(), Contrastive(), Mlp.loader(32), limit="8MiB")
     peak = peak_of_a_fit(Contrastive(), Mlp.loader(result.max_batch_size))
-    assert peak == pytest.approx(8 * MIB, rel=0.1)
+    assert 0.85 * 8 * MIB < peak <= 8 * MIB
+
+
+def test_a_loop_over_rows_is_extrapolated():
+    class Loops(Mlp):
+        def loss(self, batch):
+            return sum(self.net(row.expand(512, -1)).square().mean() for row in batch)
+
+    result = preflight(quiet_trainer(), Loops(), Mlp.loader(6), limit="8MiB")
+    peak = peak_of_a_fit(Loops(), Mlp.loader(result.max_batch_size))
+    assert 0.85 * 8 * MIB < peak <= 8 * MIB
+
+
+@pytest.mark.parametrize(
+    ("options", "times_the_weights"),
+    [({}, 4 + 3 * 1.125), ({"save_weights_only": True}, 6), ({"save_top_k": 0}, 6)],
+)
+def test_the_checkpoint_that_lightning_builds_in_memory_counts(options, times_the_weights):
+    model = Mlp(512)
+    weights = sum(each.nbytes for each in model.parameters())
+    trainer = quiet_trainer(ModelCheckpoint(**options), enable_checkpointing=True)
+    result = preflight(trainer, model, Mlp.loader(4), limit=int(6.5 * weights))
+    assert result.peak_bytes / weights == pytest.approx(times_the_weights, rel=0.02)
+    assert (result.fits, result.max_batch_size > 0) == (bool(options), bool(options))
+
+
+@pytest.mark.parametrize(
+    ("loading", "options", "shape"),
+    [
+        ({}, {}, (1, 64)),
+        ({"sampler": range(9)}, {}, (8, 64)),
+        ({"sampler": range(9), "drop_last": True}, {}, (8, 64)),
+        ({"sampler": range(9)}, {"limit_train_batches": 1}, (8, 64)),
+        ({"sampler": WeightedRandomSampler([1] * 8 + [1e-9], 9)}, {}, (8, 64)),
+        ({}, {"strategy": "ddp", "devices": 2}, (8, 64)),
+    ],
+)
+def test_the_longest_row_counts_in_a_full_batch_if_the_order_can_change(loading, options, shape):
+    texts = [torch.arange(length) for length in [2] * 8 + [64]]
+    data = DataLoader(texts, 8, collate_fn=padded, **loading)
+    tensors = preflight(quiet_trainer(**options), LanguageModel(), data).breakdown
+    assert (shape[0] * shape[1], 1000) == tensors["shape"][0]
+
+
+def test_samples_that_are_joined_end_to_end_are_not_taken_for_padded():
+    graphs = [torch.ones(nodes, 8) for nodes in [100] * 8 + [1000]]
+    data = DataLoader(graphs, 8, sampler=range(9), collate_fn=torch.cat)
+    assert preflight(quiet_trainer(), Mlp(), data).breakdown["shape"][0] == (1700, 64)
 
 
 def test_what_recovery_would_do_follows_from_the_model():
@@ -142,8 +176,8 @@ def test_what_recovery_would_do_follows_from_the_model():
     def outlook(model):
         return str(preflight(quiet_trainer(), model, Mlp.loader(1024), limit="3MiB"))
 
-    assert "about 2 micro-batches of 512 rows, and check" in outlook(Deep(nn.LayerNorm))
-    assert "MemGuard would keep the batch whole" in outlook(Deep(nn.BatchNorm1d))
+    assert "about 2 micro-batches of 512 rows" in outlook(Deep(nn.LayerNorm))
+    assert "MemGuard would run the batch whole" in outlook(Deep(nn.BatchNorm1d))
 
 
 def test_ddp_adds_its_buckets():
@@ -182,24 +216,3 @@ def test_a_step_too_large_for_this_machine(family, model_options, loader_options
     ratio, text = run_isolated(under_a_real_cap, family, model_options, loader_options, 0.4)
     assert method in text
     assert ratio == pytest.approx(1, abs=0.1)
-
-
-def on_a_small_card():
-    options = {"precision": "16-mixed"}
-    peak = peak_of_a_fit(LanguageModel(), LanguageModel.loader(32), max_epochs=3, **options)
-    model = LanguageModel()
-    with mock_cuda.tensor_limit(peak // 2):
-        result = preflight(quiet_trainer(**options), model, LanguageModel.loader(32))
-        left_bytes = torch.cuda.memory_allocated()
-        quiet_trainer(**options).fit(model, LanguageModel.loader(result.max_batch_size))
-    return peak, result, left_bytes
-
-
-def test_on_a_device_the_limit_is_its_own_and_the_largest_batch_size_runs():
-    peak, result, left_bytes = run_on_mock_cuda(on_a_small_card)
-    assert not result.fits
-    assert result.limit_bytes == pytest.approx(peak // 2, abs=16)
-    assert result.peak_bytes == pytest.approx(peak, rel=0.1)
-    assert bytes_by_kind(result)["optimizer state"] > 0
-    assert 14 <= result.max_batch_size < 16
-    assert left_bytes == 0

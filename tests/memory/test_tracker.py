@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_memguard._compat.host_allocations import host_allocations
+from lightning_memguard._compat.tracking import host_allocations
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 from lightning_memguard.memory.owners import batch_tensors, kept_tensors, training_state
-from lightning_memguard.memory.tracker import MemoryTracker, failure_of
+from lightning_memguard.memory.tracker import MemoryTracker
 
 CPU = torch.device("cpu")
 
@@ -56,8 +56,8 @@ def test_each_kind_has_its_bytes_at_the_peak():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_the_backward_pass_is_told_by_layer(checkpointed):
-    sites = [moment.site for moment in tracked_step(Net(checkpointed)).moments]
+def test_the_backward_pass_is_attributed_by_layer(checkpointed):
+    sites = tracked_step(Net(checkpointed)).sites
     layers = [site.layer for site in sites if site[:2] == (2, "backward") and site.operator == "mm"]
     assert layers == ["head", "head", "body.0"]
 
@@ -74,9 +74,9 @@ def test_tracking_keeps_nothing_alive_and_leaves_nothing_behind():
         assert tracker.live_bytes == 2048
         del view
         assert (tracker.live_bytes, storage()) == (0, None)
-    count = len(tracker.timeline.moments)
+    count = len(tracker.timeline.sites)
     net(torch.ones(1, 8))
-    assert len(tracker.timeline.moments) == count
+    assert len(tracker.timeline.sites) == count
     assert not nn.modules.module._global_forward_pre_hooks
 
 
@@ -89,7 +89,7 @@ def test_unusual_tensors_and_transforms_run_under_it():
         gradient = torch.func.vmap(torch.func.grad(torch.sin))(torch.zeros(2))
         torch.eye(2).to_sparse_coo().to_dense()
     assert gradient.tolist() == [1, 1]
-    assert tracker.timeline.breakdown(len(tracker.timeline.moments)).bytes_of(Kind.GRADIENTS)
+    assert Kind.GRADIENTS in {each.allocation.kind for each in tracker.timeline.lifetimes}
 
 
 def test_repeated_blocks_count_together():
@@ -103,14 +103,3 @@ def test_contract_the_cpu_allocator_reports_to_the_legacy_profiler():
         kept = torch.empty(100)
         torch.empty(50)
     assert changes == [kept.nbytes, 200, -200]
-
-
-def test_a_failed_operator_is_known_with_the_shape_that_it_asked_for():
-    net = nn.Sequential(nn.Linear(1, 2**16, bias=False))
-    rows = torch.ones(1).expand(2**20, 2**20, 1)
-    tracker = MemoryTracker(net, CPU)
-    with tracker.tracking(), pytest.raises(RuntimeError, match="allocate") as raised:
-        net(rows)
-    wanted = failure_of(raised.value).wanted
-    assert (wanted.layer, wanted.shape, wanted.dtype) == ("0", (2**20, 2**20, 2**16), "float32")
-    assert failure_of(RuntimeError("raised by hand")) is None
