@@ -11,6 +11,7 @@ from lightning_memguard._compat.worker_errors import find_worker_death
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.host.watch import HostWatch
 from lightning_memguard.options import check_choice, parse_limit
+from lightning_memguard.trainer.checkpoint import track_fit
 from lightning_memguard.units import MIB
 
 
@@ -56,9 +57,11 @@ class HostGuard(GuardCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._close()
+        emit = functools.partial(self._emit, trainer)
+        track_fit(trainer, emit)
         self._watch = HostWatch(
             trainer,
-            functools.partial(self._emit, trainer),
+            emit,
             limit_bytes=self._limit_bytes,
             stop=self._stop,
             reduce_workers=self._reduce_workers,

@@ -27,7 +27,11 @@ from lightning_memguard.host.pressure import (
 from lightning_memguard.leaks.trainer_view import memory_share_bytes, other_children
 from lightning_memguard.memory.owners import training_state
 from lightning_memguard.probes.host import HostProbe, HostReading
-from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.trainer.checkpoint import (
+    can_save_alone,
+    save_checkpoint,
+    save_checkpoint_on_all_ranks,
+)
 from lightning_memguard.trainer.oom_report.holders import find_large_objects
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import attach, headline
@@ -256,8 +260,7 @@ class HostWatch:
             return
         self._stops, trainer.should_stop = False, True
         if not can_save_alone(trainer):
-            path = f"{trainer.default_root_dir}/{_CHECKPOINT}.ckpt"
-            trainer.save_checkpoint(path)
+            path = save_checkpoint_on_all_ranks(trainer, _CHECKPOINT)
             self._emit("notice", f"host memory is short. Saved a checkpoint to {path}")
         elif not self._under_pressure:
             self._emit("notice", "training stops, as another rank is short of host memory.")

@@ -1,8 +1,10 @@
 import pytest
 
-from tests.host.tools import use_empty_machine
+from lightning_memguard.probes import host
+from lightning_memguard.probes.process import SharedMemory
+from lightning_memguard.units import GIB
 
 
 @pytest.fixture(autouse=True)
-def _empty_machine(monkeypatch):
-    use_empty_machine(monkeypatch)
+def _empty_shared_memory(monkeypatch):
+    monkeypatch.setattr(host, "shared_memory", lambda: SharedMemory(0, 8 * GIB))

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
@@ -12,14 +13,22 @@ from tests.host.tools import Model, OnStall, examine_only_while, of_kind
 from tests.support.trainers import quiet_trainer
 
 
-def test_a_run_that_stopped_resumes_at_the_next_batch(tmp_path):
-    stopped, resumed = Model(), Model()
-    guard = MemGuard(host=HostGuard(limit="1MiB", stop=True))
-    quiet_trainer(guard, accumulate_grad_batches=2).fit(stopped, DataLoader(Rows()))
+@pytest.mark.parametrize("bundled", [False, True])
+def test_a_run_that_stopped_resumes_exactly(bundled, tmp_path):
+    def fit(guard, **resume):
+        torch.manual_seed(0)
+        model = Model()
+        trainer = quiet_trainer(
+            MemGuard(host=guard) if bundled else guard, accumulate_grad_batches=2
+        )
+        trainer.fit(model, DataLoader(Rows(), shuffle=True), **resume)
+        return model
+
+    free, stopped = fit(HostGuard()), fit(HostGuard(limit="1MiB", stop=True))
     (path,) = tmp_path.glob("*.ckpt")
-    trainer = quiet_trainer(MemGuard(), accumulate_grad_batches=2)
-    trainer.fit(resumed, DataLoader(Rows()), ckpt_path=path)
-    assert (stopped.column(0), resumed.column(0)) == ([0, 1], [2, 3, 4, 5, 6, 7])
+    resumed = fit(HostGuard(), ckpt_path=path)
+    assert (stopped.column(0), resumed.column(0)) == (free.column(0)[:2], free.column(0)[2:])
+    assert torch.equal(resumed.layer.weight, free.layer.weight)
 
 
 def test_a_stall_and_then_a_death(tmp_path, monkeypatch):

@@ -31,7 +31,6 @@ from tests.host.tools import (
     kinds,
     of_kind,
     set_cgroup,
-    use_empty_machine,
 )
 from tests.support.isolation import run_isolated
 from tests.support.ranks import run_ranks
@@ -75,7 +74,6 @@ def test_a_bad_limit_is_refused(limit):
 
 
 def grow_towards_the_limit(folder):
-    use_empty_machine()
     quiet_trainer(max_steps=1).fit(Model(), DataLoader(Rows()))
     limit, kept = rss_bytes() + 300 * MIB, []
     guard = HostGuard(limit=limit, stop=True)
@@ -109,7 +107,6 @@ def advice_for(case):
         context.Process(target=hold, daemon=True).start()
         ready.acquire()
 
-    use_empty_machine()
     context = multiprocessing.get_context("fork")
     ready = context.Semaphore(0)
     model = Model(start_child if case == "children" else None)
@@ -148,7 +145,6 @@ class Ragged(Model):
 
 
 def fit_under_a_cap(case):
-    use_empty_machine()
     prepare_host()
     quiet_trainer(MemGuard(summary=False), max_steps=1).fit(Model(), DataLoader(Rows()))
     guard, kept = MemGuard(host=HostGuard(stop=True), stall=False), []
@@ -195,7 +191,8 @@ def test_the_callbacks_keep_no_model_alive(fails):
     assert kinds(guards[0]) == ["host_pressure"]
 
 
-def test_a_healthy_run_hears_nothing(tmp_path):
+def test_a_healthy_run_hears_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "machine_memory", lambda: MachineMemory(64 * GIB, 60 * GIB))
     guard = HostGuard(limit="60GiB")
     quiet_trainer(guard, max_epochs=2).fit(Model(), DataLoader(Rows(), num_workers=2))
     assert guard.events == []
@@ -280,7 +277,6 @@ class Sharded(Model):
 
 
 def fits_on_two_ranks(folder):
-    use_empty_machine()
     one_rank = "1MiB" if os.environ["RANK"] == "1" else None
     results = {}
     for name, guard, model in [

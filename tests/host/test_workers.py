@@ -23,7 +23,7 @@ from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.workers import worker_memory, worker_pids
 from lightning_memguard.units import MIB
 from tests.host.data import Rows, Stream, end_by
-from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup, use_empty_machine
+from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -169,7 +169,6 @@ def hold_ballast(worker_id):
 
 
 def fit_with_real_ballast():
-    use_empty_machine()
     guard, model = HostGuard(limit=host.rss_bytes() + 150 * MIB, reduce_workers=True), Model()
     loader = DataLoader(Rows(), num_workers=2, worker_init_fn=hold_ballast)
     model.each = lambda _: time.sleep(0.03)

@@ -1,16 +1,14 @@
 import threading
 
 import lightning.pytorch as pl
-import pytest
 import pytorch_lightning
 import torch
 
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.probes import host
 from lightning_memguard.probes.cgroup import JobMemory
-from lightning_memguard.probes.process import MachineMemory, SharedMemory
 from lightning_memguard.stalls.watch import StallWatch
-from lightning_memguard.units import GIB, MIB
+from lightning_memguard.units import MIB
 
 
 class Steps:
@@ -66,14 +64,6 @@ def of_kind(callback, kind):
 
 def kinds(callback):
     return [event.kind for event in callback.events]
-
-
-def use_empty_machine(monkeypatch=None):
-    """What other processes hold must not matter. A process of its own needs no `monkeypatch`."""
-    patch = (monkeypatch or pytest.MonkeyPatch()).setattr
-    patch(host, "machine_memory", lambda: MachineMemory(64 * GIB, 60 * GIB))
-    patch(host, "job_memory", lambda: None)
-    patch(host, "shared_memory", lambda: SharedMemory(0, 8 * GIB))
 
 
 def set_cgroup(monkeypatch, used_mib, oom_kills=0):
