@@ -146,7 +146,7 @@ class KernelRun:
 
 
 def _conv_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The same product and sums as the CPU's kernel, which gets its large workspace with ``new``."""
+    """The product and sums of the CPU's kernel, which gets its large workspace with ``new``."""
     gradient, images, weight, size, stride, padding, (_, *wanted) = args
     _, for_weight, for_bias = _CONV_BACKWARD(*args[:-1], [False, *wanted])
     for_images = torch.empty_like(images)

@@ -63,8 +63,8 @@ class Usage:
 
     Attributes:
         failures: How many operators ran out of memory.
-        allocated_bytes: All that operators have returned, in tensors of a KiB or more. It is set
-            at the end.
+        operators: How many it saw. This and the next are set at the end.
+        allocated_bytes: All that they have returned, in tensors of a KiB or more.
         offloaded_bytes: All that was moved to overflow memory, or made there.
         overflow_bytes: The most that was there at once, with what earlier steps have left.
         problem: Why overflow memory was refused, in words for the user.
@@ -72,6 +72,7 @@ class Usage:
     """
 
     failures: int = 0
+    operators: int = 0
     allocated_bytes: int = 0
     offloaded_bytes: int = 0
     overflow_bytes: int = 0
@@ -102,7 +103,7 @@ class Offloader:
         self._usages: dict[Usage, Callable[[BaseException], None] | None] = {}
         # Backward runs on one thread a device.
         self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._pid, self._operators = os.getpid(), 0
         self._has_ulimit = self._has_gpu = self._is_short = False
         self._spare: UntypedStorage | None = None
         self._launched: set[tuple[int, torch.dtype]] = set()
@@ -127,7 +128,8 @@ class Offloader:
         self._has_ulimit = bool(own_limits(_CPU))
         if not self._has_gpu and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._test_gpu()
-        usage, noted_bytes = Usage(overflow_bytes=self.overflow_bytes), self._placement.noted_bytes
+        usage = Usage(overflow_bytes=self.overflow_bytes)
+        operators, noted_bytes = self._operators, self._placement.noted_bytes
         self._usages[usage] = on_failure
         try:
             if OperatorMode.is_innermost(self._run_operator):
@@ -138,6 +140,7 @@ class Offloader:
                     yield usage
         finally:
             del self._usages[usage]
+            usage.operators = self._operators - operators
             usage.allocated_bytes = self._placement.noted_bytes - noted_bytes
             if not self._usages:
                 self._spare = None
@@ -188,6 +191,7 @@ class Offloader:
             self._placement.trim()
 
     def _run_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._operators += 1
         rule = rule_for(operator)
         if rule.schema.is_view or in_kernel.thread.is_in_kernel:
             return rule.call(*args, **kwargs)

@@ -43,7 +43,7 @@ def test_an_open_kernel_asks_the_dispatcher_for_its_result(operator):
 
     def record(inner, args, kwargs):
         result = inner(*args, **kwargs)
-        if inner.overloadpacket in (aten.empty, aten.empty_strided, aten.resize_):
+        if inner.overloadpacket in (aten.empty, aten.empty_like, aten.empty_strided, aten.resize_):
             addresses.append(result.data_ptr())
         return result
 

@@ -197,7 +197,7 @@ def problem_of(offloader):
 
 def test_the_hosts_limit_is_kept():
     problem = problem_of(Offloader(host_limit_bytes=32 * MIB))
-    assert problem == "cannot pin 64 MiB of host memory: the host can spare only 0 B"
+    assert problem == "cannot pin 64 MiB of host memory: the host can spare only 0 bytes"
 
 
 @mock_only

@@ -66,6 +66,7 @@ def test_the_oldest_idle_tensor_moves_first_and_long_lived_ones_last():
             torch.stack([used, first])[0].clone()
             assert outside(weight, state, used, first) == [True, True, False, False]
     assert (usage.failures, usage.problem, usage.failed_operator) == (3, None, None)
+    assert usage.operators == 6
     assert (usage.overflow_bytes, usage.allocated_bytes) == (4 * BYTES, 6 * BYTES)
     assert torch.stack([weight, state, idle]).tolist() == [[1] * SIZE, [1] * SIZE, [3] * SIZE]
 
@@ -125,7 +126,7 @@ def test_tensors_come_back_and_the_file_goes(tmp_path):
     offloader, before = Offloader(directory=tmp_path), overflow_bytes()
     with MemoryLimit(0) as limit:
         with offloader.watch():
-            state = torch.arange(SIZE, dtype=torch.float32)
+            state = torch.ones(SIZE).cumsum(0) - 1
         offloader.bring_back()
         assert offloader.overflow_bytes == overflow_bytes() - before == BYTES
         assert len(files_open_in(tmp_path)) == 1

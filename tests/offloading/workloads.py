@@ -42,7 +42,7 @@ def large_images(device):
     net = nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 1, 3)
     )
-    images = torch.randn(2, 3, 256, 256, device=device)
+    images = torch.randn(2 if device == "cpu" else 8, 3, 256, 256, device=device)
     return net, lambda: net(images).square().mean()
 
 
