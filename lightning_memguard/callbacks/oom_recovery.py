@@ -14,6 +14,8 @@ from lightning_memguard._compat.loops import check_lightning
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.callbacks.host_guard import HostGuard
+from lightning_memguard.events import Event
+from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.options import check_choice, check_count
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.state import RecoveryState
@@ -22,8 +24,11 @@ from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.trainer.checkpoint import track_fit
 from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_in
 from lightning_memguard.trainer.other_ranks import spare_other_ranks
+from lightning_memguard.trainer.outside_step import OutsideStep, long_lived_tensors
 from lightning_memguard.trainer.patches import TrainerPatches
 from lightning_memguard.units import MIB
+
+_OF_ONE_RUN = ("_patches", "_outside_step", "_offloader")
 
 
 class OOMRecovery(GuardCallback):
@@ -111,13 +116,15 @@ class OOMRecovery(GuardCallback):
         self._state = RecoveryState()
         self._tally: RecoveryTally = RecoveryTally()
         self._patches: TrainerPatches | None = None
+        self._offloader: Offloader | None = None
+        self._outside_step: OutsideStep | None = None
         # What was found out holds for one model only.
         self._module: Callable[[], LightningModule | None] | None = None
         self._half_updated: list[int | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         module = None if self._module is None else _no_module
-        return {**super().__getstate__(), "_patches": None, "_module": module}
+        return {**super().__getstate__(), **dict.fromkeys(_OF_ONE_RUN), "_module": module}
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -138,7 +145,19 @@ class OOMRecovery(GuardCallback):
         if self._module is not None and self._module() is not pl_module:
             self._state, self._half_updated = RecoveryState(), None
         self._module = weakref.ref(pl_module)
-        track_fit(trainer, partial(self._emit, trainer))
+        emit = partial(self._emit, trainer)
+        track_fit(trainer, emit)
+        limits = (g._limit_bytes for g in guards_of(trainer) if isinstance(g, HostGuard))
+        self._options = options = replace(self._options, host_limit_bytes=next(limits, None))
+        if options.offload:
+            self._offloader = Offloader(
+                directory=options.offload_dir,
+                host_limit_bytes=options.host_limit_bytes,
+                long_lived=partial(long_lived_tensors, trainer),
+            )
+        self._outside_step = OutsideStep(
+            trainer, options, self._offloader, emit, self._tally, self._is_short
+        )
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -196,12 +215,18 @@ class OOMRecovery(GuardCallback):
                 gauges["micro_batch_rows"] = rows
         return gauges
 
+    def _is_short(self) -> bool:
+        return self._state.recoveries > 0 or self._options.offload == "always"
+
+    @override
+    def _on_event(self, trainer: Trainer, event: Event) -> None:
+        if event.kind == "oom_recovered" and self._outside_step is not None:
+            self._outside_step.name_earlier_run()
+
     def _begin(self, trainer: Trainer, stage: Stage) -> None:
         if self._patches is None:
             emit = partial(self._emit, trainer)
-            limits = (g._limit_bytes for g in guards_of(trainer) if isinstance(g, HostGuard))
-            options = replace(self._options, host_limit_bytes=next(limits, None))
-            self._patches = TrainerPatches(trainer, options, self._state, emit)
+            self._patches = TrainerPatches(trainer, self._options, self._state, emit)
         self._patches.begin(stage)
 
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
@@ -210,6 +235,8 @@ class OOMRecovery(GuardCallback):
         context = FailureContext(leak=leak)
         if self._patches is not None:
             context = self._patches.failure_context(error, leak)
+        if self._outside_step is not None:
+            context = self._outside_step.add_to(context)
         if context.in_update:
             self._half_updated = _versions(module)
         report = give_up(trainer, error, context)
@@ -218,9 +245,10 @@ class OOMRecovery(GuardCallback):
         )
 
     def _close(self) -> None:
-        patches, self._patches = self._patches, None
-        if patches is not None:
-            patches.close()
+        parts = [getattr(self, name) for name in _OF_ONE_RUN]
+        vars(self).update(dict.fromkeys(_OF_ONE_RUN))
+        for part in filter(None, parts):
+            part.close()
 
 
 def _no_module() -> None:

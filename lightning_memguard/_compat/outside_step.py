@@ -1,0 +1,69 @@
+"""Where Lightning runs tensor code outside a step's forward and backward passes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_memguard._compat.loops import is_defined
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+# The first two run within a step, and the last one when it is too late.
+_OTHER_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_exception")
+# These allocate next to nothing, or provoke errors on purpose.
+_OTHER_CALLBACKS = {
+    *("ProgressBar", "Checkpoint", "EarlyStopping", "Timer", "ModelSummary", "GuardCallback"),
+    *("BatchSizeFinder", "LearningRateFinder"),
+}
+
+
+class Method(NamedTuple):
+    """A method to patch, with its key in the summary and its description in an event."""
+
+    owner: object
+    name: str
+    key: str
+    description: str
+
+
+def lightning_methods(trainer: Trainer) -> Iterator[Method]:
+    """Lightning's own calls that come once a run or an epoch."""
+    connector, fit = trainer._checkpoint_connector, trainer.fit_loop
+    yield Method(trainer.strategy, "setup", "model", "moving the model to its device")
+    for name in ("restore_model", "restore_training_state"):
+        yield Method(connector, name, "checkpoint", "restoring the checkpoint")
+    yield Method(connector, "dump_checkpoint", "checkpoint", "building a checkpoint")
+    # Lightning computes the metrics that `self.log` was given when anyone first reads them.
+    ends = "the hooks and metrics at the end of"
+    yield Method(fit, "on_advance_end", "on_train_epoch_end", f"{ends} an epoch")
+    for loop in (fit.epoch_loop.val_loop, trainer.validate_loop):
+        yield Method(loop, "on_run_end", "on_validation_epoch_end", f"{ends} validation")
+    yield Method(trainer.test_loop, "on_run_end", "on_test_epoch_end", f"{ends} testing")
+
+
+def user_hooks(trainer: Trainer) -> Iterator[Method]:
+    """The hooks that the module, the datamodule and the callbacks have code for."""
+    callbacks = [
+        callback
+        for callback in vars(trainer)["callbacks"]
+        if not _OTHER_CALLBACKS & {kind.__name__ for kind in type(callback).__mro__}
+    ]
+    for owner in (*_modules(trainer), *callbacks):
+        hooks = {name for kind in _hook_classes(owner) for name in vars(kind) if name[:3] == "on_"}
+        for name in sorted({*hooks, *_TRANSFER_HOOKS} - {*_OTHER_HOOKS}):
+            if is_defined(owner, name):
+                yield Method(owner, name, name, f"{type(owner).__name__}.{name}")
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    """Whether a batch's transfer runs code of the user's."""
+    return any(is_defined(owner, name) for owner in _modules(trainer) for name in _TRANSFER_HOOKS)
+
+
+def _modules(trainer: Trainer) -> list[Any]:
+    return [each for each in (trainer.lightning_module, vars(trainer).get("datamodule")) if each is not None]
+
+
+def _hook_classes(owner: object) -> list[type]:
+    homes = ("core.hooks", "callbacks.callback")
+    return [kind for kind in type(owner).__mro__ if kind.__module__.endswith(homes)]
