@@ -44,17 +44,21 @@ def test_plain_lightning_dies_and_the_guarded_run_ends_on_the_same_weights(
 ):
     status, output = run_isolated(demo, tmp_path, timeout=200, **options)
     assert status == 0, output
-    opening, transformer, batch_norm = output.split("\n\n")
+    opening, transformer, batch_norm, table = output.split("\n\n")
     assert cap in opening
-    shown = {transformer: r"as \d+ micro-batches", batch_norm: r"whole, with .* offloaded"}
+    shown = {
+        transformer: (7, r"as \d+ micro-batches"),
+        batch_norm: (7, "whole"),
+        table: (0, "the optimizer's update"),
+    }
     if "simulates" in opening:
         assert "Left out" in batch_norm
-        del shown[batch_norm]
-    for text, how in shown.items():
+        del shown[batch_norm], shown[table]
+    for text, (step, how) in shown.items():
         _, free, plain, guarded, closing = re.split(r"^(?:\d\.|Largest) ", text, flags=re.MULTILINE)
-        assert "Died at step 7" in plain
+        assert f"Died at step {step}" in plain
         assert error in plain
-        assert re.search(f"step 7: out of memory .*{how}.* The update is unchanged", guarded)
+        assert re.search(f"step {step}: out of memory .*{how}.* is unchanged", guarded)
         assert guarded.splitlines()[-1] == free.splitlines()[-1]
         assert float(re.search(r"weights: (\S+)", closing)[1]) < 1e-10
     assert "Peak memory" not in output

@@ -1,4 +1,4 @@
-"""``lightning-memguard demo``: two models, each without a cap, under one, and with MemGuard."""
+"""``lightning-memguard demo``: three models, each uncapped, capped, and capped with MemGuard."""
 
 import argparse
 import gc
@@ -22,12 +22,18 @@ from lightning_memguard.cli.demo_model import (
     ROWS,
     STEPS,
     BatchNormMlp,
+    ContextTable,
     NextCharacter,
     Transformer,
     make_batches,
 )
 from lightning_memguard.diagnosis.classify import classify
 
+_TITLES: dict[type[NextCharacter], str] = {
+    Transformer: "A transformer, whose batch can be split into micro-batches",
+    BatchNormMlp: "An MLP with BatchNorm, whose batch must run whole",
+    ContextTable: "A large embedding table, whose optimizer state does not fit",
+}
 _SAME_WEIGHTS = 1e-10
 _SOURCE_LOCATION = re.compile(r"\[enforce fail .*?\] err == 0\. ")
 
@@ -46,18 +52,18 @@ def run(args: argparse.Namespace) -> int:
     batches, cap = make_batches(), choose_cap()
     lengths = sorted(batch.shape[1] for batch in batches)
     _say(
-        f"Two small models learn Python's help topics: {STEPS} batches of {ROWS} paragraphs, "
+        f"Three small models learn Python's help topics: {STEPS} batches of {ROWS} paragraphs, "
         "in float64.",
         f"Most batches are about {lengths[STEPS // 2]} characters wide, the widest {lengths[-1]}. "
         + cap.description,
     )
-    _say("", "A transformer, whose batch can be split into micro-batches")
-    results = [_compare(Transformer, batches, cap)]
-    _say("", "An MLP with BatchNorm, which no split can serve: it needs offloading")
-    if cap.is_real:
-        results.append(_compare(BatchNormMlp, batches, cap))
-    else:
-        _say("Left out, since only a real cap notices the memory that offloading frees.")
+    results = []
+    for kind, title in _TITLES.items():
+        _say("", title)
+        if cap.is_real or kind is Transformer:
+            results.append(_compare(kind, batches, cap))
+        else:
+            _say("Left out, since only a real cap notices the memory that offloading frees.")
     return int(not all(results))
 
 

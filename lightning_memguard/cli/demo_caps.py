@@ -1,17 +1,18 @@
 """Chooses the demo's memory cap: a real one wherever that can be set."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from lightning_memguard.probes.data_cap import can_cap_host, cuda_cap, host_cap, prepare_host
+from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
 from lightning_memguard.units import MIB, format_bytes
 
-# Plain Lightning dies and the guarded run finishes anywhere from 70 to 220 MiB.
 _HEADROOM_BYTES = 150 * MIB
+# torch gives a block of this size a segment of its own, with nothing to spare in it.
+_BLOCK_BYTES = 10 * MIB
 _SIMULATED_CHARACTERS = 4096
 
 
@@ -36,7 +37,7 @@ def choose_cap() -> Cap:
     """Pick the cap, and prepare the process for it."""
     real = f"A real memory cap leaves them {format_bytes(_HEADROOM_BYTES)}"
     if torch.cuda.is_available():
-        return Cap("cuda", f"{real} of the GPU.", lambda _: cuda_cap(_HEADROOM_BYTES))
+        return Cap("cuda", f"{real} of the GPU: ballast fills the rest.", lambda _: _ballast())
     if can_cap_host() and _is_host_cap_enforced():
         prepare_host()
         return Cap("cpu", f"{real} (RLIMIT_DATA).", lambda _: host_cap(_HEADROOM_BYTES))
@@ -47,6 +48,22 @@ def choose_cap() -> Cap:
         lambda model: model.register_forward_pre_hook(_refuse_large),
         is_real=False,
     )
+
+
+@contextmanager
+def _ballast() -> Iterator[None]:
+    """Fill the card. In parts, since the driver's own tables take some memory for each."""
+    torch.cuda.empty_cache()
+    blocks = []
+    with suppress(torch.OutOfMemoryError):
+        while (spare_bytes := torch.cuda.mem_get_info()[0] - _HEADROOM_BYTES) > _BLOCK_BYTES:
+            size = max(spare_bytes // 2, _BLOCK_BYTES)
+            blocks.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    try:
+        yield
+    finally:
+        blocks.clear()
+        torch.cuda.empty_cache()
 
 
 def _is_host_cap_enforced() -> bool:

@@ -15,6 +15,7 @@ _LONG_STEPS = (7, 10)
 _USUAL_CHARACTERS, _MOST_CHARACTERS = 96, 768
 _PADDING, _ALPHABET, _WIDTH = 0, 128, 64
 _CONTEXT, _DEPTH = 4, 16
+_TABLE_ROWS = 120_011
 
 
 def make_batches() -> list[Tensor]:
@@ -85,7 +86,25 @@ class BatchNormMlp(NextCharacter):
 
     @override
     def forward(self, text: Tensor) -> Tensor:
-        contexts = nn.functional.pad(text, (_CONTEXT - 1, 0)).unfold(1, _CONTEXT, 1)
-        hidden = self.layers(self.characters(contexts).reshape(-1, _WIDTH))
+        hidden = self.layers(self.characters(_contexts(text)).reshape(-1, _WIDTH))
         logits: Tensor = self.head(hidden.view(*text.shape, _WIDTH))
         return logits
+
+
+class ContextTable(NextCharacter):
+    """Looks up the last few characters in 59 MiB of weights. AdamW's state is twice that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Embedding(_TABLE_ROWS, _WIDTH)
+        self.head = nn.Linear(_WIDTH, _ALPHABET)
+
+    @override
+    def forward(self, text: Tensor) -> Tensor:
+        digits = _ALPHABET ** torch.arange(_CONTEXT, device=text.device)
+        logits: Tensor = self.head(self.table((_contexts(text) * digits).sum(-1) % _TABLE_ROWS))
+        return logits
+
+
+def _contexts(text: Tensor) -> Tensor:
+    return nn.functional.pad(text, (_CONTEXT - 1, 0)).unfold(1, _CONTEXT, 1)
