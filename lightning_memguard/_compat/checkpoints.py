@@ -104,7 +104,7 @@ class FitLoop:
             "restore": (connector, "restore_loops"),
             "new_loaders": (self._fit, "_load_combined_loader_states"),
             "epoch": (self._fit, "on_advance_start"),
-            "first_batch": (self._epoch, "on_run_start"),
+            "batches": (self._epoch, "on_run_start"),
             "batch": (self._epoch, "advance"),
             "read_batch": (trainer.precision_plugin, "convert_input"),
             "validation": (self._epoch.val_loop, "run"),
@@ -120,10 +120,6 @@ class FitLoop:
         fetcher = self._fit._data_fetcher
         prefetched = len(getattr(fetcher, "batches", ()))
         return self._epoch.batch_progress.current.processed, fetcher.fetched - prefetched
-
-    def fetched(self) -> int:
-        """The batches that the loaders have given, which for a stream is one more."""
-        return int(self._fit._data_fetcher.fetched)
 
     def passes_batches(self) -> bool:
         """False if the step takes ``dataloader_iter``."""
@@ -171,7 +167,7 @@ class FitLoop:
             self._fit._last_train_dl_reload_epoch = progress.loaders_epoch
 
     def finish_batch(self) -> None:
-        """Run what follows a batch: validation if it is due, and the schedulers that wait for it."""
+        """Run what follows a batch: validation if it is due, and the schedulers that need it."""
         self._epoch.on_advance_end(self._fit._data_fetcher)
 
     def monitored_values(self, *, with_epoch: bool) -> dict[str, Any]:
@@ -198,11 +194,15 @@ class TrainLoaders:
         self._fit: Any = trainer.fit_loop
         self._combined = self._fit._combined_loader
         self.loaders: list[Any] = list(self._combined.flattened)
-        self.is_cycled = len(self.loaders) > 1 and self._combined._mode == "max_size_cycle"
 
-    def iterators(self) -> list[object]:
-        """Each loader's running iterator."""
-        return list(getattr(self._combined._iterator, "iterators", ()))
+    def fetched(self) -> int:
+        """The batches that the loaders have given in this epoch."""
+        return int(self._fit._data_fetcher.fetched)
+
+    def cycled_iterators(self) -> list[object]:
+        """Each loader's running iterator, if one that ends before the others starts again."""
+        is_cycled = len(self.loaders) > 1 and self._combined._mode == "max_size_cycle"
+        return list(self._combined._iterator.iterators) if is_cycled else []
 
     def states(self) -> list[dict[str, Any]]:
         """A copy of the state of each loader that has ``state_dict`` and ``load_state_dict``."""

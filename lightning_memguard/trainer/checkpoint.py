@@ -1,4 +1,4 @@
-"""Rescue checkpoints: saved by one rank in the middle of a fit, and found by ``ckpt_path="last"``."""
+"""Rescue checkpoints: saved in the middle of a fit, and found by ``ckpt_path="last"``."""
 
 import contextlib
 import os
@@ -72,6 +72,12 @@ def track_fit(trainer: Trainer, emit: Callable[[EventKind, str], None]) -> None:
         _FITS[id(trainer)] = _RescuedFit(trainer, emit)
 
 
+def has_trained(trainer: Trainer) -> bool:
+    """Whether this fit has come as far as training, so that there may be something to save."""
+    fit = _FITS.get(id(trainer))
+    return fit is not None and fit.tracker.has_started
+
+
 def can_save_alone(trainer: Trainer) -> bool:
     """Whether this rank holds all that a checkpoint needs."""
     return not is_sharded(trainer) and not any(
@@ -127,7 +133,7 @@ def _with_position(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, An
     fit = _FITS.get(id(trainer))
     in_batch = fit is not None and fit.tracker.is_in_batch()
     rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches, in_batch=in_batch)
-    return checkpoint if fit is None else {**checkpoint, KEY: fit.tracker.position()}
+    return checkpoint if fit is None else {**checkpoint, KEY: vars(fit.tracker.resume_point())}
 
 
 def _keepers_of_last(trainer: Trainer) -> list[Any]:

@@ -13,15 +13,14 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 
 from lightning_memguard._compat.checkpoints import TrainLoaders
 from lightning_memguard.containers import leaves
-from lightning_memguard.snapshot.generators import (
-    Generator,
-    checksum,
-    generators_in,
-    global_generators,
-)
+from lightning_memguard.snapshot.generators import checksum, generators_in, global_generators
 
 States = dict[str, Any]
 
+# These take ten times as long to read as torch's, so they are read for each batch only once used.
+SLOW_GENERATORS = ("python", "numpy")
+# A loader's state is read after 1, 2, 4 and more batches, and at most this many lie in between.
+_LONGEST_GAP = 256
 # As far as `loader.dataset.dataset.transform.transforms[0].generator`.
 _SEARCH_DEPTH = 6
 _CHECKED_LEAVES, _CHECKED_VALUES = 64, 256
@@ -46,56 +45,82 @@ class EpochOrder:
     draws: dict[int, States] = field(default_factory=dict)
     first_batch: int | None = None
 
+    @property
+    def start(self) -> int:
+        """Zero, unless Lightning has resumed an ordinary checkpoint in mid-epoch."""
+        return min(self.loader_states)
+
 
 class DataOrder:
-    """One set of training loaders and the generators that they can draw from."""
+    """One set of training loaders and all generators of the run. Make it before they start.
+
+    Attributes:
+        each_batch: The generators whose state must be noted before each batch.
+        next_sample: The position at which ``sample`` is due.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.source = TrainLoaders(trainer)
-        self._trainer = trainer
-        self.generators: dict[str, Generator] = global_generators(trainer.strategy.root_device)
-        for index, loader in enumerate(self.source.loaders):
-            self.generators.update(generators_in(loader, f"loader{index}", _SEARCH_DEPTH))
+        self._trainer, self.source = trainer, TrainLoaders(trainer)
+        self.generators = global_generators(trainer.strategy.root_device)
         for name, module in trainer.lightning_module.named_modules(prefix="module"):
             self.generators.update(generators_in(module, name, depth=1))
+        self.each_batch = {n: g for n, g in self.generators.items() if n not in SLOW_GENERATORS}
+        for index, loader in enumerate(self.source.loaders):
+            self.generators.update(generators_in(loader, f"loader{index}", _SEARCH_DEPTH))
+        self.begin_epoch(fresh=True)
 
-    def capture(self, position: int, *, fresh: bool) -> EpochOrder:
+    def begin_epoch(self, *, fresh: bool) -> None:
         """Call it just before the loaders start."""
-        generators = read_states(self.generators)
-        states = {position: self.loader_states()}
-        return EpochOrder(self._trainer.current_epoch, fresh, generators, states)
+        epoch, states = self._trainer.current_epoch, self.read_generators()
+        self.order, self.next_sample = EpochOrder(epoch, fresh, states, {0: self._states()}), 0
 
-    def loader_states(self) -> list[States]:
-        """Empty if no loader has a state, or if one has none yet."""
-        with suppress(Exception):
-            return self.source.states()
-        return []
+    def read_generators(self) -> States:
+        """Each one's state, by its name."""
+        return {name: generator.get() for name, generator in self.generators.items()}
 
-    def replay(self, order: EpochOrder, position: int, *, check: bool) -> str | None:
-        """Start the loaders as they started then, and drop the batches before a position.
+    def set_generators(self, states: States) -> None:
+        """Set those that have a state there."""
+        for name in self.generators.keys() & states.keys():
+            self.generators[name].set(states[name])
+
+    def sample(self, position: int, oldest: int) -> None:
+        """Read what is too slow to read for each batch. No resume goes back before ``oldest``."""
+        order, start = self.order, self.order.start
+        self.next_sample = position + min(max(1, position - start), _LONGEST_GAP)
+        slow = {name: self.generators[name].get() for name in SLOW_GENERATORS}
+        used = (name for name, state in slow.items() if state != order.generators[name])
+        self.each_batch.update({name: self.generators[name] for name in used})
+        if position == start:
+            order.draws[start] = {name: each.get() for name, each in self.each_batch.items()} | slow
+        elif len(order.loader_states[start]) == len(self.source.loaders):
+            if states := self._states():
+                order.loader_states[self.source.fetched()] = states
+            for each in sorted(each for each in order.loader_states if start < each < oldest)[:-1]:
+                del order.loader_states[each]
+
+    def replay(self, position: int, *, check: bool) -> str | None:
+        """Start the loaders as ``order`` says, and drop the batches before a position.
 
         Returns:
-            Why the batches may be other ones, if they may.
+            Why the batches may be other ones than they were, if they may.
         """
-        first = min(order.loader_states)
+        order, first, problem = self.order, self.order.start, None
         # Samplers draw their order at the first batch, so one batch must be left to drop.
         start = max([first, *(each for each in order.loader_states if each < position)])
         states = order.loader_states[start]
         if states and start == first:
-            self._restart(order, states, start)
+            self._restart(states, start)
             if self.source.next_batch() is None:  # The state was that of the last epoch's end.
                 states = []
-        self._restart(order, states, start)
+        self._restart(states, start)
 
-        problem = None
-        set_states(self.generators, order.draws.get(first, {}))
-        before = read_states(self.generators)
+        self.set_generators(order.draws.get(first, {}))
+        before, check = self.read_generators(), check and start == first
         for index in range(start, position):
-            if draws := order.draws.get(index):
-                if check and start == first and (name := self._shared_with_steps(before, draws)):
+            if index > start and (draws := order.draws.get(index)):
+                if check and (name := self._shared_with_steps(before, draws)):
                     problem = f"its dataset and the steps both draw from the generator of {name}"
-                if index > start or start == first:
-                    set_states(self.generators, draws)
+                self.set_generators(draws)
             if (batch := self.source.next_batch()) is None:
                 return "it has fewer batches than it had"
             if check and index == first and order.first_batch not in (None, batch_checksum(batch)):
@@ -104,19 +129,23 @@ class DataOrder:
 
     def is_shuffled(self) -> bool:
         """Whether the order may depend on more than the epoch's number."""
-        samplers = (getattr(loader, "sampler", None) for loader in self.source.loaders)
-        return not all(
-            isinstance(each, SequentialSampler | DistributedSampler) for each in samplers
-        )
+        samplers = [getattr(loader, "sampler", None) for loader in self.source.loaders]
+        return not all(isinstance(one, SequentialSampler | DistributedSampler) for one in samplers)
 
-    def _restart(self, order: EpochOrder, states: list[States], position: int) -> None:
-        set_states(self.generators, order.generators)
-        self.source.restart(order.epoch, states, position, order.fresh)
+    def _states(self) -> list[States]:
+        with suppress(Exception):  # A loader may have none before its first batch.
+            return self.source.states()
+        return []
+
+    def _restart(self, states: list[States], position: int) -> None:
+        self.set_generators(self.order.generators)
+        self.source.restart(self.order.epoch, states, position, self.order.fresh)
 
     def _shared_with_steps(self, before: States, recorded: States) -> str | None:
         """A generator that a stream has drawn from, and that is not where it was at this batch."""
         if any(
-            isinstance(getattr(loader, "dataset", None), IterableDataset) and not loader.num_workers
+            isinstance(getattr(loader, "dataset", None), IterableDataset)
+            and not getattr(loader, "num_workers", 0)
             for loader in self.source.loaders
         ):
             for name in sorted(recorded.keys() & before.keys()):
@@ -126,28 +155,15 @@ class DataOrder:
         return None
 
 
-def read_states(generators: dict[str, Generator]) -> States:
-    """Each generator's state, by its name."""
-    return {name: generator.get() for name, generator in generators.items()}
-
-
-def set_states(generators: dict[str, Generator], states: States) -> None:
-    """Set the generators that have a state there."""
-    for name in generators.keys() & states.keys():
-        generators[name].set(states[name])
-
-
 def batch_checksum(batch: object) -> int:
-    """Of the shapes and a sample of the values. It reads little, however large the batch is."""
+    """Of the shapes and a sample of the values. It copies nothing, however large the batch is."""
     parts: list[object] = []
-    for _, leaf in islice(leaves(batch), _CHECKED_LEAVES):
-        if isinstance(leaf, str | int | float):
-            parts.append(leaf)
-        elif isinstance(leaf, Tensor | np.ndarray):
-            with suppress(RuntimeError, TypeError):  # A sparse or nested tensor has no such view.
-                flat = leaf.view(-1) if isinstance(leaf, Tensor) else leaf.ravel()
+    with suppress(Exception):  # Sparse, nested and strided data have no flat view.
+        for _, leaf in islice(leaves(batch), _CHECKED_LEAVES):
+            if isinstance(leaf, str | int | float):
+                parts.append(leaf)
+            elif isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
+                flat = leaf.view(-1) if isinstance(leaf, Tensor) else leaf.flat
                 # An odd stride meets each column of a batch whose sizes are powers of two.
-                stride = len(flat) // _CHECKED_VALUES | 1
-                is_numeric = isinstance(leaf, Tensor) or leaf.dtype != object
-                parts += [tuple(leaf.shape), flat[::stride].tolist() if is_numeric else None]
+                parts += [tuple(leaf.shape), flat[:: len(flat) // _CHECKED_VALUES | 1].tolist()]
     return zlib.crc32(repr(parts).encode(errors="replace"))

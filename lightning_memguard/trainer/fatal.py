@@ -17,7 +17,7 @@ from lightning_memguard.diagnosis.classify import classify, read_error
 from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.tracebacks import frames_of
 from lightning_memguard.recovery.errors import release_memory
-from lightning_memguard.trainer.checkpoint import can_save_alone, save_checkpoint
+from lightning_memguard.trainer.checkpoint import can_save_alone, has_trained, save_checkpoint
 from lightning_memguard.trainer.oom_report import text
 from lightning_memguard.trainer.oom_report.context import FailureContext, StepMemory
 from lightning_memguard.trainer.oom_report.facts import measured_advice, settings_of
@@ -146,7 +146,7 @@ def _save(trainer: Trainer, error: BaseException, context: FailureContext) -> st
     instead = f" Resume from {earlier}." if earlier else ""
     if context.in_update:
         return f"Some weights may be half updated, so no checkpoint was saved.{instead}"
-    if not trainer.optimizers or not trainer.fit_loop.epoch_progress.total.ready:
+    if not has_trained(trainer):
         return "Training had not started, so no checkpoint was saved."
     if not can_save_alone(trainer):
         last = instead or " No earlier checkpoint is known."

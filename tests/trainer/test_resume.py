@@ -1,6 +1,8 @@
 """A rescue checkpoint resumes as if the run had never stopped."""
 
+import os
 import random
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -12,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
 from lightning_memguard import HostGuard, MemGuard, OOMRecovery
+from lightning_memguard.trainer.checkpoint import save_checkpoint
+from tests.support.ranks import run_ranks
 from tests.support.steps import quick_collections
 from tests.support.trainers import quiet_trainer
 
@@ -156,7 +160,8 @@ LOADERS = {
 def fit(model_options, make_loader, *callbacks, seed=0, ckpt_path=None, **options):
     """Returns the model, also if it has run out of memory."""
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-    model = Stochastic(**model_options)
+    model_options = dict(model_options)
+    model = model_options.pop("kind", Stochastic)(**model_options)
     trainer = quiet_trainer(*callbacks, **{"max_epochs": EPOCHS, **options})
     try:
         trainer.fit(model, make_loader(), DataLoader(range(8), 4), ckpt_path=ckpt_path)
@@ -277,6 +282,90 @@ def test_an_order_that_cannot_be_restored_is_announced(make_loader):
     _, runs, (notice,) = stop_and_resume(make_loader, ("transfer", 10))
     assert "the loader's order cannot be restored" in notice
     assert runs[1].trainer.current_epoch == EPOCHS
+
+
+class SavesAt(pl.Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.fit_loop.total_batch_idx == self.at and trainer.is_global_zero:
+            save_checkpoint(trainer, "rescue")
+
+
+class Manual(Stochastic):
+    """Accumulates two batches by hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.05)
+
+
+class TakesTwo(Stochastic):
+    def training_step(self, dataloader_iter):
+        return super().training_step([next(dataloader_iter)[0] for _ in range(2)], 0)
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+class OnPlateau(Stochastic):
+    """Its schedule follows the mean of the epoch's training loss, and falls at each epoch."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("mean", 1.0 + self.current_epoch, on_step=False, on_epoch=True, batch_size=1)
+        return super().training_step(batch, batch_idx)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "mean"}}
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+@pytest.mark.parametrize(("kind", "at"), [(Manual, 9), (TakesTwo, 5), (OnPlateau, 6)])
+def test_other_kinds_of_step_resume_exactly(kind, at):
+    make_loader = partial(shuffled, range(32 if kind is TakesTwo else ROWS))
+    free = fit({"kind": kind}, make_loader, OOMRecovery(), SavesAt(at))
+    (path,) = Path().glob("rescue*")
+    assert_same_end(free, fit({"kind": kind}, make_loader, OOMRecovery(), seed=1, ckpt_path=path))
+
+
+def resume_on_each_rank(seeds):
+    model, guard = {"normalized": False}, OOMRecovery()
+    options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2}
+    options["seed"] = seeds[int(os.environ["RANK"])]
+    free = fit(model, shuffled, OOMRecovery(), SavesAt(6), **options)
+    resumed = fit(model, shuffled, guard, ckpt_path="rescue-step=3-rank=0.ckpt", **options)
+    assert resumed.stepped == free.stepped[6:]
+    notices = [event.rank for event in guard.events if event.kind == "notice"]
+    return all(map(torch.equal, free.parameters(), resumed.parameters())), notices
+
+
+@pytest.mark.parametrize(("seeds", "expected"), [((0, 0), (True, [])), ((0, 1), (False, [1]))])
+def test_ranks_resume_exactly_if_they_share_a_seed_and_else_say_so(seeds, expected):
+    assert run_ranks(resume_on_each_rank, seeds) == [expected] * 2
+
+
+def test_a_run_that_fails_before_it_has_resumed_saves_nothing():
+    class FailsEarly(Stochastic):
+        def on_train_start(self):
+            self.place, self.at = "start", 9
+            self.fail_in("start")
+
+    fit({"place": "transfer", "at": 9}, shuffled, quick_guard())
+    (path,) = Path().iterdir()
+    fit({"kind": FailsEarly}, shuffled, quick_guard(), ckpt_path=path)
+    assert list(Path().iterdir()) == [path]
 
 
 class Pressure(HostGuard):
