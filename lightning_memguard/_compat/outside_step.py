@@ -7,7 +7,11 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.loops import is_defined
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
 # The first two run within a step, and the last one when it is too late.
 _OTHER_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_exception")
 # These allocate next to nothing, or provoke errors on purpose.
@@ -36,9 +40,10 @@ def lightning_methods(trainer: Trainer) -> Iterator[Method]:
     # Lightning computes the metrics that `self.log` was given when anyone first reads them.
     ends = "the hooks and metrics at the end of"
     yield Method(fit, "on_advance_end", "on_train_epoch_end", f"{ends} an epoch")
-    for loop in (fit.epoch_loop.val_loop, trainer.validate_loop):
-        yield Method(loop, "on_run_end", "on_validation_epoch_end", f"{ends} validation")
-    yield Method(trainer.test_loop, "on_run_end", "on_test_epoch_end", f"{ends} testing")
+    for name in ("_store_dataloader_outputs", "on_run_end"):
+        for loop in (fit.epoch_loop.val_loop, trainer.validate_loop):
+            yield Method(loop, name, "on_validation_epoch_end", f"{ends} validation")
+        yield Method(trainer.test_loop, name, "on_test_epoch_end", f"{ends} testing")
 
 
 def user_hooks(trainer: Trainer) -> Iterator[Method]:
@@ -61,7 +66,11 @@ def has_transfer_hooks(trainer: Trainer) -> bool:
 
 
 def _modules(trainer: Trainer) -> list[Any]:
-    return [each for each in (trainer.lightning_module, vars(trainer).get("datamodule")) if each is not None]
+    return [
+        each
+        for each in (trainer.lightning_module, vars(trainer).get("datamodule"))
+        if each is not None
+    ]
 
 
 def _hook_classes(owner: object) -> list[type]:

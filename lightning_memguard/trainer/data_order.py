@@ -162,7 +162,9 @@ def batch_checksum(batch: object) -> int:
         for _, leaf in islice(leaves(batch), _CHECKED_LEAVES):
             if isinstance(leaf, str | int | float):
                 parts.append(leaf)
-            elif isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
+            elif isinstance(leaf, Tensor) or (
+                isinstance(leaf, np.ndarray) and leaf.dtype != object
+            ):
                 flat = leaf.view(-1) if isinstance(leaf, Tensor) else leaf.flat
                 # An odd stride meets each column of a batch whose sizes are powers of two.
                 parts += [tuple(leaf.shape), flat[:: len(flat) // _CHECKED_VALUES | 1].tolist()]

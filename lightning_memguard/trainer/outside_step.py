@@ -95,7 +95,12 @@ class OutsideStep:
         return replace(
             context,
             attempts=("Tried: offloading.", *attempts),
-            failed_operator=failed and (*failed[:2], failed.dtype and str(failed.dtype).removeprefix("torch."), failed.nbytes),
+            failed_operator=failed
+            and (
+                *failed[:2],
+                failed.dtype and str(failed.dtype).removeprefix("torch."),
+                failed.nbytes,
+            ),
             offloaded_bytes=usage.overflow_bytes,
         )
 

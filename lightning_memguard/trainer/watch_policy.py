@@ -70,7 +70,9 @@ class WatchPolicy:
             return not (history.is_steady and wanted <= self._free_bytes < math.inf)
         if not history.is_steady and now >= history.paid_at:
             return True
-        return history.need_bytes == math.inf or self._free_bytes < min(wanted, history.proven_bytes)
+        return history.need_bytes == math.inf or self._free_bytes < min(
+            wanted, history.proven_bytes
+        )
 
     def record(self, history: CallHistory, usage: Usage, seconds: float) -> None:
         """Learn from a watched call."""
