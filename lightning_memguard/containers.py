@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_memguard.user_text import private
+
 Path = tuple[Any, ...]
 
 # A Hugging Face `BatchEncoding` keeps each row's offsets beside its items.
@@ -90,4 +92,6 @@ def detached(node: Any) -> Any:
 
 def format_path(root: str, path: Path) -> str:
     """A path as the user would index it, such as ``batch['x'][0]``."""
-    return root + "".join(f"[{key!r}]" for key in path)
+    return root + "".join(
+        f"[{key if isinstance(key, int) else private(repr(key))}]" for key in path
+    )

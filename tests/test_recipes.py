@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_memguard.recovery.fallbacks import retry
+from lightning_memguard.recovery import fallbacks
 from tests.support.memory_limit import LimitedSteps, MemoryLimit
 from tests.support.ranks import run_ranks
 from tests.support.steps import as_loader, kinds, messages, quick_collections
@@ -32,7 +32,7 @@ SPLIT, WHOLE = r"as \d+ micro-batches", "whole, with|Went on with"
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(retry, "WAIT_S", 0)
+    monkeypatch.setattr(fallbacks, "WAIT_S", 0)
     with quick_collections():
         yield
 

@@ -10,13 +10,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 
-class NeedsCompileError(RuntimeError):
-    """Uncompiled, an operator such as ``flex_attention`` gives no gradient to what it captures."""
-
-    def __init__(self, operator: str) -> None:
-        super().__init__(f"{operator} gives no gradient to what it captures, unless it is compiled")
-
-
 class _ForcedEager:
     """The compiler's stance is global, so fits in several threads must share one change of it."""
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -40,12 +40,9 @@ class LogCall:
     metric: Any
 
     @property
-    def reduction(self) -> Literal["sum", "max", "min"] | None:
-        """Its ``reduce_fx``, unless that is the mean."""
-        meta = self.sums.meta
-        if meta.is_sum_reduction:
-            return "sum"
-        return "max" if meta.is_max_reduction else "min" if meta.is_min_reduction else None
+    def is_synced(self) -> bool:
+        """Whether the other ranks wait for it, now or at the epoch's end."""
+        return bool(self.sums.meta.sync.should) and torch.distributed.is_initialized()
 
     def replaced(self, value: Any, batch_size: int) -> "LogCall":
         """The same call with another value."""

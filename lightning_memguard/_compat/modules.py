@@ -14,8 +14,11 @@ BUILT_IN_ATTRIBUTES = frozenset(
     | {"prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
     | {"_defaults", "_persistent", "_reductions"}
 )
-# Where `buffers_of` looks. Some TorchScript modules have it outside their `__dict__`.
-BUFFERS = "_buffers"
+# What Lightning and its DDP strategy assign on a LightningModule around each step.
+SET_BY_LIGHTNING = frozenset(
+    {"forward", "training_step", "validation_step", "test_step", "predict_step"}
+    | {"_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
+)
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -27,11 +30,6 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's own parameters."""
     return module._parameters
-
-
-def keeps_statistics(module: nn.Module) -> bool:
-    """Whether a layer has running statistics, which change without a version count."""
-    return buffers_of(module).get("running_mean") is not None
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:

@@ -20,26 +20,15 @@ def version_of(array: Any) -> int | None:
     return count
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """CUDA graphs overwrite their earlier outputs, which then raise whenever they are read."""
-    try:
-        tensor.data_ptr()
-    except RuntimeError:
-        return False
-    return True
-
-
 def gradient_versions(parameters: Sequence[Tensor]) -> list[tuple[Tensor, int] | None]:
     """Each parameter's gradient and its version."""
     return [None if (grad := p.grad) is None else (grad, grad._version) for p in parameters]
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """One copy of tensors of one type, in one kernel."""
-    if len(tensors) == 1:
-        return tensors[0].flatten().clone()
-    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
-    return flat
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy many tensors of one type, in few kernels."""
+    with torch.no_grad():
+        torch._foreach_copy_(targets, sources)
 
 
 def scale_in_place(tensors: list[Tensor], factor: float) -> None:
@@ -61,6 +50,11 @@ def alias_of(parameter: Tensor) -> nn.Parameter:
 def identity_of(tensor: Tensor) -> int:
     """Stands for a tensor as long as it lives, whichever Python object wraps it."""
     return tensor._cdata
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    """The same for a storage, also after it has moved to overflow memory."""
+    return storage._cdata
 
 
 def reserve_identity(tensor: Tensor) -> object:
@@ -86,13 +80,3 @@ def is_transformed(tensor: Tensor) -> bool:
 def has_gradient_hook(parameter: Tensor) -> bool:
     """Whether user code sees or edits a parameter's gradient in each backward pass."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
-
-
-def has_update_hook(parameter: Tensor) -> bool:
-    """Whether user code runs as soon as a parameter has its gradient."""
-    return bool(parameter._post_accumulate_grad_hooks)
-
-
-def has_sparse_gradient(node: Any) -> bool:
-    """Whether a node of a graph is that of an embedding with ``sparse=True``."""
-    return getattr(node, "_saved_sparse", False) is True

@@ -209,8 +209,9 @@ class OOMRecovery(GuardCallback):
             "recompute_flag": int(state.recompute),
         }
         if (patches := self._patches) is not None:
-            effects = patches.latest.effects if patches.latest else ()
-            gauges["offloaded_mib"] = sum(effect.offloaded_bytes for effect in effects) / MIB
+            gauges["offloaded_mib"] = (
+                patches.latest.offloaded_bytes / MIB if patches.latest else 0.0
+            )
             if (rows := patches.micro_batch_rows()) is not None:
                 gauges["micro_batch_rows"] = rows
         return gauges
@@ -226,7 +227,9 @@ class OOMRecovery(GuardCallback):
     def _begin(self, trainer: Trainer, stage: Stage) -> None:
         if self._patches is None:
             emit = partial(self._emit, trainer)
-            self._patches = TrainerPatches(trainer, self._options, self._state, emit)
+            self._patches = TrainerPatches(
+                trainer, self._options, self._state, emit, self._offloader, self._tally
+            )
         self._patches.begin(stage)
 
     def _give_up(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:

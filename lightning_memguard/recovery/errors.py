@@ -1,12 +1,19 @@
 """Tells which errors can be retried, and keeps of them only what holds no tensor."""
 
+import dis
 import gc
+import signal
 import sys
+import threading
 import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import StackSummary
 from types import TracebackType
 
 import torch
+from torch import Tensor
 
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.user_text import headline
@@ -16,6 +23,24 @@ def can_retry(error: BaseException) -> bool:
     """Whether memory ran out in a way that leaves the process fit to go on."""
     oom = classify(error)
     return oom is not None and oom.retry_safe
+
+
+def is_raised_by_hand(error: BaseException) -> bool:
+    """Whether a ``raise`` statement made it, as when someone tries the library, and no operator."""
+    if (last := error.__traceback__) is None:
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_raise = code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return is_raise and not code.co_name.startswith("__torch_")
+
+
+def graph_tensors(error: BaseException) -> list[weakref.ref[Tensor]]:
+    """The tensors with a graph in an error's frames. If one outlives them, a cycle holds it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    values = (value for frame in frames for value in frame.f_locals.values())
+    return [weakref.ref(v) for v in values if type(v) is Tensor and v.grad_fn is not None]
 
 
 def detach_traceback(error: BaseException) -> StackSummary:
@@ -46,15 +71,36 @@ def rebuild_traceback(stack: StackSummary) -> TracebackType | None:
     return rebuilt
 
 
-def release_memory(device: torch.device) -> None:
-    """Free what only autograd's queue or reference cycles hold. Slow, so only after a failure."""
+def release_memory(device: torch.device, *, collect: Callable[[], bool] = lambda: True) -> None:
+    """After a failure, free what only autograd's queue holds, and the allocator's cache.
+
+    A full garbage collection takes tenths of a second, so ``collect`` is asked first.
+    """
     _drain_autograd()
-    gc.collect()
+    if collect():
+        with _deferring_interrupts():
+            gc.collect()
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         # A backward pass that failed has not joined its side streams, such as DDP's.
         backend.synchronize()
         backend.empty_cache()
+
+
+@contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """Python drops a ``KeyboardInterrupt`` that is raised inside a finalizer."""
+    handler, received = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in received[:1]:
+            handler(*arguments)
 
 
 def _drain_autograd() -> None:

@@ -1,8 +1,10 @@
 """How one attempt runs a batch."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
+
+Amp = Literal["bf16", "fp16"]
 
 
 @dataclass(frozen=True)
@@ -10,36 +12,32 @@ class Plan:
     """The default runs the batch as the loop would without recovery. Fallbacks propose others.
 
     Attributes:
-        enabled: The names of the fallbacks that are switched on.
         max_cost: The most elements that a micro-batch may have.
-        allows_inexact: Whether a split may stand although its check fails or cannot be made.
-        trims_padding: Whether each micro-batch is cut down to its own longest row.
-        keeps_compile: Whether micro-batches run what ``torch.compile`` has made.
-        parks_gradients: Whether earlier batches' gradients wait in host memory or a file.
-        keeps_last_state: Whether tensors that the step stores on the module are left unmerged.
+        is_last_resort: Whether to split although the step is not known to be splittable.
+        recompute: Whether blocks use activation checkpointing.
+        offload: Whether operators are watched, and get overflow memory.
+        eager: Whether ``torch.compile`` is off.
         loss_scale: The factor that keeps float16 gradients from underflowing.
-        skips: Whether the batch is left out.
+        skip: Whether the batch is left out.
     """
 
-    enabled: frozenset[str] = frozenset()
     max_cost: float = math.inf
-    allows_inexact: bool = False
-    trims_padding: bool = False
-    keeps_compile: bool = False
-    parks_gradients: bool = False
-    keeps_last_state: bool = False
+    is_last_resort: bool = False
+    recompute: bool = False
+    offload: bool = False
+    eager: bool = False
+    amp: Amp | None = None
     loss_scale: float = 1.0
-    skips: bool = False
+    skip: bool = False
 
     @property
     def is_split(self) -> bool:
         """Whether the batch runs as micro-batches."""
         return self.max_cost < math.inf
 
-    def enabling(self, fallback: str, **changes: Any) -> "Plan":
-        """This plan with one more fallback, which gets its first try on the whole batch."""
-        return replace(self, enabled=self.enabled | {fallback}, max_cost=math.inf, **changes)
-
-    def disabling(self, fallback: str) -> "Plan":
-        """This plan without a fallback."""
-        return replace(self, enabled=self.enabled - {fallback})
+    @property
+    def key(self) -> str:
+        """Names the fallbacks that change what fits. Checkpoints store it, so it must not change."""
+        flags = self.recompute, self.offload, self.eager, self.amp
+        names = "+recompute", "+offload", "+eager", "+amp"
+        return "".join(name for name, flag in zip(names, flags, strict=True) if flag)

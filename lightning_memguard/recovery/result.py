@@ -1,27 +1,32 @@
-"""What became of a batch. Events, and through them the summary, come from these values alone."""
+"""What became of a batch. Events and the summary come from these values alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum
 from traceback import StackSummary
 from typing import Any, Literal, NamedTuple
 
-from lightning_memguard.events import EventKind
+from torch import Tensor
+
+from lightning_memguard.offloading.offloader import Usage
 from lightning_memguard.recovery.plan import Plan
 
-Phase = Literal["forward", "backward"]
+Switch = Literal["expandable_segments", "recompute_enabled", "offload_enabled", "amp_enabled"]
 Weighting = Literal["rows", "counted", "given", "sum"]
 
 
 class Level(IntEnum):
     """How far a result is from that of a run with enough memory. Worse levels compare greater."""
 
-    ESTIMATE = 1  # Only a logged or returned value differs, and the weights do not.
-    RANDOM = 2
-    UNVERIFIED = 3
-    LOW_PRECISION = 4
-    INEXACT = 5
-    SKIPPED = 6
+    OMITTED_LOG = 1
+    REPEATED_EFFECT = 2
+    DROPOUT = 3
+    OTHER_DRAWS = 4
+    UNVERIFIED = 5
+    LOW_PRECISION = 6
+    BATCH_STATISTICS = 7
+    DIFFERENT = 8
+    SKIPPED = 9
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,6 @@ class Caveat:
     """One way in which a result differs, or may differ. It is made where that is found.
 
     Attributes:
-        level: How bad it is.
         reason: What differs, in the user's terms, as a clause.
         remedy: What the user can do about it, as a sentence.
     """
@@ -44,13 +48,12 @@ def worst(caveats: Iterable[Caveat]) -> Caveat | None:
     return max(caveats, key=lambda caveat: caveat.level, default=None)
 
 
-class Cause(Enum):
-    """Why an attempt did not finish the batch."""
+class Refusal(BaseException):
+    """Ends an attempt whose result may not be used. A step's ``except Exception`` lets it pass."""
 
-    MEMORY = "it ran out of memory"
-    EXPECTED = "it was not run, since that size has run out of memory before"
-    REJECTED = "its result was not good enough to use"
-    ERROR = "it raised an error that is not about memory"
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.remedy = reason, remedy
 
 
 @dataclass(frozen=True)
@@ -58,101 +61,84 @@ class Failure:
     """An attempt that did not finish the batch. It holds no tensor.
 
     Attributes:
-        plan: How the batch was to run.
-        cause: Why it did not.
-        phase: Where the error struck.
-        error: The exception, without its traceback.
+        error: The out-of-memory error, without its traceback. ``None`` if it failed otherwise.
         stack: That traceback's lines.
-        caveat: Why the result was rejected.
+        reason: Why it failed, if not for lack of memory.
         obstacle: Why no other attempt can follow.
+        is_abandoned: Whether overflow memory was left unused, in favour of micro-batches.
     """
 
     plan: Plan
-    cause: Cause
-    phase: Phase = "forward"
-    error: Exception | None = None
+    phase: Literal["forward", "backward"] = "forward"
+    error: BaseException | None = None
     stack: StackSummary | None = None
-    caveat: Caveat | None = None
+    reason: str | None = None
     obstacle: str | None = None
-
-
-@dataclass(frozen=True)
-class Unavailable:
-    """Why a fallback cannot help.
-
-    Attributes:
-        reason: A clause for the user.
-        is_notable: Whether to tell the user even if another fallback finishes the batch.
-        caveat: The caveat that it would have had, if that is the reason.
-    """
-
-    reason: str
-    is_notable: bool = False
-    caveat: Caveat | None = None
-
-
-@dataclass(frozen=True)
-class Effect:
-    """What one fallback did to a batch that has finished.
-
-    Attributes:
-        words: How the batch ran, such as ``with activation checkpointing``.
-        caveat: What that did to the result.
-        announcement: The event that says that the fallback is now in use, the first time.
-        has_recovered: Whether it met and survived an out-of-memory error within the attempt.
-        offloaded_bytes: How much it moved out of memory.
-    """
-
-    words: str = ""
-    caveat: Caveat | None = None
-    announcement: tuple[EventKind, str] | None = None
-    has_recovered: bool = False
-    offloaded_bytes: int = 0
+    usage: Usage | None = None
+    remedy: str = ""
+    is_abandoned: bool = False
 
 
 class Split(NamedTuple):
     """The micro-batches that a batch ran as: their rows where known, and how their losses add."""
 
     rows: tuple[int | None, ...]
+    largest_cost: float
     weighting: Weighting | None
 
 
-class RecoveryResult(NamedTuple):
-    """What became of one batch.
+class Completed(NamedTuple):
+    """An attempt that has run to its end. Its gradient has yet to be committed.
 
     Attributes:
-        output: What the step returned, as if it had run on the whole batch.
-        plan: The plan that finished the batch. ``None`` if none did.
-        split: Its micro-batches, if it had any.
-        effects: What the plan's fallbacks did.
-        caveats: How the result differs from that of a run with enough memory.
-        failures: The attempts that came before, in order.
-        tried: Their fallbacks, in the user's words.
-        unavailable: Why other fallbacks could not help.
+        loss: The scaled loss, if a backward pass has run.
+        is_finite: False if a gradient has overflowed under the plan's ``loss_scale``.
     """
 
     output: Any
+    loss: Tensor | None = None
+    split: Split | None = None
+    caveats: tuple[Caveat, ...] = ()
+    is_finite: bool = True
+    usage: Usage | None = None
+
+
+class RecoveryResult(NamedTuple):
+    """What became of a batch that did not simply run as usual.
+
+    Attributes:
+        plan: The plan that finished the batch. ``None`` if none did.
+        usage: What that attempt needed of overflow memory.
+        failures: The attempts that came before, in order.
+        has_recovered: Whether memory ran out where it was not expected to, and the batch was done.
+        why_whole: Why it did not run as micro-batches.
+        notes: Why fallbacks could not help.
+        switched_on: The fallbacks that it was the first to use.
+        seconds: The time of all attempts.
+        lost_seconds: The part of it that went to recovery.
+        usual_seconds: What the batch would have taken with enough memory, if that is known.
+    """
+
     plan: Plan | None
     split: Split | None = None
-    effects: tuple[Effect, ...] = ()
     caveats: tuple[Caveat, ...] = ()
+    usage: Usage | None = None
     failures: tuple[Failure, ...] = ()
-    tried: tuple[str, ...] = ()
-    unavailable: tuple[Unavailable, ...] = ()
-
-    @property
-    def is_routine(self) -> bool:
-        """Whether the batch ran just as it would have without recovery."""
-        return not (self.failures or self.effects or self.caveats or self.unavailable)
+    has_recovered: bool = False
+    why_whole: str | None = None
+    notes: tuple[str, ...] = ()
+    switched_on: tuple[Switch, ...] = ()
+    seconds: float = 0.0
+    lost_seconds: float = 0.0
+    usual_seconds: float | None = None
+    is_splittable: bool | None = None
 
     @property
     def memory_failures(self) -> list[Failure]:
-        """The attempts that really ran out of memory."""
-        return [failure for failure in self.failures if failure.cause is Cause.MEMORY]
+        """The attempts that ran out of memory."""
+        return [failure for failure in self.failures if failure.error is not None]
 
     @property
-    def has_recovered(self) -> bool:
-        """Whether memory ran out, and the batch was completed all the same."""
-        if self.plan is None or self.plan.skips:
-            return False
-        return bool(self.memory_failures) or any(effect.has_recovered for effect in self.effects)
+    def offloaded_bytes(self) -> int:
+        """What the last attempt moved to overflow memory, or made there."""
+        return self.usage.offloaded_bytes if self.usage else 0

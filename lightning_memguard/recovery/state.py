@@ -2,17 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.size_search import SizeSearch
+from lightning_memguard.recovery.plan import Amp
+from lightning_memguard.recovery.sizes import SizeSearch
 
-Amp = Literal["bf16", "fp16"]
-
-VERSION = 2
+VERSION = 3
 # The stored keys. Renaming a field must not rename its key.
 _KEYS = (
-    *("recompute", "offload", "offload_budget_bytes", "amp", "loss_scale"),
+    *("recompute", "offload", "amp", "loss_scale"),
     *("capacity_bytes", "recoveries", "skipped_batches", "synced_logs"),
 )
 _SEARCH_KEYS = ("fits", "fails", "wait", "backoff", "searching")
@@ -25,10 +23,9 @@ class RecoveryState:
     """All that outlives a run.
 
     Attributes:
-        searches: What fits, for each stage and combination of fallbacks.
+        searches: What fits, by the stage and ``Plan.key``.
         recompute: Whether activation checkpointing has been used.
-        offload: Whether activations have been offloaded.
-        offload_budget_bytes: How many bytes of saved activations can stay in memory.
+        offload: Whether a step has needed overflow memory.
         amp: The mixed precision that has been switched on.
         loss_scale: The factor on the loss in fp16.
         capacity_bytes: The size of the device on which the searches were made.
@@ -41,7 +38,6 @@ class RecoveryState:
     searches: dict[str, SizeSearch] = field(default_factory=dict)
     recompute: bool = False
     offload: bool = False
-    offload_budget_bytes: int | None = None
     amp: Amp | None = None
     loss_scale: float = 2.0**16
     capacity_bytes: int | None = None
@@ -49,27 +45,24 @@ class RecoveryState:
     skipped_batches: int = 0
     synced_logs: list[tuple[str, str, float]] | None = None
 
-    def search(self, stage: str, plan: Plan) -> SizeSearch:
-        """What is known to fit in a stage under a plan's fallbacks."""
-        key = "+".join([stage, *sorted(plan.enabled)]) if plan.enabled else stage
+    def search(self, key: str) -> SizeSearch:
+        """What is known to fit, for a stage's name followed by ``Plan.key``."""
         if key not in self.searches:
             self.searches[key] = SizeSearch()
         return self.searches[key]
 
     def forget_sizes(self) -> None:
-        """After giving up: whoever resumes has made room, and "nothing fits" would mislead."""
+        """After giving up: whoever resumes has freed memory, and "nothing fits" would mislead."""
         self.searches.clear()
-        self.offload_budget_bytes = None
 
     def move_to(self, capacity_bytes: int | None) -> None:
-        """Forget what failed if the device has more room than the one that it failed on."""
+        """Forget what failed if the device has more memory than the one that it failed on."""
         if (
             capacity_bytes
             and self.capacity_bytes
             and capacity_bytes > _LARGER * self.capacity_bytes
         ):
             self.searches = {key: SizeSearch(old.fits) for key, old in self.searches.items()}
-            self.offload_budget_bytes = None
         self.capacity_bytes = capacity_bytes
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,6 +74,8 @@ class RecoveryState:
         plans = {
             name: {key: getattr(search, key) for key in _SEARCH_KEYS}
             for name, search in self.searches.items()
+            # Whether overflow memory can be had depends on the machine that resumes.
+            if "+offload" not in name
         }
         return {"version": VERSION, "plans": plans, **{key: getattr(self, key) for key in _KEYS}}
 
@@ -95,6 +90,8 @@ class RecoveryState:
             return cls()
         if stored.get("version") == 1:
             stored = _from_version_1(stored)
+        if stored.get("version") == 2:
+            stored = _from_version_2(stored)
         if (version := stored.get("version")) != VERSION:
             raise ValueError(
                 f"the checkpoint's OOMRecovery state has version {version}, and this release reads "
@@ -115,3 +112,19 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     if "scale" in stored.get("scaler", {}):
         migrated["loss_scale"] = float(stored["scaler"]["scale"])
     return migrated
+
+
+def _from_version_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 joined the fallbacks' display names. What failed with offloading now fits."""
+    keys = {
+        "": "",
+        "activation checkpointing": "+recompute",
+        "mixed precision": "+amp",
+        "activation checkpointing+mixed precision": "+recompute+amp",
+    }
+    plans = {}
+    for name, plan in stored["plans"].items():
+        stage, _, fallbacks = name.partition("+")
+        if fallbacks in keys and not stage.endswith(" check"):
+            plans[stage + keys[fallbacks]] = plan
+    return {**stored, "version": 3, "plans": plans}

@@ -1,6 +1,6 @@
 """All that recovery sees of a training loop. ``trainer/steps.py`` implements it for Lightning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Protocol
 
@@ -8,19 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memguard.recovery.gradients.sync import GradientSync
+from lightning_memguard.snapshot.objects import Snapshot
 
 Stage = Literal["train", "validate", "test", "predict"]
 
 
 class LogCall(Protocol):
-    """One value that a step has logged."""
+    """One value that a step has logged, or with ``metric`` a torchmetrics object."""
 
     value: Any
     batch_size: int
+    metric: Any
 
     @property
-    def reduction(self) -> Literal["sum", "max", "min"] | None:
-        """How the loop reduces it over an epoch, unless that is the mean."""
+    def is_synced(self) -> bool:
+        """Whether the other ranks wait for it."""
 
     def replaced(self, value: Any, batch_size: int) -> "LogCall":
         """The same call with another value."""
@@ -61,12 +63,12 @@ class Step(Protocol):
         runs_backward: Whether recovery runs the backward pass. Not so in evaluation, nor where
             ``forward`` does everything itself, as under manual optimization.
         can_split: Whether the step can be run on a part of its batch.
-        is_watched: Whether a failed step may be beyond a second run, so that it needs watching.
         draws_batches: Whether it is given an iterator, and draws its batches itself.
         unrepeatable: Why the step can never be run twice, as under FSDP.
-        has_backward_hooks: Whether user code runs between the forward and the backward pass.
+        backward_hook: The name of a hook of the user's between the forward and the backward pass.
         clears_all_gradients: Whether this batch's backward pass surely starts from none.
         is_mixed_precision: Whether the loop runs ``forward`` under autocast.
+        is_fitting: Whether training steps may follow.
     """
 
     stage: Stage
@@ -76,12 +78,12 @@ class Step(Protocol):
     sync: GradientSync
     runs_backward: bool
     can_split: bool = True
-    is_watched: bool = False
     draws_batches: bool = False
     unrepeatable: str | None = None
-    has_backward_hooks: bool = False
+    backward_hook: str | None = None
     clears_all_gradients: bool = False
     is_mixed_precision: bool = False
+    is_fitting: bool = True
 
     def forward(self, batch: Any) -> Any:
         """Run the user's step."""
@@ -109,13 +111,17 @@ class Step(Protocol):
     def parameters(self) -> Sequence[Tensor]:
         """The tensors that get gradients."""
 
-    def helpers(self) -> Mapping[str, object]:
-        """Objects outside the module that the step may change: optimizers and schedulers."""
-        return {}
+    def add_trainer(self, snapshot: Snapshot) -> None:
+        """Add what the step can reach through its Trainer: callbacks, datamodule, optimizers."""
+        return None
 
     def why_not_again(self) -> str | None:
         """After a failure: what the step has done this time that cannot be taken back."""
         return None
+
+    def precision(self) -> AbstractContextManager[object]:
+        """The autocast that the loop puts around ``forward``."""
+        return nullcontext()
 
     def full_precision(self) -> AbstractContextManager[object]:
         """Run ``forward`` without the loop's autocast."""

@@ -51,27 +51,17 @@ class RandomState:
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
 
     def has_moved(self) -> bool:
-        """Whether anything was drawn since."""
+        """Whether anything was drawn from torch's generators since."""
         now = RandomState(self._device, only_torch=True)
-        return self.has_moved_outside_torch() or not all(map(torch.equal, self._torch, now._torch))
-
-    def has_moved_outside_torch(self) -> bool:
-        """Whether anything was drawn from Python's or NumPy's generator since."""
-        is_same = _is_same_state(self._numpy, np.random.get_state(legacy=False))
-        return not is_same or random.getstate() != self._python
+        pairs = zip(self._torch, now._torch, strict=True)
+        return any(a.numpy().tobytes() != b.numpy().tobytes() for a, b in pairs)
 
 
-def _is_same_state(a: object, b: object) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return all(_is_same_state(value, b.get(key)) for key, value in a.items())
-    return np.array_equal(np.asarray(a), np.asarray(b))
-
-
-def has_cudnn_dropout(module: nn.Module) -> bool:
+def has_cudnn_dropout(module: nn.Module, *, in_any_mode: bool = False) -> bool:
     """Whether a recurrent layer draws its masks from cuDNN's state, which cannot be rolled back."""
     return torch.backends.cudnn.enabled and any(
         isinstance(layer, nn.RNNBase)
-        and layer.training
+        and (layer.training or in_any_mode)
         and layer.dropout > 0
         and layer.num_layers > 1
         and next(layer.parameters()).is_cuda

@@ -21,7 +21,7 @@ from lightning_memguard._compat.checkpoints import (
 )
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard.events import EventKind
-from lightning_memguard.recovery.gradients.collectives import OnCollective, refuse_collective
+from lightning_memguard.recovery.gradients.collectives import on_collective, refuse_collective
 from lightning_memguard.trainer.resume import KEY, PositionTracker
 from lightning_memguard.trainer.strategies import is_sharded
 
@@ -92,7 +92,7 @@ def save_checkpoint(trainer: Trainer, name: str) -> str:
         trainer: A Trainer in the middle of ``fit``.
         name: The start of the file's name. The step, and the rank if there are several, follow.
     """
-    with OnCollective(refuse_collective) if trainer.world_size > 1 else contextlib.nullcontext():
+    with on_collective(refuse_collective) if trainer.world_size > 1 else contextlib.nullcontext():
         checkpoint = _with_position(trainer, dump_checkpoint(trainer))
     rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""
     stem = os.path.join(trainer.default_root_dir, f"{name}-step={trainer.global_step}{rank}")

@@ -24,7 +24,7 @@ from lightning_memguard._compat.tensors import alias_of
 from lightning_memguard.containers import leaves
 from lightning_memguard.recovery.gradients.collectives import (
     CollectiveError,
-    OnCollective,
+    on_collective,
     refuse_collective,
 )
 from lightning_memguard.recovery.gradients.ledgers import (
@@ -98,18 +98,16 @@ class DDPSync(GradientSync):
         return self._is_training and bool(self._wrapper.require_backward_grad_sync)
 
     @override
-    def must_run_whole(self) -> bool:
-        return self._is_recording or bool(self._has_collectives)
-
-    @override
-    def has_collectives(self) -> bool:
-        return self._has_collectives is not False
+    def why_run_once(self) -> str | None:
+        if self._is_recording:
+            return "DDP's static_graph is recording its first step"
+        return "the step runs a collective" if self._has_collectives else None
 
     @override
     @contextmanager
     def observing(self) -> Iterator[None]:
         is_first = self._has_collectives is None and not self._is_alone
-        with OnCollective(self._note_collective) if is_first else nullcontext():
+        with on_collective(self._note_collective) if is_first else nullcontext():
             yield
         self._has_collectives = bool(self._has_collectives)
         if not self._is_alone:
@@ -136,7 +134,7 @@ class DDPSync(GradientSync):
 
     @override
     def interrupt(
-        self, error: Exception, output: Any, parameters: Sequence[Tensor], ledger: Ledger | None
+        self, error: BaseException, output: Any, parameters: Sequence[Tensor], ledger: Ledger | None
     ) -> str | None:
         if self._is_alone:
             self._has_collectives = self._has_collectives or isinstance(error, CollectiveError)
@@ -152,13 +150,13 @@ class DDPSync(GradientSync):
             return "the step runs a collective, so one rank cannot run it again"
         is_arming = self.is_reducing() and "after_ddp_forward" in places
         if self._is_training and (is_arming or "before_ddp_forward" in places):
-            return "it struck inside DDP's own forward, between collectives"
+            return "it was raised inside DDP's own forward, between collectives"
         if output is not None and self.is_reducing():
             self._awaited = self._expected(output, parameters) - (
                 ledger.visited() if ledger else Counts()
             )
             if not self._awaited:
-                return "it struck in DDP's reduction, after the last gradient"
+                return "it was raised in DDP's reduction, after the last gradient"
         return None
 
     def _expected(self, output: Any, parameters: Sequence[Tensor]) -> Counts:
@@ -171,7 +169,7 @@ class DDPSync(GradientSync):
         return Counts(i for i, parameter in enumerate(parameters) if parameter.requires_grad)
 
     @override
-    def is_refusal(self, error: Exception) -> bool:
+    def is_refusal(self, error: BaseException) -> bool:
         return isinstance(error, CollectiveError | ListedParameterError)
 
     @override
@@ -206,7 +204,7 @@ class DDPSync(GradientSync):
 
     @override
     def no_collectives(self) -> AbstractContextManager[object]:
-        return OnCollective(refuse_collective)
+        return on_collective(refuse_collective)
 
     @override
     def before_logs(self) -> None:

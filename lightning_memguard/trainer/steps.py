@@ -15,7 +15,14 @@ from lightning_memguard._compat.logs import LogInterceptor
 from lightning_memguard.recovery.errors import can_retry, release_memory
 from lightning_memguard.recovery.gradients.sync import GradientSync
 from lightning_memguard.recovery.step import Stage, Step
+from lightning_memguard.snapshot.objects import Snapshot
 
+STEP_HOOKS = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
 _HOOKS_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
 
 
@@ -37,6 +44,7 @@ class LoopStep(Step):
         self.logs = LogInterceptor(trainer)
         self.sync = GradientSync()
         self.is_mixed_precision = "mixed" in str(trainer.precision)
+        self.is_fitting = trainer.state.fn == "fit"
         self.function: Callable[[Any], Any] | None = None
 
     @override
@@ -66,7 +74,20 @@ class LoopStep(Step):
 
     @override
     def why_not_again(self) -> str | None:
-        return "it struck in a collective of self.log" if self.logs.is_logging else None
+        return "it was raised in a collective of self.log" if self.logs.is_logging else None
+
+    @override
+    def add_trainer(self, snapshot: Snapshot) -> None:
+        trainer = self._trainer
+        snapshot.add_namespace("trainer", vars(trainer), ("callbacks", "datamodule"))
+        for optimizer in trainer.optimizers:
+            snapshot.add("optimizer", optimizer)
+        for config in trainer.lr_scheduler_configs:
+            snapshot.add("scheduler", config.scheduler)
+
+    @override
+    def precision(self) -> AbstractContextManager[object]:
+        return self._trainer.precision_plugin.forward_context()
 
     @override
     def full_precision(self) -> AbstractContextManager[object]:
@@ -87,7 +108,7 @@ class LoopStep(Step):
 
 
 class OptimizerInventory:
-    """The parameters, optimizers and schedulers of a fit. Listing them at each step is slow.
+    """The parameters of a fit. Listing them at each step is slow.
 
     Attributes:
         is_all_cleared: Whether ``zero_grad`` leaves no trainable parameter with a gradient.
@@ -96,7 +117,6 @@ class OptimizerInventory:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._count = trainer, -1
         self.parameters: list[Tensor] = []
-        self.helpers: dict[str, object] = {}
         self.is_all_cleared = False
 
     def refresh(self, *, force: bool = False) -> None:
@@ -114,9 +134,6 @@ class OptimizerInventory:
             self.is_all_cleared = not any(p.requires_grad for p in others) and all(
                 type(each).zero_grad is Optimizer.zero_grad for each in trainer.optimizers
             )
-            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            self.helpers = {f"optimizer {i}": each for i, each in enumerate(trainer.optimizers)}
-            self.helpers |= {f"scheduler {i}": each for i, each in enumerate(schedulers)}
 
 
 class TrainingStep(LoopStep):
@@ -137,7 +154,7 @@ class TrainingStep(LoopStep):
         self.clears_all_gradients = (
             self._zero_grad is not None
             and self._inventory.is_all_cleared
-            and not self.has_backward_hooks
+            and self.backward_hook is None
         )
 
     @override
@@ -147,9 +164,9 @@ class TrainingStep(LoopStep):
         # This package's own hooks only take readings.
         theirs = [c for c in callbacks if not type(c).__module__.startswith("lightning_memguard.")]
         owners = [self.module, *theirs]
-        self.has_backward_hooks = any(
-            loops.is_defined(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD
-        )
+        hooks = [(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD]
+        names = (f"{type(o).__name__}.{hook}" for o, hook in hooks if loops.is_defined(o, hook))
+        self.backward_hook = next(names, None)
 
     @override
     def forward(self, batch: Any) -> Any:
@@ -165,7 +182,7 @@ class TrainingStep(LoopStep):
         if self.parts.skips_backward():
             return None
         batches = self._trainer.accumulate_grad_batches
-        return loss if batches == 1 and not self.has_backward_hooks else loss / batches
+        return loss if batches == 1 and self.backward_hook is None else loss / batches
 
     def closure_result(self, output: Any) -> Any:
         """What Lightning's closure returns. Even its copy of the loss can run out of memory."""
@@ -203,31 +220,26 @@ class TrainingStep(LoopStep):
     def parameters(self) -> Sequence[Tensor]:
         return self._inventory.parameters
 
-    @override
-    def helpers(self) -> Mapping[str, object]:
-        return self._inventory.helpers
-
 
 class SelfContainedStep(LoopStep):
-    """A training step whose backward pass recovery cannot take apart. It is watched instead.
+    """A step that recovery cannot take apart. It is watched instead.
 
     That is so under manual optimization, with ``dataloader_iter``, and under FSDP.
 
     Args:
-        trainer: The Trainer.
         unrepeatable: Why a failed step can never be run again.
-        is_watched: Whether offloading is known to be safe under the strategy.
     """
 
     can_split = False
 
-    def __init__(self, trainer: Trainer, unrepeatable: str | None, *, is_watched: bool) -> None:
-        super().__init__(trainer, "train")
-        self.unrepeatable, self.is_watched = unrepeatable, is_watched
-        self.draws_batches = is_watched and loops.takes_iterator(self.module, "training_step")
+    def __init__(self, trainer: Trainer, stage: Stage, unrepeatable: str | None) -> None:
+        super().__init__(trainer, stage)
+        self.unrepeatable = unrepeatable
+        self.draws_batches = loops.takes_iterator(self.module, STEP_HOOKS[stage])
         self._inventory, self._has_stepped = OptimizerInventory(trainer), False
         self._notify: Callable[[Any], None] | None = None
-        self._hooks = [o.register_step_pre_hook(self._note_step) for o in trainer.optimizers]
+        optimizers = () if unrepeatable else trainer.optimizers
+        self._hooks = [each.register_step_pre_hook(self._note_step) for each in optimizers]
 
     def close(self) -> None:
         """Remove the hooks from the optimizers."""
@@ -257,21 +269,17 @@ class SelfContainedStep(LoopStep):
 
     @override
     def why_not_again(self) -> str | None:
-        if self._has_stepped and self.unrepeatable is None:
+        if self._has_stepped:
             return "an optimizer had already stepped, so the step cannot be run again"
         return super().why_not_again()
 
     @override
     def keeps_gradients(self) -> bool:
-        return True
+        return self.unrepeatable is None
 
     @override
     def parameters(self) -> Sequence[Tensor]:
         return self._inventory.parameters
-
-    @override
-    def helpers(self) -> Mapping[str, object]:
-        return self._inventory.helpers
 
 
 class _Announcing:

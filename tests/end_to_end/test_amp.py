@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.fallbacks import mixed_precision as amp
+from lightning_memguard.recovery import fallbacks
 from tests.support.steps import Limit, Net, distance, fit, kinds, loader, messages, token_mean
 
 
@@ -38,7 +38,7 @@ def data(batches=4):
 
 @pytest.fixture
 def no_bf16(monkeypatch):
-    monkeypatch.setattr(amp, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(fallbacks, "has_native_bf16", lambda _: False)
 
 
 @pytest.mark.parametrize(("make", "accumulate"), [(Net, 1), (Late, 2)])

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from lightning_memguard import MemGuard, OOMRecovery
-from lightning_memguard.recovery.fallbacks import retry
+from lightning_memguard.recovery import fallbacks
 from tests.end_to_end.test_no_targets import Routed, routed_batches
 from tests.end_to_end.test_recompute import Deep
 from tests.support.isolation import run_isolated
@@ -118,7 +118,7 @@ def collectives():
 
 def connect():
     gc.freeze()
-    retry.WAIT_S = 0
+    fallbacks.WAIT_S = 0
     train(Net(), batches=2, epochs=1)
     return dist.get_rank()
 

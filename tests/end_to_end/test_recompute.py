@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from lightning_memguard.recovery.fallbacks.activation_checkpointing import find_blocks
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.fallbacks.activation_checkpointing import find_blocks
 from tests.support.steps import (
     Net,
     as_loader,

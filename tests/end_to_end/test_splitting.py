@@ -10,16 +10,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, default_collate
-
-from lightning_memguard import OOMRecovery
-from lightning_memguard.containers import children
 from lightning_memguard.recovery.batches.micro_batch import RowRange
 from lightning_memguard.recovery.batches.recorded import cost_of, fresh_copy
 from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
 from lightning_memguard.recovery.reductions.merging import Merge
 from lightning_memguard.recovery.reductions.outcomes import Outcome, find_rules
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, default_collate
+
+from lightning_memguard import OOMRecovery
+from lightning_memguard.containers import children
 from tests.support.steps import Limit, Net, assert_exact, fit, loader, padded_data
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memguard import OOMRecovery
-from lightning_memguard.recovery.fallbacks import mixed_precision as amp
+from lightning_memguard.recovery import fallbacks
 from lightning_memguard.units import MIB
 from tests.end_to_end.test_watched_steps import Gan, rows
 from tests.gpu.capped import CUDA, cap, free_and_capped, sized
@@ -66,7 +66,7 @@ def test_a_real_failure_ends_on_the_same_weights_and_frees_its_memory(layers, ph
 def test_a_row_that_offloading_cannot_fit_runs_in_half_precision(precision, monkeypatch):
     """One operator of its backward pass needs all three copies of the hidden layer."""
     if precision == "fp16":
-        monkeypatch.setattr(amp, "has_native_bf16", lambda _: False)
+        monkeypatch.setattr(fallbacks, "has_native_bf16", lambda _: False)
     elif not amp.has_native_bf16(torch.device("cuda")):
         pytest.skip("needs a GPU with bf16")
     data, free, model, guard = batches(LONG_ROW), Wide(), Wide(), OOMRecovery()

@@ -39,10 +39,10 @@ def batches(count=2, rows=44, **options):
 
 
 def assert_same_weights(limited, free):
-    assert len(limited.states) == len(free.states), limited.results[-1].unavailable
+    assert len(limited.states) == len(free.states), limited.results[-1].notes
     assert max(limited.gaps(free)) < 1e-10, limited.messages
     assert not limited.kinds & {"inexact_split", "unverified_split", "random_split", "amp_enabled"}
 
 
 def was_split(run):
-    return [result.split is not None for result in run.results]
+    return [result is not None and result.split is not None for result in run.results]

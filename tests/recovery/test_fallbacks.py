@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from lightning_memguard.recovery.fallbacks.fallback import Fallback
 from torch import nn
 
 from lightning_memguard.recovery import engine
 from lightning_memguard.recovery.fallbacks import FALLBACKS
-from lightning_memguard.recovery.fallbacks.fallback import Fallback
 from lightning_memguard.recovery.result import Cause, Effect
 from tests.recovery.models import Deep, assert_same_weights, batches, mlp
 from tests.recovery.test_composed_steps import composed

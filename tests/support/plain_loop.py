@@ -8,12 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lightning_memguard.offloading.offloader import Offloader
+from lightning_memguard.recovery.attempts import StepContext
 from lightning_memguard.recovery.engine import Engine
 from lightning_memguard.recovery.gradients.sync import GradientSync
-from lightning_memguard.recovery.messages import messages_for
+from lightning_memguard.recovery.messages import events_of
 from lightning_memguard.recovery.options import Options
+from lightning_memguard.recovery.profile import StepProfile
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
+from lightning_memguard.user_text import plain
 from tests.support import mock_cuda
 from tests.support.memory_limit import MemoryLimit
 
@@ -49,6 +53,7 @@ class PlainStep(Step):
 
     def begin(self, index):
         self._index, self._must_clear = index, index % self.accumulate == 0
+        self.clears_all_gradients = self._must_clear
 
     def forward(self, batch):
         return self.module.training_step(batch, self._index)
@@ -71,9 +76,6 @@ class PlainStep(Step):
     def parameters(self):
         return self._parameters
 
-    def helpers(self):
-        return {"optimizer": self.optimizer}
-
 
 @dataclass
 class Run:
@@ -81,7 +83,8 @@ class Run:
 
     Attributes:
         states: The module's state after each batch.
-        results: What became of each batch, without its output. The last has no plan if it gave up.
+        results: What became of each batch; None if it ran as usual. The last has no plan if it
+            gave up.
         messages: Pairs of a batch's index and an event.
         peak_bytes: The most that one batch has allocated.
     """
@@ -97,7 +100,7 @@ class Run:
         return {message.kind for _, message in self.messages}
 
     def said(self, kind):
-        return "\n".join(message.text for _, message in self.messages if message.kind == kind)
+        return "\n".join(plain(each.text) for _, each in self.messages if each.kind == kind)
 
     def gaps(self, other):
         """The largest difference from another run after each batch."""
@@ -107,6 +110,16 @@ class Run:
 
 def _to_device(batch):
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(DEVICE, copy=True), batch)
+
+
+def make_engine(step, options):
+    def long_lived():
+        parameters = step.parameters()
+        return [*parameters, *(each.grad for each in parameters if each.grad is not None)]
+
+    offloader = Offloader(directory=options.offload_dir, long_lived=long_lived)
+    profile, offloader = StepProfile(step.module), offloader if options.offload else None
+    return Engine(StepContext(step, options, RecoveryState(), profile, offloader, lambda _: None))
 
 
 def run_loop(
@@ -127,7 +140,7 @@ def run_loop(
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     module = make().to(DEVICE)
     step = PlainStep(module, module.configure_optimizers(), accumulate)
-    engine = Engine(step, Options(**options), RecoveryState())
+    engine = make_engine(step, Options(**options))
     run = Run(module, [], [], [], 0)
     for index, batch in enumerate(map(_to_device, batches)):
         step.begin(index)
@@ -136,15 +149,16 @@ def run_loop(
         limit.limit_bytes = limit_bytes if limit_bytes and index >= start else math.inf
         with nullcontext() if limit_bytes is None else limit:
             if guarded:
-                result = engine.run(batch)._replace(output=None)
+                result = engine.run(batch)[1]
             else:
                 _run_bare(step, batch)
         run.peak_bytes = max(run.peak_bytes, limit.peak_bytes)
         if guarded:
             run.results.append(result)
-            if result.plan is None:
+            if result is not None and result.plan is None:
                 break
-            run.messages += [(index, each) for each in messages_for(result, "train", "", index)]
+            events = events_of(result, "train", "", index) if result else ()
+            run.messages += [(index, each) for each in events]
         if (index + 1) % accumulate == 0:
             step.optimizer.step()
         values = module.state_dict().values()
@@ -166,5 +180,5 @@ def compare_loops(make, batches, *, share=0.6, start=0, accumulate=1, **options)
     limited = run_loop(
         make, batches, limit_bytes=limit_bytes, start=start, accumulate=accumulate, **options
     )
-    assert not all(result.is_routine for result in limited.results), "the limit never struck"
+    assert any(limited.results), "the limit never struck"
     return limited, free

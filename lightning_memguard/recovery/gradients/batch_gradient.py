@@ -1,11 +1,12 @@
 """Builds one batch's gradient, however many attempts that takes."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from lightning_memguard.offloading.store import Store, Stored
 from lightning_memguard.recovery.gradients.ledgers import Counts, Ledger, dropping_first, rescale
 from lightning_memguard.recovery.step import Step
 
@@ -14,7 +15,7 @@ class BatchGradient:
     """The first attempt adds to ``.grad`` as the loop would. Any other works *apart*.
 
     Working apart, the gradients of earlier batches are set aside, without a copy. So an attempt
-    that fails or is rejected is simply discarded, and one that is good can be rescaled before
+    that fails or is refused is simply discarded, and one that is good can be rescaled before
     ``commit`` adds it to them.
 
     Attributes:
@@ -24,44 +25,36 @@ class BatchGradient:
             attempts leave those out.
     """
 
+    ledger: Ledger | None = None
+    has_begun = False
+    received: Counts = Counter()  # noqa: RUF012 (it is replaced, and never edited)
+    _reached: frozenset[int] = frozenset()
+    _targets: Sequence[Tensor] = ()
+    _new: Sequence[Tensor | None] = ()
+
     def __init__(self, step: Step) -> None:
         self._step = step
-        self.ledger: Ledger | None = None
-        self.received, self.has_begun = Counts(), False
-        self._reached: set[int] = set()
-        self._targets: Sequence[Tensor] = ()
-        self._earlier: list[Tensor | Stored | None] = []
-        self._new: list[Tensor | Stored | None] = []
-        self._store: Store | None = None
 
     def backward_in_place(self, loss: Tensor) -> None:
-        """The loop's own backward pass, ready for ``take_back``."""
-        self.has_begun = True
-        step = self._step
+        """The loop's own backward pass, ready for ``discard``."""
+        step, self.has_begun = self._step, True
         self.ledger = step.sync.ledger(step.parameters(), are_cleared=step.clears_all_gradients)
-        self._step.backward(loss)
+        step.backward(loss)
 
-    def take_back(self) -> None:
-        """Undo a failed ``backward_in_place``, as far as that needs no copy."""
-        ledger, self.ledger, self.has_begun = self.ledger, None, False
-        if ledger is not None:
-            self._reached |= ledger.visited().keys()
-            # Gradients that DDP has begun to reduce must stay.
-            is_reducing = self._step.sync.is_reducing()
-            self.received = ledger.received() if is_reducing else ledger.take_back()
-
-    def set_aside(self, targets: Sequence[Tensor], store: Store | None) -> None:
-        """Start to work apart.
-
-        Args:
-            targets: The parameters, or the aliases that stand in for them.
-            store: Where the earlier gradients wait, if they are to leave the device.
-        """
-        self._targets, self._store = targets, store
-        self._earlier = [target.grad for target in targets]
-        for index, target in enumerate(targets):
-            target.grad = None
-            self._earlier[index] = self._park(self._earlier[index])
+    @contextmanager
+    def apart(self, targets: Sequence[Tensor]) -> Iterator[None]:
+        """Make a gradient for ``commit``, on the parameters or on aliases of them."""
+        self._targets, earlier = targets, [target.grad for target in targets]
+        try:
+            for target in targets:
+                target.grad = None
+            yield
+            self._new = [target.grad for target in targets]
+        finally:
+            self.restart()
+            for target, gradient in zip(targets, earlier, strict=True):
+                target.grad = gradient
+            self._targets = ()
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add to the gradient that is being made apart."""
@@ -75,35 +68,29 @@ class BatchGradient:
         rescale(self._targets, factor)
 
     def restart(self) -> None:
-        """Discard the gradient that is being made apart."""
-        for index, target in enumerate(self._targets):
-            if target.grad is not None:
-                self._reached.add(index)
-                target.grad = None
+        """Drop the gradient that is being made apart."""
+        self._reached |= {i for i, target in enumerate(self._targets) if target.grad is not None}
+        for target in self._targets:
+            target.grad = None
 
     def is_finite(self) -> bool:
-        """Whether the gradient that is being made apart has not overflowed."""
-        sums = [target.grad.sum().cpu() for target in self._targets if target.grad is not None]
-        return all(total.isfinite() for total in sums)
+        """Whether the gradient that was made apart has not overflowed."""
+        return all(new.sum().isfinite() for new in self._new if new is not None)
 
-    def put_back(self, *, keep_new: bool) -> None:
-        """Give the parameters their earlier gradients again, and keep or discard the new one."""
-        self._new = []
-        if not self._targets:
-            return
-        for target in self._targets if keep_new else ():
-            self._new.append(self._park(target.grad))
-            target.grad = None
-        self.restart()
-        for target, earlier in zip(self._targets, self._earlier, strict=True):
-            target.grad = _on_device(earlier)
-        self._targets, self._earlier = (), []
+    def discard(self) -> None:
+        """Undo the latest attempt, as far as that needs no copy."""
+        ledger, self.ledger, self.has_begun, self._new = self.ledger, None, False, ()
+        if ledger is not None:
+            self._reached |= ledger.visited().keys()
+            # Gradients that DDP has begun to reduce must stay.
+            is_reducing = self._step.sync.is_reducing()
+            self.received = ledger.received() if is_reducing else ledger.take_back()
 
     def commit(self) -> None:
         """Add the gradient that was made apart to the parameters' own."""
+        news, self._new = self._new, ()
         with torch.no_grad():
-            for index, parameter in enumerate(self._step.parameters() if self._new else ()):
-                new, self._new[index] = _on_device(self._new[index]), None
+            for parameter, new in zip(self._step.parameters(), news, strict=False):
                 if new is None:
                     continue
                 if parameter.grad is None:
@@ -112,27 +99,9 @@ class BatchGradient:
                     parameter.grad = new.add_(parameter.grad)
                 else:
                     parameter.grad.add_(new)
-        self.close()
 
     def fill_with_zeros(self) -> None:
         """For a skipped batch: DDP expects a gradient wherever a failed attempt has left one."""
         for index, parameter in enumerate(self._step.parameters()):
             if index in self._reached and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-
-    def close(self) -> None:
-        """Let go of what is left of the attempts."""
-        store, self._store, self._new = self._store, None, []
-        if store is not None:
-            store.close()
-
-    def _park(self, gradient: Tensor | Stored | None) -> Tensor | Stored | None:
-        if self._store is None or not isinstance(gradient, Tensor) or gradient.is_sparse:
-            return gradient
-        # A view into DDP's bucket would free nothing, and must stay the same tensor.
-        is_view = gradient.untyped_storage().nbytes() > gradient.nbytes
-        return gradient if is_view else self._store.put(gradient)
-
-
-def _on_device(gradient: Tensor | Stored | None) -> Tensor | None:
-    return gradient if gradient is None or isinstance(gradient, Tensor) else gradient.load()

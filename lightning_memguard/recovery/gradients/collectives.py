@@ -1,31 +1,28 @@
 """Notices collectives, and keeps a rank that works alone from starting one."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from typing_extensions import override
-
-from lightning_memguard._compat.modes import Operation, OperationFilter
+from lightning_memguard._compat.dispatch import Schema
+from lightning_memguard._compat.operators import handling_operators
 
 
 class CollectiveError(RuntimeError):
     """Code that ran on one rank alone asked for a collective."""
 
 
-class OnCollective(OperationFilter):
-    """Calls a function with the name of each collective, before that runs."""
+def on_collective(notify: Callable[[str], None]) -> AbstractContextManager[object]:
+    """A context that calls a function with the name of each collective, before that runs."""
 
-    def __init__(self, notify: Callable[[str], None]) -> None:
-        super().__init__()
-        self._notify = notify
-
-    @override
     def handle(
-        self, name: str, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
+        schema: Schema, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        if name.startswith(("c10d::", "_c10d_functional")):
-            self._notify(name)
-        return operation(*args, **kwargs)
+        if "c10d" in schema.namespace:
+            notify(schema.name)
+        return run(*args, **kwargs)
+
+    return handling_operators(handle)
 
 
 def refuse_collective(name: str) -> None:

@@ -3,7 +3,6 @@
 Neither needs a copy of the gradients. Parameters are named by their position in a list.
 """
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -70,16 +69,14 @@ class VersionLedger:
 
 
 class GradientMarks:
-    """Which gradients there were before a step that may run a backward pass of its own.
+    """Which gradients there were before a step that runs its own backward pass.
 
-    It holds them weakly, so that the step frees them when it clears them.
+    It holds none of them, so that the step frees them when it clears them.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self._marks = [
-            mark and (weakref.ref(mark[0]), mark[1]) for mark in gradient_versions(parameters)
-        ]
+        self._marks = [mark and (id(mark[0]), mark[1]) for mark in gradient_versions(parameters)]
 
     def restore(self) -> bool:
         """Drop the new gradients. Returns whether all the earlier ones are as they were.
@@ -88,8 +85,9 @@ class GradientMarks:
         """
         is_intact = True
         for parameter, mark in zip(self._parameters, self._marks, strict=True):
-            parameter.grad = earlier = mark[0]() if mark else None
-            if mark and earlier is not None and version_of(earlier) != mark[1]:
+            if mark is None or id(parameter.grad) != mark[0]:
+                parameter.grad = None
+            elif version_of(parameter.grad) != mark[1]:
                 is_intact = False
         return is_intact
 

@@ -22,13 +22,9 @@ class GradientSync:
         """Whether this batch's gradients go to the other ranks."""
         return False
 
-    def must_run_whole(self) -> bool:
-        """Whether the first attempt at this batch has to run with the other ranks."""
-        return False
-
-    def has_collectives(self) -> bool:
-        """Whether the step itself may talk to the other ranks."""
-        return False
+    def why_run_once(self) -> str | None:
+        """Why the first attempt at this batch must be whole, and cannot be repeated."""
+        return None
 
     def observing(self) -> AbstractContextManager[object]:
         """The context of a training step's forward pass, in which its collectives are noted."""
@@ -39,7 +35,7 @@ class GradientSync:
         return VersionLedger(parameters, are_cleared=are_cleared)
 
     def interrupt(
-        self, error: Exception, output: Any, parameters: Sequence[Tensor], ledger: Ledger | None
+        self, error: BaseException, output: Any, parameters: Sequence[Tensor], ledger: Ledger | None
     ) -> str | None:
         """Note how far a failed attempt came, while its graph is alive.
 
@@ -48,7 +44,7 @@ class GradientSync:
         """
         return None
 
-    def is_refusal(self, error: Exception) -> bool:
+    def is_refusal(self, error: BaseException) -> bool:
         """Whether an error is its own refusal to let this rank do something alone."""
         return False
 

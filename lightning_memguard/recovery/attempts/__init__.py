@@ -1,1 +1,0 @@
-"""Runs a batch once under a plan: whole, or as micro-batches."""

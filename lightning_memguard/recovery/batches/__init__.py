@@ -1,1 +1,0 @@
-"""Records a batch, finds its rows, and cuts it into micro-batches."""

@@ -1,1 +1,0 @@
-"""Compares a split batch with the whole batch, before the optimizer sees its gradient."""

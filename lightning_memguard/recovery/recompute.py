@@ -1,0 +1,130 @@
+"""Activation checkpointing from outside: blocks drop their activations, and recompute them.
+
+A Hugging Face model's own checkpointing is not used: it switches ``use_cache`` off, and with that
+the attention mask of a packed row changes.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.utils.checkpoint import checkpoint
+
+from lightning_memguard._compat.modules import is_metric
+from lightning_memguard._compat.patch import Patch
+from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.containers import children, map_leaves
+from lightning_memguard.recovery.batch import Array, SavedBatch
+from lightning_memguard.recovery.result import Refusal
+from lightning_memguard.snapshot.known_state import KnownState
+from lightning_memguard.snapshot.user_code import Tracer
+
+_DEPTH = 7
+# A block that is mostly smaller blocks, such as a ResNet's stage, gives way to them.
+_MOSTLY = 0.8
+
+
+def find_blocks(root: nn.Module) -> list[nn.Module]:
+    """The modules to checkpoint: composite blocks of which a list holds more than one."""
+    listed = {
+        child
+        for parent in root.modules()
+        if isinstance(parent, nn.Sequential | nn.ModuleList)
+        for child in parent.children()
+        if list(child.children()) and _size(child) and not isinstance(child, nn.ModuleList)
+    }
+    kinds = Counter(map(type, listed))
+
+    def blocks_in(module: nn.Module) -> list[nn.Module]:
+        is_done = getattr(module, "gradient_checkpointing", None) is True  # Hugging Face's flag.
+        if is_metric(module) or isinstance(module, ScriptModule) or is_done:
+            return []
+        inner = [block for child in module.children() for block in blocks_in(child)]
+        is_block = module in listed and kinds[type(module)] > 1
+        return [module] if is_block and sum(map(_size, inner)) < _MOSTLY * _size(module) else inner
+
+    return list(dict.fromkeys(blocks_in(root)))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@contextmanager
+def recomputing(root: nn.Module, known: KnownState, tracer: Tracer) -> Iterator[None]:
+    """Around forward and backward. What a block's second run does to ``known`` is undone."""
+    after_forward: list[KnownState] = []
+
+    def before_second_run() -> None:
+        if not after_forward:
+            after_forward.append(known.saved_copy())
+            tracer.stop_outside(None)  # It ends early, by an exception of torch's.
+
+    def wrap(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _checkpoint(block, forward, before_second_run, args, kwargs)
+
+    with ExitStack() as stack:
+        for block in find_blocks(root):
+            stack.callback(Patch(block, "forward", partial(wrap, block)).remove)
+        yield
+    for saved in after_forward:
+        saved.restore()
+
+
+def _checkpoint(
+    block: nn.Module,
+    forward: Callable[..., Any],
+    before_second_run: Callable[[], None],
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    before = _copy_containers((args, kwargs))
+    inputs = SavedBatch(before).arrays
+    versions = list(map(version_of, inputs))
+    # The first run gets the caller's own containers. It may rebind their entries, as HRNet does.
+    pending = [(args, kwargs)]
+
+    def call(*_: Any) -> Any:
+        if not pending:
+            before_second_run()
+        given, named = pending.pop() if pending else _copy_containers(before)
+        return forward(*given, **named)
+
+    # The tensors are passed so that their device's generator and autocast state are kept.
+    tensors = [array for array in inputs if isinstance(array, Tensor)]
+    output = checkpoint(call, *tensors, use_reentrant=False)
+    is_intact = list(map(id, SavedBatch(before).arrays)) == list(map(id, inputs))
+    if not is_intact or versions != list(map(version_of, inputs)):
+        raise Refusal(f"{type(block).__name__} edits its input in place")
+    return output
+
+
+def _copy_containers(node: Any) -> Any:
+    """New containers around the same tensors. A block may fill one, as it does a cache of keys."""
+    return map_leaves(_copy_object, node)
+
+
+def _copy_object(leaf: Any) -> Any:
+    if (
+        isinstance(leaf, Array | nn.Module | type)
+        or callable(leaf)
+        or not hasattr(leaf, "__dict__")
+    ):
+        return leaf
+    return copy.deepcopy(leaf, {id(shared): shared for shared in _shared_within(leaf, _DEPTH)})
+
+
+def _shared_within(node: Any, depth: int) -> Iterator[object]:
+    if isinstance(node, Array | nn.Module) or not depth:
+        yield node
+    elif not isinstance(node, type):
+        for child in (children(node) or getattr(node, "__dict__", {})).values():
+            yield from _shared_within(child, depth - 1)

@@ -1,1 +1,0 @@
-"""What a step averages over, and how its micro-batches' values merge."""

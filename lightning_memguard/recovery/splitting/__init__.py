@@ -1,0 +1,1 @@
+"""Runs a batch as micro-batches, if that is known to give the whole batch's result."""

@@ -1,0 +1,94 @@
+"""Holds back micro-batches' calls of torchmetrics, to make each once on the whole batch's values.
+
+So no metric needs to add up over rows. Even ``Accuracy`` does not: it takes its input for
+probabilities if all of one call's values lie between 0 and 1.
+"""
+
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.recovery.splitting.forward_trace import ForwardTrace
+from lightning_memguard.snapshot.values import ABSENT, bind
+
+
+class MetricCall(NamedTuple):
+    """A call of ``update`` or ``forward``, and how many values had been logged before it."""
+
+    metric: nn.Module
+    method: str
+    logs_before: int
+
+
+class MetricResult:
+    """Stands for what a held call returns, or for one entry of a collection's result."""
+
+    def __init__(self, call: int, key: str | None) -> None:
+        self._call, self._key = call, key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MetricResult) and vars(self) == vars(other)
+
+    def among(self, results: Sequence[Any]) -> Any:
+        """The value, once the calls have been made."""
+        return results[self._call] if self._key is None else results[self._call][self._key]
+
+
+class HeldMetrics:
+    """The calls of one pass.
+
+    Attributes:
+        arguments: The positional and the named arguments of each.
+    """
+
+    def __init__(self, metrics: Sequence[nn.Module], trace: ForwardTrace, logs: Sized) -> None:
+        self._metrics, self._trace, self._logs = metrics, trace, logs
+        self.calls: list[MetricCall] = []
+        self.arguments: list[dict[str, Any]] = []
+        self._reads_state = False
+        self._versions: list[tuple[torch.Tensor, int | None]] = []
+
+    @property
+    def is_needed_now(self) -> bool:
+        """Whether the step computes with a metric's result or state, or edits what it has passed."""
+        values = (value for call in self.calls for value in vars(call.metric).values())
+        states = {id(value) for value in values if isinstance(value, torch.Tensor)}
+        is_edited = any(version_of(tensor) != version for tensor, version in self._versions)
+        is_read = self._reads_state or bool(states & self._trace.read)
+        return is_read or is_edited or self._trace.misuses_stand_in
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Around the pass."""
+        methods = ("update", "forward", "compute", "reset")
+        slots = [(metric, name) for metric in self._metrics for name in methods]
+        originals = [vars(metric).get(name, ABSENT) for metric, name in slots]
+        try:
+            for metric, name in slots:
+                vars(metric)[name] = partial(self._hold, metric, name)
+            yield
+        finally:
+            for (metric, name), original in zip(slots, originals, strict=True):
+                bind(vars(metric), name, original)
+
+    def _hold(self, metric: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._reads_state |= method in ("compute", "reset")
+        self.calls.append(MetricCall(metric, method, len(self._logs)))
+        self._versions += [(each, version_of(each)) for each in tensors_in((args, kwargs))]
+        self.arguments.append({"args": args, "kwargs": kwargs})
+        if method in ("update", "reset"):
+            return None
+        if isinstance(metric, nn.ModuleDict):
+            return {key: self._stand_in(key) for key in metric.keys()}  # noqa: SIM118 (with prefix)
+        return self._stand_in(None)
+
+    def _stand_in(self, key: str | None) -> torch.Tensor:
+        tensor = torch.zeros(())
+        self._trace.stand_ins[id(tensor)] = tensor, MetricResult(len(self.calls) - 1, key)
+        return tensor

@@ -1,0 +1,445 @@
+"""Walks the objects that some roots lead to, to find out later what has changed, and undo it."""
+
+import io
+import math
+import random
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from operator import is_
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.optim import Optimizer
+
+from lightning_memguard._compat.dispatch import storages_in, unobserved
+from lightning_memguard._compat.graphs import MODULE_TABLES
+from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_metric
+from lightning_memguard._compat.tensors import storage_identity, version_of
+from lightning_memguard.snapshot.user_code import is_library_file, is_library_module
+from lightning_memguard.snapshot.values import (
+    ABSENT,
+    CONTAINERS,
+    GENERATORS,
+    PLAIN,
+    VARS,
+    Location,
+    Saved,
+    bind,
+    is_same,
+    overwrite,
+    save,
+)
+from lightning_memguard.units import MIB
+
+_MOST_OBJECTS = 100_000
+# The entries of a longer container are compared by identity, and not entered.
+_LONGEST_ENTERED = 2048
+_LARGEST_ARRAY_BYTES = MIB
+# Other threads change these, or they lead to the whole program. Their state is never wound back.
+_SERVICE_PACKAGES = frozenset(
+    {"lightning_memguard", "logging", "threading", "queue", "multiprocessing", "concurrent"}
+    | {"asyncio", "weakref", "tqdm", "rich", "wandb", "tensorboard", "IPython", "_pytest"}
+)
+_SERVICE_CLASSES = frozenset(
+    {"Trainer", "Fabric", "Strategy", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
+)
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
+
+Owner = Literal["metric", "statistics", "module", "other"]
+Undo = Callable[[], None]
+
+
+class _Reference(NamedTuple):
+    """An object, and how the walk has reached it."""
+
+    value: Any
+    parent: Any = None
+    key: Any = None
+    is_attribute: bool = True
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference from a snapshot.
+
+    Attributes:
+        name: Such as ``self.bank.queue``. It leaves out the keys of dicts, which are data.
+        is_rebinding: Whether an attribute is bound to another object. Otherwise ``old`` is the
+            container, tensor, array or generator that was edited.
+        owner: ``statistics`` is a norm layer's, and ``module`` anything else that modules hold
+            directly or in containers.
+        undo: ``None`` if the old contents were not kept.
+        is_append: Whether a list has only grown.
+    """
+
+    name: str
+    location: Location
+    is_rebinding: bool
+    old: Any
+    owner: Owner
+    undo: Undo | None
+    is_append: bool = False
+
+    @property
+    def key(self) -> object:
+        """The same for the same change in another run."""
+        return self.location.identity, self.is_rebinding
+
+
+class _TensorRecord:
+    """A tensor is edited in place, which needs a copy to undo, or gets other memory as ``data``."""
+
+    __slots__ = ("alias", "is_edited", "reference", "restore_values", "storage", "version")
+
+    def __init__(self, reference: _Reference, *, keeps_memory: bool) -> None:
+        tensor = reference.value
+        self.reference, self.is_edited = reference, False
+        self.version, self.storage = version_of(tensor), _storage(tensor)
+        self.alias = tensor.data if keeps_memory else None
+        self.restore_values: Undo | None = None
+
+    def was_edited(self) -> bool:
+        return self.is_edited or version_of(self.reference.value) != self.version
+
+    def was_replaced(self) -> bool:
+        return _storage(self.reference.value) != self.storage
+
+    def can_undo(self) -> bool:
+        return self.restore_values is not None or (self.alias is not None and not self.was_edited())
+
+    def undo(self) -> None:
+        tensor = self.reference.value
+        with unobserved():
+            if self.alias is not None and self.was_replaced():
+                tensor.data = self.alias
+            if self.restore_values is not None:
+                self.restore_values()
+            self.version, self.storage, self.is_edited = version_of(tensor), _storage(tensor), False
+
+
+class Snapshot:
+    """The attributes, containers, closures, arrays and generators that can be reached, as they are.
+
+    A tensor's values are kept only by ``before_edit`` or ``save_tensor``. Loggers, loaders, the
+    Trainer, iterators and files are not entered.
+
+    Args:
+        roots: The objects to start from, by name.
+        save_tensor: Gets each tensor, and may return a function that puts its values back.
+        skipped: Objects to leave out.
+        largest_kept: The elements of the largest tensor whose memory is held on to, in case the
+            tensor gets other ``data``.
+
+    Attributes:
+        is_complete: False if there were too many objects.
+        functions: The user's functions that were found, by the identity of their code.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        save_tensor: Callable[[Tensor], Undo | None] | None = None,
+        skipped: Iterable[object] = (),
+        largest_kept: float = math.inf,
+    ) -> None:
+        self.is_complete = True
+        self.functions: dict[int, list[Any]] = {}
+        self._save_tensor, self._skipped = save_tensor, set(map(id, skipped))
+        self._largest_kept = largest_kept
+        self._seen: dict[int, _Reference] = {}
+        self._visitors: dict[type, Callable[[_Reference], Iterable[_Reference]]] = {}
+        self._attributes: list[tuple[_Reference, dict[Any, Any]]] = []
+        self._contents: list[tuple[_Reference, Saved, int]] = []
+        self._empty: list[_Reference] = []
+        self._tensors: dict[object, list[_TensorRecord]] = {}
+        self._unsaved: list[_Reference] = []
+        for name, root in roots.items():
+            self.add(name, root)
+
+    @property
+    def objects(self) -> list[Any]:
+        """All that was reached, also what was not entered."""
+        return [reference.value for reference in self._seen.values()]
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def add(self, name: str, root: object) -> None:
+        """Take in what else can be reached from one more object."""
+        self._walk([_Reference(root, key=name)])
+
+    def add_namespace(self, name: str, table: dict[str, Any], keys: Collection[str]) -> None:
+        """Take in a table of globals or attributes, and enter only the values of ``keys``."""
+        if (reference := self._seen.get(id(table))) is None:
+            reference = self._seen[id(table)] = _Reference(table, key=name)
+            self._attributes.append((reference, table.copy()))
+        for key in keys:
+            value = table.get(key)
+            if isinstance(value, types.ModuleType) and not is_library_module(value.__name__):
+                if id(vars(value)) not in self._seen:
+                    self.add_namespace(key, vars(value), keys)
+            elif type(value) not in PLAIN:
+                self._walk([_Reference(value, reference, key)])
+
+    def before_edit(self, tensor: Tensor, copy: Callable[[Tensor], Tensor | None]) -> list[Tensor]:
+        """Note an operator's edit, which also shows those through ``.data`` and batch norm's.
+
+        Returns:
+            The snapshot's tensors that share the memory. ``copy`` is asked once for each.
+        """
+        records = self._tensors.get(_storage(tensor), ())
+        for record in records:
+            target = record.reference.value
+            is_unsaved = record.restore_values is None and not record.is_edited
+            if is_unsaved and (values := copy(target)) is not None:
+                record.restore_values = partial(overwrite, target, values)
+            record.is_edited = True
+        return [record.reference.value for record in records]
+
+    def changes(self) -> list[Change]:
+        """What differs now."""
+        found = list(self._rebindings())
+        for reference in self._empty:
+            if reference.value:
+                found.append(_describe(reference, reference.value.clear))
+        with unobserved():
+            for reference, saved, length in self._contents:
+                if saved.has_changed():
+                    is_append = isinstance(reference.value, list) and len(reference.value) > length
+                    found.append(_describe(reference, saved.restore, is_append=is_append))
+            for records in self._tensors.values():
+                for record in records:
+                    if record.was_edited() or record.was_replaced():
+                        undo = record.undo if record.can_undo() else None
+                        found.append(_describe(record.reference, undo))
+        return found
+
+    def restore(self) -> None:
+        """Undo every change that can be undone. The snapshot stays valid."""
+        for change in self.changes():
+            if change.undo is not None:
+                change.undo()
+
+    def unsaved(self, names: Collection[str]) -> list[Change]:
+        """The iterators, files, large arrays and lazy layers that these attribute names lead to."""
+        found = []
+        for reference in self._unsaved:
+            attributes = [each.key for each in _chain(reference) if each.is_attribute]
+            if isinstance(reference.value, nn.Module) or attributes[-1] in names:
+                found.append(_describe(reference, None))
+        return found
+
+    def named(self, assigned: set[str], used: set[str]) -> Iterator[Change]:
+        """What would change if code that assigns and uses these names were to run."""
+        for reference, table in self._attributes if assigned or used else ():
+            for key in assigned & table.keys():
+                yield _describe(_Reference(table[key], reference, key), None, is_rebinding=True)
+            for key in used & table.keys():
+                if isinstance(table[key], CONTAINERS):
+                    is_append = isinstance(table[key], list)
+                    found = _Reference(table[key], reference, key)
+                    yield _describe(found, None, is_append=is_append)
+
+    def attribute(self, table: dict[str, Any], key: str) -> Change | None:
+        """The change that an assignment in a table of attributes would be."""
+        if (reference := self._seen.get(id(table))) is None or key in SET_BY_LIGHTNING:
+            return None
+        return _describe(_Reference(table.get(key), reference, key), None, is_rebinding=True)
+
+    def _rebindings(self) -> Iterator[Change]:
+        for reference, before in self._attributes:
+            holder = reference.value
+            now = holder if isinstance(holder, dict) else _fields(holder)
+            if len(now) == len(before) and all(map(is_, now.values(), before.values())):
+                continue
+            for key in {**before, **now}:
+                old = before.get(key, ABSENT)
+                is_ours = key in SET_BY_LIGHTNING or (key[:2] == key[-2:] == "__")
+                if not is_ours and not is_same(old, now.get(key, ABSENT)):
+                    undo = partial(bind, holder, key, old)
+                    yield _describe(_Reference(old, reference, key), undo, is_rebinding=True)
+
+    def _walk(self, queue: list[_Reference]) -> None:
+        seen, visitors = self._seen, self._visitors
+        with unobserved():
+            for reference in queue:  # It grows meanwhile. Breadth first gives the shortest names.
+                value = reference.value
+                if id(value) in seen or id(value) in self._skipped:
+                    continue
+                if len(seen) > _MOST_OBJECTS:
+                    self.is_complete = False
+                    return
+                seen[id(value)] = reference
+                if (visit := visitors.get(type(value))) is None:
+                    visit = visitors[type(value)] = self._visitor(type(value))
+                try:
+                    queue += visit(reference)
+                except Exception:  # Looking at the user's objects must never end a run.
+                    self._note_unsaved(reference)
+
+    def _visitor(self, kind: type) -> Callable[[_Reference], Iterable[_Reference]]:
+        names = {base.__name__ for base in kind.__mro__}
+        packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+        if names & _SERVICE_CLASSES or packages & _SERVICE_PACKAGES:
+            return _no_children
+        for kinds, visit in (
+            ((types.ModuleType, random.SystemRandom, nn.parameter.UninitializedTensorMixin), None),
+            (Tensor, self._visit_tensor),
+            ((*CONTAINERS, tuple), self._visit_container),
+            ((np.ndarray, *GENERATORS), self._visit_array_or_generator),
+            ((Iterator, io.IOBase), self._note_unsaved),
+            (types.FunctionType, self._visit_function),
+            ((types.MethodType, types.BuiltinMethodType, partial, Optimizer), _visit_wrapper),
+            ((type, types.CellType), self._visit_fields),
+        ):
+            if issubclass(kind, kinds):
+                return visit or _no_children
+        return self._visit_object
+
+    def _visit_object(self, reference: _Reference) -> Iterable[_Reference]:
+        value = reference.value
+        if isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():  # type: ignore[misc]
+            return self._note_unsaved(reference)
+        try:
+            table = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return self._visit_fields(reference)
+        children = self._visit_table(_Reference(table, reference, VARS, False))
+        if id(type(value)) not in self._seen:
+            children += [_Reference(base, key=base.__name__) for base in type(value).__mro__]
+        return children
+
+    def _visit_table(self, reference: _Reference) -> list[_Reference]:
+        table, children = reference.value, []
+        self._seen[id(table)] = reference
+        self._attributes.append((reference, dict(table)))
+        for key, value in table.items():
+            kind = type(value)
+            if kind in PLAIN:
+                continue
+            is_table = key in MODULE_TABLES and isinstance(value, dict)
+            child = _Reference(value, reference, key, not is_table)
+            if kind in _PLAIN_CONTAINERS and not value:  # Each module has a dozen, for its hooks.
+                self._empty.append(child)
+            elif is_table:
+                children += self._visit_table(child)
+            else:
+                children.append(child)
+        return children
+
+    def _visit_fields(self, reference: _Reference) -> Iterable[_Reference]:
+        value = reference.value
+        if isinstance(value, type) and is_library_module(value.__module__):
+            return ()
+        if not (fields := _fields(value)):
+            return ()
+        self._attributes.append((reference, fields))
+        return [_Reference(v, reference, k) for k, v in fields.items() if type(v) not in PLAIN]
+
+    def _visit_container(self, reference: _Reference) -> Iterable[_Reference]:
+        value = reference.value
+        if len(value) > _MOST_OBJECTS:
+            return self._note_unsaved(reference)
+        if not isinstance(value, tuple):
+            self._contents.append((reference, save(value), len(value)))
+        if isinstance(value, set) or len(value) > _LONGEST_ENTERED:
+            return ()
+        items = dict.items(value) if isinstance(value, dict) else enumerate(value)
+        return [_Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]
+
+    def _visit_tensor(self, reference: _Reference) -> Iterable[_Reference]:
+        tensor = reference.value
+        is_small = tensor.layout is torch.strided and tensor.numel() <= self._largest_kept
+        record = _TensorRecord(reference, keeps_memory=is_small and not tensor.is_nested)
+        self._tensors.setdefault(record.storage, []).append(record)
+        if self._save_tensor is not None:
+            record.restore_values = self._save_tensor(tensor)
+        return ()
+
+    def _visit_array_or_generator(self, reference: _Reference) -> Iterable[_Reference]:
+        value = reference.value
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            return ()
+        if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_ARRAY_BYTES:
+            return self._note_unsaved(reference)
+        self._contents.append((reference, save(value), 0))
+        return ()
+
+    def _visit_function(self, reference: _Reference) -> Iterable[_Reference]:
+        """Its closure and globals are taken in only if it runs. A decorator's lead to it."""
+        function = reference.value
+        if not is_library_file(function.__code__.co_filename):
+            self.functions.setdefault(id(function.__code__), []).append(function)
+        wrapped = vars(function).get("__wrapped__")
+        return [_Reference(wrapped, key=function.__name__)] if wrapped else ()
+
+    def _note_unsaved(self, reference: _Reference) -> Iterable[_Reference]:
+        self._unsaved.append(reference)
+        return ()
+
+
+def _no_children(reference: _Reference) -> Iterable[_Reference]:
+    return ()
+
+
+def _visit_wrapper(reference: _Reference) -> Iterable[_Reference]:
+    names = ("__self__", "__func__", "func", "args", "keywords", "param_groups")
+    parts = {name: getattr(reference.value, name, None) for name in names}
+    return [_Reference(part, reference, name) for name, part in parts.items() if part is not None]
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """The attributes of a class, a closure's cell or an object with ``__slots__``."""
+    if isinstance(value, type):
+        return dict(vars(value))
+    kinds = type(value).__mro__
+    slots = [name for kind in kinds for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    names = ["cell_contents"] if isinstance(value, types.CellType) else slots
+    found = {name: Location(value, (name,)).resolve() for name in names}
+    return {name: field for name, field in found.items() if field is not ABSENT}
+
+
+def _storage(tensor: Tensor) -> object:
+    with suppress(RuntimeError):  # CUDA graphs overwrite their earlier outputs, which then raise.
+        return tuple(map(storage_identity, storages_in(tensor))) or id(tensor)
+    return id(tensor)
+
+
+def _chain(reference: _Reference) -> list[_Reference]:
+    chain = deque([reference])
+    while chain[0].parent is not None:
+        chain.appendleft(chain[0].parent)
+    return list(chain)
+
+
+def _describe(
+    reference: _Reference, undo: Undo | None, *, is_rebinding: bool = False, is_append: bool = False
+) -> Change:
+    chain = _chain(reference)
+    holders = [each.value for each in chain[:-1]]
+    modules = [index for index, value in enumerate(holders) if isinstance(value, nn.Module)]
+    # The last module's own table, or else the root.
+    start = modules[-1] + 1 if modules else 0
+    start += start + 2 < len(chain) and chain[start + 1].key in MODULE_TABLES
+    location = Location(chain[start].value, tuple(each.key for each in chain[start + 1 :]))
+    owner: Owner = "other"
+    if any(is_metric(holders[index]) for index in modules):
+        owner = "metric"
+    elif modules and "running_mean" in _as_table(location.anchor):
+        owner = "statistics"
+    elif modules and all(isinstance(v, (nn.Module, *CONTAINERS, tuple)) for v in holders):
+        owner = "module"
+    names = [str(each.key) for each in chain if each.is_attribute and each.key != "cell_contents"]
+    name = ".".join(filter(None, names))
+    return Change(name, location, is_rebinding, reference.value, owner, undo, is_append)
+
+
+def _as_table(anchor: Any) -> Mapping[Any, Any]:
+    return anchor if isinstance(anchor, dict) else {}

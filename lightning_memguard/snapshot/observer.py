@@ -1,0 +1,145 @@
+"""Finds out what a run of a step does besides computing its result."""
+
+import io
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_memguard._compat.dispatch import Schema, unobserved
+from lightning_memguard._compat.modules import buffers_of
+from lightning_memguard._compat.operators import edited_tensors, handling_operators
+from lightning_memguard.snapshot.objects import Change, Snapshot
+from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode
+from lightning_memguard.snapshot.values import GENERATORS
+
+EffectKind = Literal["metric", "statistics", "draw", "state", "unsaved", "print", "file"]
+
+_GLOBAL_GENERATORS = {
+    "Python's random generator": random.random.__self__,  # type: ignore[attr-defined]
+    "NumPy's random generator": np.random.get_state.__self__,  # type: ignore[attr-defined]
+}
+# Only code that uses one of these names can get from the module to the rest of the Trainer.
+_TRAINER_NAMES = frozenset({"trainer", "_trainer", "optimizers", "lr_schedulers"})
+
+
+class SideEffect(NamedTuple):
+    """One thing that the step has done, or for an ``unsaved`` object may have.
+
+    Attributes:
+        words: What it does, such as ``changes self.outputs``.
+        step_line: Where the outermost function of the user's was at the time, if that is known.
+    """
+
+    kind: EffectKind
+    words: str
+    change: Change | None = None
+    step_line: int | None = None
+
+
+class Observer:
+    """Takes a snapshot now, and extends it by the globals of each function that runs.
+
+    Args:
+        code: The numbering of the user's instructions.
+        roots: The module and the batch, by name.
+        add_trainer: Adds the callbacks, the datamodule and the optimizers to a snapshot.
+        skipped: Objects whose changes are none of the step's side effects.
+        copy_bytes: How much may be copied to host memory, so that edits can be undone.
+
+    Attributes:
+        assignments: The attributes of modules that were assigned, even if they end as they began.
+    """
+
+    def __init__(
+        self,
+        code: UserCode,
+        roots: Mapping[str, object],
+        add_trainer: Callable[[Snapshot], None],
+        skipped: Iterable[object],
+        copy_bytes: float,
+    ) -> None:
+        self._code, self._add_trainer, self._copy_bytes = code, add_trainer, copy_bytes
+        everything = {**roots, **_GLOBAL_GENERATORS}
+        self.snapshot = Snapshot(everything, skipped=skipped, largest_kept=copy_bytes / 1024)
+        self.tracer = Tracer(code, self._enter_function, self._note_assignment)
+        self.assignments: dict[object, Change] = {}
+        self._edit_lines: dict[int, int | None] = {}
+
+    def close(self) -> None:
+        """Let go of the old values now. The tracer and the snapshot are in reference cycles."""
+        vars(self.snapshot).clear()
+        vars(self.tracer).clear()
+        vars(self).clear()
+
+    @contextmanager
+    def running(self, *, sees_edits: bool = True) -> Iterator[None]:
+        """Around the step. Without ``sees_edits``, only version counters show edits of tensors."""
+        with handling_operators(self._run) if sees_edits else nullcontext(), self.tracer.running():
+            yield
+
+    def effects(self) -> list[SideEffect]:
+        """All that has happened since the snapshot, or since it was restored."""
+        found = [output_effect(output) for output in self.tracer.outputs]
+        for change in self.snapshot.changes():
+            line = self._edit_lines.get(id(change.old))
+            if isinstance(change.old, GENERATORS) and not change.is_rebinding:
+                found.append(SideEffect("draw", f"draws from {change.name}", change))
+            elif change.owner == "metric" or change.owner == "statistics":
+                found.append(SideEffect(change.owner, f"updates {change.name}", change, line))
+            else:
+                found.append(SideEffect("state", f"changes {change.name}", change, line))
+        for change in self.snapshot.unsaved(self._code.names(self.tracer.path)):
+            if isinstance(change.old, io.IOBase):
+                found.append(SideEffect("file", f"uses the file {change.name}"))
+            else:
+                words = f"uses {change.name}, whose state cannot be saved"
+                found.append(SideEffect("unsaved", words, change))
+        if not self.snapshot.is_complete:
+            found.append(SideEffect("unsaved", "can reach too many objects to follow"))
+        return found
+
+    def _enter_function(self, frame: FrameType) -> None:
+        code, snapshot = frame.f_code, self.snapshot
+        snapshot.add_namespace("", frame.f_globals, code.co_names)
+        for function in snapshot.functions.get(id(code), ()):
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                snapshot.add(name, cell)
+            for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
+                snapshot.add(code.co_name, part)
+        if _TRAINER_NAMES.intersection((*code.co_names, *code.co_freevars)):
+            self._add_trainer(snapshot)
+
+    def _note_assignment(self, module: nn.Module, name: str) -> None:
+        if module in self.snapshot:
+            table = buffers_of(module) if name in buffers_of(module) else vars(module)
+            if change := self.snapshot.attribute(table, name):
+                self.assignments.setdefault(change.location.identity, change)
+
+    def _run(
+        self, schema: Schema, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        for tensor in edited_tensors(schema, args, kwargs):
+            for target in self.snapshot.before_edit(tensor, self._copy):
+                self._edit_lines.setdefault(id(target), self.tracer.step_line)
+        return run(*args, **kwargs)
+
+    def _copy(self, tensor: Tensor) -> Tensor | None:
+        # A lack of memory for the copy must not end a run that fits without it.
+        with suppress(RuntimeError), unobserved():
+            if tensor.layout is torch.strided and tensor.nbytes <= self._copy_bytes:
+                self._copy_bytes -= tensor.nbytes
+                return tensor.detach().to("cpu", copy=True)
+        return None
+
+
+def output_effect(output: Output) -> SideEffect:
+    """A print or a write, in words."""
+    what = "prints" if output.kind == "print" else "writes to a file or a logger"
+    words = f"{what} at {output.place}" if output.place else what
+    return SideEffect(output.kind, words, step_line=output.step_line)

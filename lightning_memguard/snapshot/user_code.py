@@ -1,0 +1,321 @@
+"""Follows which bytecode instructions of the user's code run, and the I/O that they start.
+
+Instructions and not lines, since ``a if b else c`` takes two code paths on one line.
+"""
+
+import dis
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_memguard._compat.dispatch import never_compiled
+
+TraceFunction = Callable[[FrameType, str, Any], Any]
+OutputKind = Literal["print", "file"]
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (_STDLIB, _TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+# Code from these talks to other threads, processes or machines.
+_TRANSPORTS = tuple(
+    _STDLIB + name for name in ("socket.py", "queue.py", "subprocess.py", "asyncio")
+)
+_LOGGING = _STDLIB + "logging"
+_COMPILER = _TORCH + os.path.join("_dynamo", "convert_frame.py")
+_SET_ATTRIBUTE = nn.Module.__setattr__.__code__
+# A lazy import or a library's warning happens once, however often the step runs.
+_ONCE_ONLY = frozenset({"_find_and_load", "_showwarnmsg", "callHandlers"})
+# Using these names starts output. They show the line, and let a dry run stop before it.
+_OUTPUT_NAMES: dict[str, OutputKind] = {
+    "print": "print",
+    **dict.fromkeys(("open", "save", "savez", "savetxt", "savefig", "save_image", "dump"), "file"),
+    **dict.fromkeys(("write_text", "write_bytes", "to_csv", "to_parquet", "execute"), "file"),
+    **dict.fromkeys(("experiment", "log_metrics", "mkdir", "makedirs", "unlink", "touch"), "file"),
+}
+_OFFSET_BITS = 24
+
+
+@cache
+def is_library_file(filename: str) -> bool:
+    """Whether code comes from Python itself or from an installed package."""
+    is_generated = filename.startswith(("<frozen", "<eval_with_key"))
+    is_installed = "site-packages" in filename or "dist-packages" in filename
+    return is_generated or is_installed or filename.startswith(_LIBRARIES)
+
+
+def is_library_module(name: str) -> bool:
+    """The same for a module. A notebook's has no file."""
+    filename = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return is_library_file(filename) if isinstance(filename, str) else name != "__main__"
+
+
+class Output(NamedTuple):
+    """A print, or a write to a file, a logger or a socket.
+
+    Attributes:
+        place: The file and line, if they are known.
+        step_line: The line that the outermost function of the user's was on.
+    """
+
+    kind: OutputKind
+    place: str | None
+    step_line: int | None
+
+
+class UserCode:
+    """Numbers the instructions of one step's functions.
+
+    Args:
+        module: If it is installed as a package, the files that define its class count as the
+            user's all the same.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        homes = [sys.modules.get(kind.__module__) for kind in type(module).__mro__]
+        frameworks = ("torch.", "lightning.pytorch.core", "pytorch_lightning.core")
+        self._own_files = {
+            getattr(home, "__file__", None)
+            for home in homes
+            if home is not None and not home.__name__.startswith(frameworks)
+            if not home.__name__.startswith(("lightning.fabric", "lightning_fabric", "abc"))
+        }
+        self._first: dict[int, int] = {}
+        self._codes: list[CodeType] = []
+        self._instructions: dict[int, dis.Instruction] = {}
+        self.outputs: dict[int, OutputKind] = {}
+
+    def is_users(self, filename: str) -> bool:
+        """Whether a file's code is followed."""
+        return filename in self._own_files or not is_library_file(filename)
+
+    def first_number(self, code: CodeType) -> int:
+        """An instruction's number is this plus its offset."""
+        if (first := self._first.get(id(code))) is None:
+            first = self._first[id(code)] = len(self._codes) << _OFFSET_BITS
+            self._codes.append(code)
+            for each in dis.get_instructions(code):
+                if each.opcode in dis.hasname or each.opcode in dis.hasfree:
+                    self._instructions[first + each.offset] = each
+                    if kind := _OUTPUT_NAMES.get(each.argval):
+                        self.outputs[first + each.offset] = kind
+        return first
+
+    def names(self, numbers: Iterable[int]) -> set[str]:
+        """The attributes, globals and closure variables that these instructions use."""
+        return {self._instructions[n].argval for n in self._instructions.keys() & numbers}
+
+    def names_not_reached(self, numbers: set[int]) -> tuple[set[str], set[str]]:
+        """The names that the other known instructions assign, and those that they use."""
+        others = [each for number, each in self._instructions.items() if number not in numbers]
+        assigned = {each.argval for each in others if each.opname.startswith("STORE_")}
+        return assigned, {each.argval for each in others}
+
+
+def place_of(frame: FrameType) -> str:
+    """Such as ``model.py:42``."""
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+class Tracer:
+    """Traces this thread within ``running``. A debugger or a coverage tool goes on working.
+
+    Args:
+        code: The numbering.
+        on_function: Gets the frame of each of the user's functions, before it first runs.
+        on_assignment: Gets the module and the name of each assignment to a module's attribute.
+
+    Attributes:
+        path: The instructions that have run.
+        on_output: Gets each output, if possible before it happens. It may raise.
+        is_complete: False if a debugger or the compiler has taken over, so that some were missed.
+    """
+
+    def __init__(
+        self,
+        code: UserCode,
+        on_function: Callable[[FrameType], None],
+        on_assignment: Callable[[nn.Module, str], None],
+    ) -> None:
+        self._code, self._on_function, self._on_assignment = code, on_function, on_assignment
+        self.path: set[int] = set()
+        self.outputs: list[Output] = []
+        self._known: set[int] | None = None
+        self._on_unknown: Callable[[str], None] = _ignore
+        self.on_output: Callable[[Output], None] = _ignore
+        self.is_complete = True
+        self._tracers: dict[int, TraceFunction] = {}
+        self._roles: dict[str, Callable[[FrameType], TraceFunction | None] | None] = {}
+        self._previous: TraceFunction | None = None
+        self._outermost: FrameType | None = None
+        self._is_suspended = False
+        self._written = 0
+
+    @property
+    def step_line(self) -> int | None:
+        """The line that the outermost function of the user's is on, while it runs."""
+        return None if self._outermost is None else self._outermost.f_lineno
+
+    def stop_outside(
+        self, known: set[int] | None, stop: Callable[[str], None] | None = None
+    ) -> None:
+        """Before any other instruction runs, call ``stop`` with its place. ``None`` allows all."""
+        self._known, self._on_unknown = known, stop or _ignore
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """It can be entered again, and then adds to what it has found."""
+        self._previous, self._written, count = sys.gettrace(), _bytes_written(), len(self.outputs)
+        # Python 3.12 sends no event for instructions unless some frame has asked beforehand.
+        sys._getframe().f_trace_opcodes = True
+        sys._getframe().f_trace_opcodes = False
+        mine = self._on_call if self._previous is None else self._on_call_for_both
+        sys.settrace(mine)
+        try:
+            yield
+            self.is_complete &= sys.gettrace() == mine
+        finally:
+            if sys.gettrace() in (mine, None):  # An exception in a trace function unsets it.
+                sys.settrace(self._previous)
+            self._outermost, self._is_suspended = None, False
+            is_unexplained = _bytes_written() != self._written and len(self.outputs) == count
+            if is_unexplained and self.is_complete:
+                self.outputs.append(Output("file", None, None))
+
+    @never_compiled
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> TraceFunction | None:
+        filename = frame.f_code.co_filename
+        try:
+            role = self._roles[filename]
+        except KeyError:
+            role = self._roles[filename] = self._role_of(filename)
+        return None if role is None or self._is_suspended else role(frame)
+
+    @never_compiled
+    def _on_call_for_both(self, frame: FrameType, event: str, arg: Any) -> TraceFunction | None:
+        assert self._previous is not None
+        theirs: TraceFunction | None = self._previous(frame, event, arg)
+        sys.settrace(self._on_call_for_both)  # coverage.py has put itself back.
+        mine = self._on_call(frame, event, arg)
+        if mine is None or theirs is None:
+            return mine or theirs
+        frame.f_trace_lines = True
+
+        def both(frame: FrameType, event: str, arg: Any) -> TraceFunction:
+            if event != "opcode":
+                theirs(frame, event, arg)
+            mine(frame, event, arg)
+            return both
+
+        return both
+
+    def _role_of(self, filename: str) -> Callable[[FrameType], TraceFunction | None] | None:
+        if self._code.is_users(filename):
+            return self._enter_users
+        if filename == _SET_ATTRIBUTE.co_filename:
+            return self._enter_module
+        if filename.startswith(_TRANSPORTS):
+            return self._enter_transport
+        if filename == _COMPILER:
+            return self._enter_compiler
+        is_python = (
+            filename.startswith((_LOGGING, "<frozen importlib")) or "warnings.py" in filename
+        )
+        return self._enter_once_only if is_python else None
+
+    def _enter_users(self, frame: FrameType) -> TraceFunction | None:
+        code = frame.f_code
+        if _is_generated(frame) or _is_in_dispatch(frame):
+            return None
+        if (tracer := self._tracers.get(id(code))) is None:
+            tracer = self._tracers[id(code)] = self._make_tracer(self._code.first_number(code))
+            self._on_function(frame)
+        self._outermost = self._outermost or frame
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = tracer, False, True
+        return tracer
+
+    def _make_tracer(self, first: int) -> TraceFunction:
+        @never_compiled
+        def trace(frame: FrameType, event: str, arg: Any) -> TraceFunction:
+            if event != "opcode":
+                if event == "return" and frame is self._outermost:
+                    self._outermost = None
+            elif (number := first + frame.f_lasti) not in self.path:
+                if self._known is not None and number not in self._known:
+                    self._on_unknown(place_of(frame))
+                if kind := self._code.outputs.get(number):
+                    self._note_output(kind, frame)
+                self.path.add(number)
+            return trace
+
+        return trace
+
+    def _enter_module(self, frame: FrameType) -> None:
+        if frame.f_code is _SET_ATTRIBUTE:
+            self._on_assignment(frame.f_locals["self"], frame.f_locals["name"])
+
+    def _enter_transport(self, frame: FrameType) -> None:
+        if self._outermost is not None:
+            self._note_output("file", self._outermost)
+
+    def _enter_compiler(self, frame: FrameType) -> None:
+        """Tracing would slow it down, and it writes files."""
+        self.is_complete = False
+        sys.settrace(self._previous)
+
+    def _enter_once_only(self, frame: FrameType) -> TraceFunction | None:
+        caller = frame.f_back
+        is_logging = frame.f_code.co_filename.startswith(_LOGGING)
+        if is_logging and caller is not None and id(caller.f_code) in self._tracers:
+            self._note_output("print", caller)
+        if frame.f_code.co_name not in _ONCE_ONLY:
+            return None
+        self._is_suspended, frame.f_trace_lines, before = True, False, _bytes_written()
+
+        def resume(frame: FrameType, event: str, arg: Any) -> TraceFunction:
+            if event == "return":
+                self._is_suspended = False
+                self._written += _bytes_written() - before
+            return resume
+
+        return resume
+
+    def _note_output(self, kind: OutputKind, frame: FrameType) -> None:
+        output = Output(kind, place_of(frame), self.step_line)
+        self.on_output(output)
+        if output not in self.outputs:
+            self.outputs.append(output)
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """The methods of dataclasses and named tuples have no file, like ``python -c``'s code."""
+    is_method = frame.f_code.co_name[:2] == "__" or "_tuple_new" in frame.f_globals
+    return is_method and frame.f_code.co_filename == "<string>"
+
+
+def _is_in_dispatch(frame: FrameType) -> bool:
+    """A dispatch mode of the user's, such as a counter of FLOPs, is no part of the step."""
+    caller: FrameType | None = frame
+    while caller is not None and not is_library_file(caller.f_code.co_filename):
+        if caller.f_code.co_name.startswith("__torch_"):
+            return True
+        caller = caller.f_back
+    return False
+
+
+def _bytes_written() -> int:
+    """By this thread, C++ included. Only Linux counts them."""
+    with suppress(OSError), open("/proc/thread-self/io", "rb") as file:
+        return int(file.read().split()[3])
+    return 0
