@@ -304,7 +304,9 @@ class Offloader:
             yield None
         requested, free = shortage.requested_bytes or MIB, free_bytes(device)
         lacking = requested - free if free < requested else requested
-        while rule.may_move_others and self._free(device, lacking, in_use, or_less=False):
+        # Each try of a foreach operator would compute many results, only to drop them.
+        moves_first = rule.may_move_others and not rule.is_foreach
+        while moves_first and self._free(device, lacking, in_use, or_less=False):
             yield None
             # The error names one allocation. The operator may need more, or a larger gap.
             lacking = max(2 * lacking, requested)

@@ -39,7 +39,7 @@ class RetryRule:
         is_declared: Its schema is known to name all that it edits, apart from ``state``.
         is_pure: It is declared, and only returns a result.
         runs_once: Some calls of it may allocate, but cannot be retried.
-        is_elementwise: It allocates only to convert dtypes.
+        is_foreach: It works on lists. In place, it allocates only to convert dtypes.
         rereads: It reads its inputs many times, as a matrix product does.
         may_move_others: Whether other tensors can move while it is being served.
         state: The arguments that it edits on the side, which are small enough to copy.
@@ -52,7 +52,7 @@ class RetryRule:
     is_declared: bool
     is_pure: bool
     runs_once: bool
-    is_elementwise: bool
+    is_foreach: bool
     rereads: bool
     may_move_others: bool
     draws: bool
@@ -75,7 +75,7 @@ class RetryRule:
 
     def needs_memory_ahead(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether this call may allocate, but cannot be run again."""
-        if not (self.runs_once and self.is_elementwise):
+        if not (self.runs_once and self.is_foreach):
             return self.runs_once
         return len({one.dtype for one in tensors_in(args) if one.ndim}) > 1
 
@@ -138,7 +138,7 @@ def _make_rule(operator: Any) -> RetryRule:
         is_declared=is_declared,
         is_pure=is_pure,
         runs_once=schema.takes_tensors and not (is_declared and is_simple),
-        is_elementwise=is_declared and name.startswith(("_foreach", "_fused")),
+        is_foreach=is_declared and name.startswith(("_foreach", "_fused")),
         rereads=bool(_REREADS.fullmatch(name)),
         may_move_others=schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name),
         # An extension seldom declares that it is random.
