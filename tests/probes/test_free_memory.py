@@ -1,4 +1,4 @@
-"""Free memory, on torch's real allocator, and with stand-ins for other drivers and the kernel's files."""
+"""Free memory, on the real CUDA allocator, and with stand-ins for other drivers and the kernel."""
 
 import math
 import mmap
