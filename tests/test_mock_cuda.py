@@ -98,5 +98,5 @@ def test_the_mock(check):
 
 
 def test_another_torch_gives_a_reason_to_skip(monkeypatch):
-    monkeypatch.setattr(mock_cuda.build, "NEWEST_TORCH", (1, 0))
+    monkeypatch.setattr(mock_cuda.build, "TORCH_RELEASE", "1.0")
     assert mock_cuda.build.why_unavailable()

@@ -9,11 +9,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_memguard import MemoryMonitor
+from lightning_memguard import MemoryMonitor, offload_on_oom
 from lightning_memguard.probes import allocator, nvml
+from lightning_memguard.probes.free_memory import free_bytes
+from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.sampler import column_readers
 from lightning_memguard.units import MIB
 from tests.callbacks.models import Model, loader
+from tests.gpu.capped import cap
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +73,19 @@ def test_the_allocators_figures_are_torchs_own():
     assert read["device_reserved_mib"] * MIB == torch.cuda.memory_reserved(DEVICE)
     assert read["device_peak_mib"] * MIB == peak == torch.cuda.max_memory_allocated(DEVICE)
     assert 0 <= read["device_fragmentation_pct"] <= 100
+
+
+def test_overflow_memory_is_not_counted_as_the_cards():
+    with cap(64 * MIB):
+        torch.cuda.reset_peak_memory_stats()
+        before, free_before = columns(), free_bytes(DEVICE)
+        with offload_on_oom():
+            held = torch.ones(256 * MIB, dtype=torch.uint8, device=DEVICE)
+            during, free_during, overflow = columns(), free_bytes(DEVICE), overflow_bytes(DEVICE)
+    assert overflow >= held.nbytes
+    assert free_during == pytest.approx(free_before, abs=64 * MIB)
+    for name in ("device_allocated_mib", "device_reserved_mib", "device_peak_mib"):
+        assert during[name] <= before[name] + 64
 
 
 def test_the_limit_follows_the_per_process_fraction():

@@ -9,10 +9,9 @@ import sys
 from pathlib import Path
 
 from filelock import FileLock
-from packaging.version import Version
 
 # The kernels use C++ interfaces that torch changes between releases.
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+TORCH_RELEASE = "2.14"
 RUNTIME = "libcudart.so.13"
 # The driver and NVML are opened by these names. Both are empty, and lead to the runtime.
 ALIASES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -31,8 +30,8 @@ def why_unavailable():
     version = importlib.metadata.version("torch")
     if sys.platform != "linux" or not (_CUDA / "lib" / RUNTIME).exists():
         return "mock CUDA needs pip's CUDA 13 build of torch, on Linux: see `make test-mock`"
-    if not OLDEST_TORCH <= Version(version).release[:2] <= NEWEST_TORCH:
-        return f"mock CUDA has not been tried with torch {version}"
+    if not version.startswith(f"{TORCH_RELEASE}."):
+        return f"mock CUDA needs torch {TORCH_RELEASE}, not {version}: see `make test-mock`"
     if shutil.which("g++") is None:
         return "mock CUDA needs g++"
     return None

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <vector>
 
 #include "card.h"
@@ -138,6 +139,11 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** out) { return answer(ou
 int nvmlDeviceGetHandleByUUID(const char*, void** out) { return answer(out, new_handle()); }
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
+
+int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  snprintf(text, size, "mock");
+  return kNvmlSuccess;
+}
 
 int nvmlDeviceGetMemoryInfo(void*, NvmlMemory* out) {
   out->total = mock_card.total_bytes;
