@@ -7,7 +7,7 @@ A run trains a fresh model for a few steps. Its peak is what it adds to the weig
 and a cap is a share of that: `RLIMIT_DATA` on a CPU (Linux only), and the allocator's fraction on
 CUDA. Each round makes one free run and one of each contender. A ratio is the median over the
 rounds of a contender's time to the free run's. Time is CPU time on one thread, or wall time on
-CUDA. The first step is timed apart, since it maps the overflow memory.
+CUDA. The first two steps are timed apart, since they collect garbage and map the overflow memory.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.probes.data_cap import cuda_cap, data_bytes, host_cap, prepare_host
 from lightning_memguard.units import format_bytes
 
-STEPS = 4
+STEPS = 5
 
 
 class LanguageModel(nn.Module):
@@ -191,7 +191,7 @@ def compare(run, cap_bytes, contenders, rounds):
         for name, options in contenders.items():
             seconds, weights = (tried := run(**options)).train(cap_bytes)
             if seconds is not None:
-                ratios = seconds[0] / free[0], sum(seconds[1:]) / sum(free[1:])
+                ratios = sum(seconds[:2]) / sum(free[:2]), sum(seconds[2:]) / sum(free[2:])
                 gap = float((weights - expected).abs().max())
                 found[name].append((*ratios, gap, tried.overflow_bytes))
             del tried, weights
@@ -240,7 +240,7 @@ def main():
         prepare_host()
     torch.backends.cudnn.deterministic = True
     notes = [f"Watching an operator: {microseconds_an_operator(args.accelerator, rounds):.0f} µs."]
-    print("| Case | Free peak | Cap | Contender | First step | Later steps | Overflow | Weights |")
+    print("| Case | Free peak | Cap | Contender | Steps 1-2 | Steps 3-5 | Overflow | Weights |")
     print("|---" * 8 + "|")
     for case, (run, shares, rivals) in cases(args.accelerator).items():
         run().step()  # The libraries make their own allocations.

@@ -65,7 +65,7 @@ class Arena(ABC):
     def _wrap(self, block: memoryview) -> UntypedStorage:
         """A storage on the device, which keeps ``block`` alive."""
 
-    def synchronize(self) -> None:
+    def _wait(self) -> None:
         """Wait for the kernels that are running on the device, on any stream."""
 
     @property
@@ -102,7 +102,7 @@ class Arena(ABC):
 
     def _reclaim(self) -> None:
         if count := len(self._freed):
-            self.synchronize()
+            self._wait()
         for _ in range(count):
             segment, start, end, forks = self._freed.pop(0)
             segment.blocks -= 1

@@ -47,14 +47,12 @@ class KernelRun:
 
     Attributes:
         largest: The shape and dtype of the largest allocation that was to overflow.
-        problem: Why overflow memory was refused.
     """
 
     def __init__(self, placement: Placement, device: torch.device, threshold_bytes: float) -> None:
         self._placement, self._device, self._threshold_bytes = placement, device, threshold_bytes
         self._largest_bytes = 0
         self.largest: tuple[tuple[int, ...], torch.dtype] | None = None
-        self.problem: str | None = None
 
     def __call__(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         was_in_kernel, thread.is_in_kernel = thread.is_in_kernel, True
@@ -132,12 +130,8 @@ class KernelRun:
         with unobserved():
             is_new = operator is not _RESIZE
             tensor: Tensor = torch.empty(0, dtype=dtype, device=self._device) if is_new else args[0]
-            try:
-                if nbytes > (storage := tensor.untyped_storage()).nbytes():
-                    self._placement.resize_outside(storage, nbytes)
-            except OSError as error:
-                self.problem = error.strerror or str(error)
-            else:
+            storage = tensor.untyped_storage()
+            if nbytes <= storage.nbytes() or self._placement.resize_outside(storage, nbytes):
                 if operator is _EMPTY_STRIDED:
                     return tensor.set_(storage, 0, *args)
                 _RESIZE(tensor, shape, memory_format=kwargs.get("memory_format"))

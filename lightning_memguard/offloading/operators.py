@@ -1,7 +1,8 @@
 """Decides whether an operator that failed can be run again, and undoes what it has begun."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -178,6 +179,16 @@ def shortage_of(error: BaseException) -> Shortage | None:
         return None
     kind, in_driver = found[0].format, found[0].format.kind == "driver"
     return Shortage(found[0].sizes.requested, kind.on_host, in_driver, kind.retry_safe or in_driver)
+
+
+@contextlib.contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Suppress an out-of-memory error, and no other."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if shortage_of(error) is None:
+            raise
 
 
 def device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:

@@ -34,7 +34,7 @@ class PinnedMemory(Arena):
         self._host_limit_bytes = host_limit_bytes
 
     @override
-    def synchronize(self) -> None:
+    def _wait(self) -> None:
         torch.cuda.synchronize(self.device)
 
     @override
@@ -75,7 +75,7 @@ def _unpin(device: torch.device, address: ctypes.c_void_p, owner_pid: int) -> No
 
 
 def require_usable(device: torch.device) -> None:
-    """Raise `OSError`, with the reason in words, unless this card works in host memory."""
+    """Raise `OSError`, with the reason in words, unless this device works in host memory."""
     try:
         reason = _why_unusable(device)
     except RuntimeError as error:  # Most likely the card is full. The next call tries again.
@@ -86,6 +86,8 @@ def require_usable(device: torch.device) -> None:
 
 @functools.cache
 def _why_unusable(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"{device.type} devices have no overflow memory"
     if sys.platform == "win32" or "microsoft" in platform.release().lower():
         return "on Windows and WSL the driver itself spills to host memory, which is used up too"
     if torch.cuda.get_device_properties(device).is_integrated:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +14,9 @@ from lightning_memguard._compat.dispatch import storages_in, storages_of, tensor
 from lightning_memguard._compat.storages import has_plain_memory, swap_memory
 from lightning_memguard.offloading import pinned
 from lightning_memguard.offloading.arena import Arena
+from lightning_memguard.offloading.operators import is_capturing, unless_out_of_memory
 from lightning_memguard.offloading.spill_file import SpillFile
+from lightning_memguard.offloading.usage import Usage
 from lightning_memguard.probes.overflow import is_in_overflow
 from lightning_memguard.units import KIB, MIB
 
@@ -28,8 +31,10 @@ class Placement:
     """Knows which storages can move, and which have. It keeps none of them alive.
 
     Attributes:
+        usages: Those of the open watches. Each hears of what moves, and of any refusal.
         noted_bytes: All that was ever given to ``note``.
         offloaded_bytes: All that was ever placed in overflow memory.
+        is_short: Whether memory has run out since everything last came back.
     """
 
     def __init__(
@@ -38,11 +43,19 @@ class Placement:
         host_limit_bytes: int | None,
         long_lived: Callable[[], Iterable[Tensor]],
     ) -> None:
+        self.usages: list[Usage] = []
         self.noted_bytes = self.offloaded_bytes = 0
-        self._directory, self._host_limit_bytes = directory, host_limit_bytes
+        self.is_short = False
+        self._pid = os.getpid()
+        # Backward runs on one thread a device.
+        self._lock = threading.RLock()
+        self._file, self._host_limit_bytes = (
+            SpillFile(directory, host_limit_bytes),
+            host_limit_bytes,
+        )
         self._long_lived, self._knows_long_lived = long_lived, False
         self._has_graphs: bool | None = None
-        self._arenas: dict[torch.device, Arena] = {}
+        self._arenas: dict[torch.device, Arena] = {self._file.device: self._file}
         # Oldest first, which is what backward needs last.
         self._recent: _Storages = {}
         self._earlier: _Storages = {}
@@ -77,16 +90,27 @@ class Placement:
         self._recent, self._outside = {}, _alive(self._outside)
         self._knows_long_lived, self._has_graphs = False, None
 
-    def idle(self, device: torch.device, nbytes: float, in_use: Any = ()) -> list[UntypedStorage]:
-        """The storages to move in order to free ``nbytes``, or all that can move."""
-        chosen, skipped = [], {id(storage) for storage in storages_in(in_use)}
-        for storage in self._candidates():
-            if id(storage) not in skipped and storage.device == device and self.can_move(storage):
-                chosen.append(storage)
-                skipped.add(id(storage))
-                if (nbytes := nbytes - storage.nbytes()) <= 0:
-                    break
-        return chosen
+    def can_serve(self, device: torch.device) -> bool:
+        """A DataLoader worker that is forked during a step inherits the mode and the mappings."""
+        return os.getpid() == self._pid and not is_capturing(device)
+
+    def free(
+        self, device: torch.device, nbytes: float, in_use: Any = (), *, or_less: bool = True
+    ) -> bool:
+        """Move idle storages out, until ``nbytes`` are free. Returns whether any have moved."""
+        with self._lock:
+            chosen, skipped = [], {id(storage) for storage in storages_in(in_use)}
+            for storage in self._candidates():
+                if (
+                    id(storage) not in skipped
+                    and storage.device == device
+                    and self.can_move(storage)
+                ):
+                    chosen.append(storage)
+                    skipped.add(id(storage))
+                    if (nbytes := nbytes - storage.nbytes()) <= 0:
+                        break
+            return (or_less or nbytes <= 0) and self.move_out(chosen)
 
     def outside(self) -> list[UntypedStorage]:
         """The storages that can come back."""
@@ -104,28 +128,43 @@ class Placement:
                 return False
         return has_plain_memory(storage) or is_in_overflow(storage)
 
-    def move_out(self, storages: list[UntypedStorage]) -> None:
-        """Raises `OSError`, with the reason in words, at the first one that finds no place."""
-        if storages:
-            with self._while_idle(storages[0].device):
-                for storage in storages:
-                    if self.can_move(storage) and not is_in_overflow(storage):
-                        self.resize_outside(storage, storage.nbytes())
+    def move_out(self, storages: list[UntypedStorage]) -> bool:
+        """Returns whether there were any, and all have found a place."""
+        storages = list({id(one): one for one in storages if not is_in_overflow(one)}.values())
+        storages = list(filter(self.can_move, storages))
+        if not storages:
+            return False
+        self.is_short = True
+        with self._while_idle(storages[0].device):
+            return all(self.resize_outside(storage, storage.nbytes()) for storage in storages)
 
     def move_back(self, storages: list[UntypedStorage]) -> None:
-        """Raises the allocator's error at the first one that does not fit."""
-        with self._while_idle(storages[0].device):
+        """Stops at the first one that does not fit."""
+        with self._while_idle(device := storages[0].device), unless_out_of_memory():
             for storage in storages:
-                memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
+                memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device)
+                if device.type == "cuda":
+                    # The allocator knows only the current stream, which may be a side stream.
+                    memory.record_stream(torch.cuda.default_stream(device))
                 _replace_memory(storage, memory.untyped_storage())
                 self._outside.pop(id(storage), None)
                 self._recent[id(storage)] = weakref.ref(storage)
 
-    def resize_outside(self, storage: UntypedStorage, nbytes: int) -> None:
-        """As ``storage.resize_``, with the new memory in overflow memory."""
-        _replace_memory(storage, self._arena(storage.device).allocate(nbytes))
-        self._outside[id(storage)] = weakref.ref(storage)
-        self.offloaded_bytes += nbytes
+    def resize_outside(self, storage: UntypedStorage, nbytes: int) -> bool:
+        """As ``storage.resize_``, into overflow memory. Returns whether there was any."""
+        with self._lock:
+            try:
+                _replace_memory(storage, self._arena(storage.device).allocate(nbytes))
+            except OSError as error:
+                for usage in self.usages:
+                    usage.problem = error.strerror or str(error)
+                return False
+            self._outside[id(storage)] = weakref.ref(storage)
+            self.offloaded_bytes += nbytes
+            for usage in self.usages:
+                usage.offloaded_bytes += nbytes
+                usage.overflow_bytes = max(usage.overflow_bytes, self.overflow_bytes)
+            return True
 
     def trim(self) -> None:
         """Release the overflow memory that holds nothing."""
@@ -135,31 +174,27 @@ class Placement:
     @contextlib.contextmanager
     def _while_idle(self, device: torch.device) -> Iterator[None]:
         """Another stream may still write what is to be copied, or use the memory that is freed."""
-        arena = self._arena(device)
-        arena.synchronize()
-        try:
-            yield
-        finally:
-            arena.synchronize()
+        wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+        with self._lock:
+            wait(device)
+            try:
+                yield
+            finally:
+                wait(device)
 
     def _candidates(self) -> Iterator[UntypedStorage]:
         yield from _in_place(self._recent)
         if not self._knows_long_lived:
             with contextlib.suppress(MemoryError):
                 # The optimizer's state, which comes last, is needed least often.
-                known = reversed(worth_moving(list(self._long_lived())))
-                first = {id(storage): weakref.ref(storage) for storage in known}
+                known = worth_moving(list(self._long_lived()))
+                first = {id(storage): weakref.ref(storage) for storage in reversed(known)}
+                self._file.checkpoint_bytes = sum(map(len, known))
                 self._earlier, self._knows_long_lived = first | _alive(self._earlier), True
         yield from _in_place(self._earlier)
 
     def _arena(self, device: torch.device) -> Arena:
-        if device in self._arenas:
-            return self._arenas[device]
-        if device.type == "cpu":
-            self._arenas[device] = SpillFile(self._directory, self._host_limit_bytes)
-        elif device.type != "cuda":
-            raise OSError(f"{device.type} devices have no overflow memory")
-        else:
+        if device not in self._arenas:
             pinned.require_usable(device)
             self._arenas[device] = pinned.PinnedMemory(device, self._host_limit_bytes)
         return self._arenas[device]

@@ -27,6 +27,9 @@ class SpillFile(Arena):
         directory: The default is the system's temporary folder.
         host_limit_bytes: A limit on host memory beside the machine's and the cgroup's. It matters
             if the folder is in memory.
+
+    Attributes:
+        checkpoint_bytes: What to leave of the disk, so that a run that leaks can still be saved.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class SpillFile(Arena):
     ) -> None:
         super().__init__(torch.device("cpu"))
         self._directory, self._host_limit_bytes = directory, host_limit_bytes
+        self.checkpoint_bytes = 0
 
     @override
     def _map(self, nbytes: int) -> memoryview:
@@ -58,11 +62,11 @@ class SpillFile(Arena):
         if _file_system(folder) in ("tmpfs", "ramfs"):
             require_host_memory(nbytes, self._host_limit_bytes, "it is a tmpfs")
         disk = shutil.disk_usage(folder)
-        # The job's checkpoint and logs, and other jobs, need some of the disk too.
+        # The job's logs, and other jobs, need some of the disk too.
         kept = min(GIB, disk.total // 50)
         if self._directory is None and "KUBERNETES_SERVICE_HOST" in os.environ:
             kept = int(disk.total * _FREE_SHARE_IN_A_POD)
-        if disk.total and disk.free - nbytes < kept:
+        if disk.total and disk.free - nbytes < kept + self.checkpoint_bytes:
             raise OSError(errno.ENOSPC, f"the disk has only {format_bytes(disk.free)} left")
 
 

@@ -37,7 +37,7 @@ class EverythingMoves(Offloader):
     def _run_operator(self, operator, args, kwargs):
         result = super()._run_operator(operator, args, kwargs)
         if rule_for(operator).may_move_others:
-            self._free(device_of(args, kwargs), math.inf)
+            self._placement.free(device_of(args, kwargs), math.inf)
         return result
 
     def __enter__(self):

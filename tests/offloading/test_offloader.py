@@ -50,7 +50,11 @@ def test_a_step_is_exact_with_no_memory_at_all(make):
 @pytest.mark.parametrize("options", [{"foreach": True}, {"foreach": False}, {"fused": True}])
 def test_updates_are_exact_with_no_memory_at_all(options):
     def make(device):
-        return models.batch_norm(8, device)
+        net, rows = (
+            models.layers(1, lambda: nn.BatchNorm1d(models.WIDTH)),
+            torch.randn(8, models.WIDTH),
+        )
+        return net, lambda: net(rows).sin().sum()
 
     actual = workloads.train(make, MemoryLimit(0), Offloader().watch(), **options)
     assert torch.equal(actual, workloads.train(make, **options))

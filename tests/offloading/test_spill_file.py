@@ -67,6 +67,14 @@ def test_the_last_of_the_disk_is_left_to_others(tmp_path, disk):
     assert refusal(tmp_path) == "the disk has only 1 GiB left"
 
 
+def test_the_disk_keeps_space_for_a_checkpoint(tmp_path, disk):
+    disk.free, weights = GIB + 3 * MIB, torch.ones(MIB)
+    offloader = Offloader(directory=tmp_path, long_lived=lambda: [weights])
+    with pytest.raises(torch.OutOfMemoryError), MemoryLimit(0), offloader.watch() as usage:
+        weights[:1024].sin()
+    assert "the disk has only" in usage.problem
+
+
 def test_in_a_pod_the_nodes_disk_is_not_filled_up_to_an_eviction(tmp_path, disk, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set")
     disk.free = 14 * GIB

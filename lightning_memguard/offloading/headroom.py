@@ -1,0 +1,88 @@
+"""Frees memory ahead of the allocations that no operator makes, and so cannot be retried."""
+
+import gc
+import time
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard.offloading.operators import RetryRule
+from lightning_memguard.offloading.placement import Placement, worth_moving
+from lightning_memguard.probes.free_memory import free_bytes
+from lightning_memguard.units import MIB
+
+CPU = torch.device("cpu")
+# Under a ulimit, Python and the math libraries allocate from the same memory as tensors do.
+HOST_BYTES = 4 * MIB
+# The driver loads a kernel's code to the card at its first launch.
+_DRIVER_BYTES = 32 * MIB
+# Compiled kernels allocate unseen: expect so many tensors like the largest that has been seen.
+_COMPILED_TENSORS = 4
+# A full garbage collection takes tenths of a second, so it gets only this share of the time.
+_COLLECTION_SHARE = 0.02
+
+
+class Headroom:
+    """Keeps some memory free for Python, for the driver and for compiled kernels.
+
+    Attributes:
+        spare: Memory to give up at a failure under a ulimit, since answering it takes some too.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.spare: UntypedStorage | None = None
+        self._placement = placement
+        self._launched: set[tuple[int, torch.dtype]] = set()
+        self._next_collection = 0.0
+
+    def collect_garbage(self) -> bool:
+        """Returns whether a collection was due."""
+        if (start := time.monotonic()) < self._next_collection:
+            return False
+        gc.collect()
+        self._next_collection = start + (time.monotonic() - start) / _COLLECTION_SHARE
+        return True
+
+    def keep_on_host(self, rule: RetryRule, result: Any) -> None:
+        """After an operator under a ulimit."""
+        if self._host_has_enough() or not self._placement.can_serve(CPU):
+            return
+        if self.collect_garbage() and self._host_has_enough():
+            return
+        if rule.may_move_others:
+            self._placement.free(CPU, HOST_BYTES)
+        elif not rule.schema.may_alias:
+            self._placement.move_out([one for one in worth_moving(result) if one.device == CPU])
+
+    def keep_for_driver(self, rule: RetryRule, device: torch.device, arguments: Any) -> None:
+        """Before an in-place operator on a card that has been full."""
+        kernel = id(rule), tensors_in(arguments)[0].dtype
+        if kernel in self._launched:
+            return
+        self._launched.add(kernel)
+        lacking, has_freed = _DRIVER_BYTES, True
+        while has_freed and torch.cuda.mem_get_info(device)[0] < _DRIVER_BYTES:
+            has_freed = self._placement.free(device, lacking)
+            torch.cuda.empty_cache()
+            lacking *= 2
+
+    def keep_for_compiled_code(self, tensors: Any) -> None:
+        """After an operator that Inductor's code has called, with its arguments and result."""
+        self._placement.note(tensors)
+        if storages := worth_moving(tensors):
+            device = storages[0].device
+            lacking = _COMPILED_TENSORS * max(map(len, storages)) - free_bytes(device)
+            if lacking > 0 and self._placement.can_serve(device):
+                self._placement.free(device, lacking)
+
+    def _host_has_enough(self) -> bool:
+        """Only trying tells, since ``malloc`` may have free blocks that count as used."""
+        try:
+            UntypedStorage(HOST_BYTES, device=CPU)
+            if self.spare is None:
+                self.spare = UntypedStorage(MIB, device=CPU)
+        except RuntimeError:
+            self.spare = None
+        return self.spare is not None
