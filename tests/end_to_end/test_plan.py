@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning_memguard.recovery.size_search import SizeSearch
+from lightning_memguard.recovery.sizes import SizeSearch
 
 from lightning_memguard import OOMRecovery
 from tests.support.steps import Limit, Net, as_loader, fit
@@ -64,7 +64,7 @@ def test_no_lasting_limit_costs_more_than_fifteen_failures(rows):
     for most in range(max(1, rows // 16), rows):
         plan, failures = SizeSearch(), 0
         for _ in range(1000):
-            size = math.ceil(rows / math.ceil(rows / max(1, int(plan.allowance(rows)))))
+            size = math.ceil(rows / math.ceil(rows / max(1, int(plan.max_cost(rows)))))
             while size > most:
                 plan.failed(size)
                 failures, size = failures + 1, math.ceil(size / 2)

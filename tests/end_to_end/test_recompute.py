@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from lightning_memguard.recovery.fallbacks.activation_checkpointing import find_blocks
+from lightning_memguard.recovery.recompute import find_blocks
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 

@@ -1,10 +1,13 @@
 """Small float64 models whose memory can be limited, and a comparison with their free run."""
 
+import copy
 import gc
+import logging
 from collections import Counter
 from contextlib import contextmanager
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_memguard import OOMRecovery
+from tests.support.memory_limit import LimitedSteps
 from tests.support.trainers import quiet_trainer
 
 OOM_TEXT = (
@@ -26,11 +30,11 @@ def oom():
     return torch.OutOfMemoryError(OOM_TEXT)
 
 
-class Limit:
-    """Fails a pass of more than `rows` rows, whatever else is done. Recovery keeps its counts.
+class Limit(logging.Filter):
+    """Raises by hand in a pass of more than `rows` rows, so that only the last resort is left.
 
-    It is no model of memory: `memory_limit.py` has that. It forces a split of a known size, or
-    defeats every whole-batch fallback, so that the last resorts can be tested.
+    It is no model of memory: `memory_limit.py` has that. Recovery does not look into objects of
+    the logging package, so its counts are no side effect of the step.
     """
 
     def __init__(self, rows=None, phase="forward", without_grad=None):
@@ -82,7 +86,7 @@ def token_mean(logits, y, **options):
 
 
 class Net(pl.LightningModule):
-    """Labels each of a row's five positions. `limit` strikes between its two layers."""
+    """Labels each of a row's five positions. `limit` raises between its two layers."""
 
     def __init__(self, limit=None, loss=token_mean, middle=nn.Tanh):
         super().__init__()
@@ -160,6 +164,27 @@ def assert_exact(make, limit, data=None, guard=None, **options):
     assert distance(limited, free) < 1e-10
     assert not messages(guard, "inexact_split")
     return guard, limited, free
+
+
+def assert_exact_under_cap(make, data=None, *, share=0.7, start=2, guard=None, **options):
+    """Fit `make(None)` with a share of its free run's bytes, from batch number `start` on."""
+    guard, limited, free, meter = guard or OOMRecovery(), make(None), make(None), LimitedSteps()
+    fit(free, data, meter, **options)
+    fit(limited, data, LimitedSteps(share * meter.peak_bytes, start), guard, **options)
+    assert kinds(guard)["oom_recovered"], "memory never ran out"
+    assert distance(limited, free) < 1e-10
+    assert set(kinds(guard)) <= {"oom_recovered", "offload_enabled", "recompute_enabled"}
+    return guard, limited, free
+
+
+def assert_refused(make, limit, data=None, **options):
+    """The last resort does not split the step unless asked to. Returns that run's guard."""
+    with pytest.raises(torch.OutOfMemoryError, match="allow_inexact_split=True"):
+        fit(make(copy.deepcopy(limit)), data, OOMRecovery(amp=False), **options)
+    guard = OOMRecovery(allow_inexact_split=True)
+    fit(make(limit), data, guard, **options)
+    assert kinds(guard)["inexact_split"] == 1
+    return guard
 
 
 @contextmanager
