@@ -201,22 +201,33 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
     return operator._op if type(operator) is torch._ops.OpOverload else operator
 
 
-@functools.cache
-def _open_kernel(operator: Any, backend: str) -> Callable[..., Any] | None:
-    # A structured kernel allocates its results unseen. Its generic twin asks the dispatcher for
-    # them, and then calls the same code through the `out=` overload.
-    generic = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
-    for key in ("CompositeExplicitAutogradNonFunctional", backend, *generic):
-        if _has_kernel(operator, key):
-            return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
-    return None
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than a storage and strides."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout is torch.strided and not is_special
 
 
-def open_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
-    """An operator's kernel for dense tensors. The modes in force see what it calls."""
-    if not isinstance(operator, torch._ops.OpOverload):
+def open_kernel(
+    operator: Any, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[..., Any] | None:
+    """The kernel that a call would reach. The modes in force see what that kernel calls."""
+    layouts = {tensor.layout for tensor in tensors_in((args, kwargs)) if not is_dense(tensor)}
+    makes_dense = kwargs.get("layout") in (None, torch.strided)
+    if not (isinstance(operator, torch._ops.OpOverload) and makes_dense):
         return None
-    return _open_kernel(operator, torch._C._dispatch_key_for_device(device.type))
+    backend = torch._C._dispatch_key_for_device(device.type)
+    if not layouts:
+        # A structured kernel allocates its results unseen. Its generic twin asks the dispatcher
+        # for them, and then calls the same code through the `out=` overload.
+        keys = ["CompositeExplicitAutogradNonFunctional", backend]
+    elif layouts in ({torch.sparse_coo}, {torch.sparse_csr}):
+        keys = [("Sparse" if torch.sparse_coo in layouts else "SparseCsr") + backend]
+    else:
+        return None
+    for key in (*keys, "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
+        if _has_kernel(operator, key):
+            return functools.partial(operator._op_dk, torch._C._parse_dispatch_key(key))
+    return None
 
 
 def with_numbers_wrapped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:

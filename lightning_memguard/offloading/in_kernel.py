@@ -7,9 +7,10 @@ bits, and shapes that depend on the data need no special case.
 """
 
 import contextlib
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from torch import Tensor
 
 from lightning_memguard._compat.dispatch import (
     OperatorMode,
+    is_dense,
     open_kernel,
-    tensors_in,
     unobserved,
     with_numbers_wrapped,
 )
@@ -64,16 +65,14 @@ class KernelRun:
     def _open(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_allocation(operator, args, kwargs):
             return self._allocate(operator, args, kwargs)
-        kernel: Callable[..., Any] | None = None
-        if all(map(_is_dense, tensors_in((args, kwargs)))):
-            kernel = open_kernel(operator, device_of(args, kwargs))
+        kernel = open_kernel(operator, device_of(args, kwargs), args, kwargs)
         if kernel is None:
             return rule_for(operator).call(*args, **kwargs)
         with OperatorMode(self._run_inner), self._without_mkldnn(operator):
             try:
                 return kernel(*args, **kwargs)
             except MemoryError:
-                if operator is not _CONV_BACKWARD or not (args[-1][0] and args[1].is_contiguous()):
+                if operator is not _CONV_BACKWARD or not args[-1][0]:
                     raise
             return _conv_backward(*args)
 
@@ -115,7 +114,7 @@ class KernelRun:
 
     def _is_allocation(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if operator is _RESIZE:
-            if not (_is_dense(args[0]) and args[0].untyped_storage().resizable()):
+            if not (is_dense(args[0]) and args[0].untyped_storage().resizable()):
                 return False
         elif operator is not _EMPTY and operator is not _EMPTY_STRIDED:
             return False
@@ -141,12 +140,23 @@ class KernelRun:
 
 def _conv_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The product and sums of the CPU's kernel, which gets its large workspace with ``new``."""
-    gradient, images, weight, size, stride, padding, (_, *wanted) = args
+    gradient, images, weight, size, stride, (top, left), (_, *wanted) = args
     _, for_weight, for_bias = _CONV_BACKWARD(*args[:-1], [False, *wanted])
-    for_images = torch.empty_like(images)
-    for target, source in zip(for_images, gradient.contiguous(), strict=True):
-        columns = torch.mm(weight.flatten(1).T, source.flatten(1))
-        target.copy_(_aten.col2im(columns, images.shape[2:], size, (1, 1), padding, stride))
+    for_images, (height, width) = torch.empty_like(images), images.shape[2:]
+    offsets = list(itertools.product(*map(range, size)))
+    is_channels_last = not (images.is_contiguous() and weight.is_contiguous())
+    for target, source in zip(for_images, gradient, strict=True):
+        if is_channels_last:
+            columns = source.flatten(1).T.contiguous() @ weight.permute(0, 2, 3, 1).flatten(1)
+            columns = columns.view(*source.shape[1:], *size, -1).permute(4, 2, 3, 0, 1)
+        else:
+            columns = weight.flatten(1).T @ source.flatten(1).contiguous()
+            columns = columns.view(-1, *size, *source.shape[1:])
+        padded = target.new_zeros(len(target), height + 2 * top, width + 2 * left)
+        for y, x in reversed(offsets) if is_channels_last else offsets:
+            window = padded[:, y :: stride[0], x :: stride[1]]
+            window[:, : source.shape[1], : source.shape[2]].add_(columns[:, y, x])
+        target.copy_(padded[:, top : top + height, left : left + width])
     return for_images, for_weight, for_bias
 
 
@@ -163,8 +173,3 @@ def _extent(
     if operator is _EMPTY_STRIDED:
         count = 1 + sum((size - 1) * stride for size, stride in zip(*args, strict=True))
     return tuple(shape), dtype, (offset + count) * dtype.itemsize
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-    return tensor.layout is torch.strided and not is_special

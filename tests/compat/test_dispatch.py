@@ -49,7 +49,7 @@ def test_an_open_kernel_asks_the_dispatcher_for_its_result(operator):
 
     args = (torch.ones(3), [0]) if operator is aten.flip.default else (torch.ones(3),)
     with OperatorMode(record):
-        result = open_kernel(operator, torch.device("cpu"))(*args)
+        result = open_kernel(operator, torch.device("cpu"), args, {})(*args)
     assert result.data_ptr() in addresses
     assert torch.equal(result, operator(*args))
 

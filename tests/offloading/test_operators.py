@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lightning_memguard.offloading.in_kernel import _conv_backward
 from lightning_memguard.offloading.offloader import Offloader
 from lightning_memguard.offloading.operators import rule_for
 from tests.offloading import models
@@ -104,6 +105,8 @@ def test_an_error_of_rmm_is_retried():
         lambda x: x.T.sort().indices,
         lambda x: x.T * 2,
         lambda x: x % 0.3,
+        lambda x: torch.sparse.mm(x.relu().to_sparse(), x.T),
+        lambda x: x.relu().to_sparse_csr() @ x.T,
         lambda x: x.softmax(1).multinomial(2),
         lambda x: x[None, None].expand(2, 3, -1, -1).to(memory_format=torch.channels_last),
         lambda x: torch.linalg.svd(x).U,
@@ -117,3 +120,15 @@ def test_a_result_in_overflow_memory_has_the_same_values_and_strides(function):
     with MemoryLimit(0), Offloader().watch():
         actual = function(x)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("stride", "padding"), [((1, 1), (0, 0)), ((2, 3), (1, 2))])
+def test_the_stand_in_for_a_convolutions_backward_gives_the_same_bits(layout, stride, padding):
+    torch.manual_seed(0)
+    images = torch.randn(2, 5, 17, 19).to(memory_format=layout)
+    weight = torch.randn(4, 5, 3, 2).to(memory_format=layout)
+    gradient = torch.conv2d(images, weight, None, stride, padding).sin()
+    args = gradient, images, weight, (3, 2), stride, padding, [True] * 3
+    expected = aten._slow_conv2d_backward.output_mask(*args)
+    torch.testing.assert_close(_conv_backward(*args), expected, rtol=0, atol=0, check_stride=True)
