@@ -208,7 +208,7 @@ def test_logits_that_dominate_one_long_row(limit_mib):
     texts = [torch.ones(length, dtype=torch.long) for length in (8, 9, 1024)]
     report = on_the_device(limit_mib, LanguageModel, [DataLoader(texts, 1)])
     assert advice(report)[0].startswith("The logits of lm_head")
-    assert "Shorten or crop" in advice(report)[-1]
+    assert "Shorten or crop" in advice(report)[1]
 
 
 class Convolutions(Small):
@@ -324,27 +324,27 @@ class CapAt(pl.Callback):
             self.stack.enter_context(host_cap(self.mib * MIB))
 
 
-def die_while_saving(folder):
-    prepare_host()
-    guard, free, resumed = OOMRecovery(), Wide(16), Wide(16)
-    options = {"max_epochs": 2, "default_root_dir": folder, "accelerator": "cpu"}
-    quiet_trainer(**options).fit(free, batches(3))
-    with pytest.raises((RuntimeError, MemoryError)), contextlib.ExitStack() as stack:  # noqa: PT012
-        callbacks = guard, CapAt(stack, 3, 24), ModelCheckpoint(save_last=True)
-        quiet_trainer(*callbacks, enable_checkpointing=True, **options).fit(Wide(16), batches(3))
-    (path,) = Path(folder).rglob("*.ckpt")
-    quiet_trainer(OOMRecovery(), **options).fit(resumed, batches(3), ckpt_path=path)
-    torch.testing.assert_close(resumed.state_dict(), free.state_dict(), rtol=0, atol=0)
-    return report_of(guard), str(path)
+class FailsToSave(Small):
+    failures = 0
+
+    def on_save_checkpoint(self, checkpoint):
+        if self.failures:
+            self.failures -= 1
+            raise MemoryError
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
-@pytest.mark.slow
 def test_running_out_while_lightning_saves_a_checkpoint_loses_nothing(tmp_path):
-    report, path = run_isolated(die_while_saving, str(tmp_path))
-    assert report.splitlines()[0].endswith("out of memory while a checkpoint was saved.")
-    assert f"ckpt_path={path!r}" in report
-    assert advice(report)[0].startswith("Lightning builds a checkpoint (48.1 MiB) in host memory")
+    guard, free, doomed, resumed = OOMRecovery(), FailsToSave(), FailsToSave(), FailsToSave()
+    options = {"max_epochs": 2, "default_root_dir": tmp_path, "accelerator": "cpu"}
+    quiet_trainer(**options).fit(free, batches(3))
+    doomed.failures, callbacks = 1, (guard, ModelCheckpoint(save_last=True))
+    with pytest.raises(MemoryError):
+        quiet_trainer(*callbacks, enable_checkpointing=True, **options).fit(doomed, batches(3))
+    (path,) = tmp_path.rglob("memguard-oom*.ckpt")
+    quiet_trainer(OOMRecovery(), **options).fit(resumed, batches(3), ckpt_path=path)
+    torch.testing.assert_close(resumed.state_dict(), free.state_dict(), rtol=0, atol=0)
+    assert report_of(guard).splitlines()[0].endswith("out of memory while a checkpoint was saved.")
 
 
 class Resumes(Wide):

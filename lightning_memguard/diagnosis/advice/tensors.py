@@ -6,6 +6,7 @@ how much memory the change would free, and ``best_first`` drops it if that is to
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import isclose
 
 from lightning_memguard.diagnosis.advice.leaks import holder_cure
 from lightning_memguard.diagnosis.advice.ranking import Advice
@@ -82,17 +83,6 @@ def for_weights(
     yield Advice(text, size_bytes / 2, is_moving)
 
 
-def for_saving(checkpoint_bytes: int) -> Iterator[Advice]:
-    """For host memory that ran out while Lightning saved a checkpoint of this size."""
-    yield Advice(
-        f"Lightning builds a checkpoint ({format_bytes(checkpoint_bytes)}) in host memory before "
-        "it writes it. Give Trainer(plugins=...) a TorchCheckpointIO whose save_checkpoint calls "
-        "torch.save(checkpoint, path), which needs no such copy.",
-        checkpoint_bytes,
-        is_at_site=True,
-    )
-
-
 def for_computation(
     alive: Sequence[Allocation],
     request: Allocation,
@@ -111,8 +101,12 @@ def for_computation(
     rest = [*alive, request]
     if vocabulary_layer is not None:
         name, width = vocabulary_layer
-        logits = [each for each in rest if _is_logits(each, name, width)]
-        rest = [each for each in rest if not _is_logits(each, name, width)]
+        logits = [each for each in rest if (each.shape or ())[1:][-1:] == (width,)]
+        # A request of unknown shape is known by its layer, or by being as large as the logits.
+        is_copy = any(isclose(each.size_bytes, request.size_bytes, rel_tol=0.01) for each in logits)
+        if request.shape is None and (request.layer == name or is_copy):
+            logits.append(request)
+        rest = [each for each in rest if each not in logits]
         yield _about(
             logits,
             f"The logits of {name} and the loss's copies of them",
@@ -145,10 +139,6 @@ def for_computation(
 def _about(tensors: Sequence[Allocation], subject: str, fix: str) -> Advice:
     size_bytes = sum(each.size_bytes for each in tensors)
     return Advice(f"{subject} need {format_bytes(size_bytes)}. {fix}", size_bytes)
-
-
-def _is_logits(tensor: Allocation, layer: str, width: int) -> bool:
-    return tensor.layer == layer if tensor.shape is None else tensor.shape[1:][-1:] == (width,)
 
 
 def _is_scores(tensor: Allocation) -> bool:

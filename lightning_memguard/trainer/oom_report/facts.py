@@ -54,9 +54,8 @@ def _for_model(
 ) -> Iterator[Advice]:
     module, on_host = trainer.lightning_module, memory.device.type == "cpu"
     can_shard = not on_host and not is_sharded(trainer)
-    activity = site.activity if site else None
     weights = [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
-    is_moving = activity == "weights"
+    is_moving = site is not None and site.activity == "weights"
     yield from tensors.for_weights(
         _size(weights) if is_moving else memory.breakdown.bytes_of(Kind.WEIGHTS),
         memory.breakdown.bytes_of(Kind.GRADIENTS),
@@ -68,9 +67,6 @@ def _for_model(
     for optimizer in trainer.optimizers:
         facts = _optimizer_facts(optimizer, memory, in_update=context.in_update)
         yield from tensors.for_optimizer(facts, can_shard=can_shard)
-    if activity == "save" and on_host:
-        states = [each for o in trainer.optimizers for each in tensors_within(o.state)]
-        yield from tensors.for_saving(_size([*weights, *states]))
 
 
 def _optimizer_facts(
