@@ -30,7 +30,6 @@ class LeakTracker:
         sized: tuple[Resource, ...] = ("device", "host", "shared", "free_heap")
         self._children = LeakWatch("children", _LEAST_CHILDREN, patience)
         self._watches = [
-            self._children,
             LeakWatch("descriptors", LEAST_DESCRIPTORS, patience),
             *(LeakWatch(resource, minimum_bytes, patience) for resource in sized),
         ]
@@ -40,7 +39,7 @@ class LeakTracker:
         self._reported: dict[str, Leak] = {}
         self._last_batch, self._last_time = 0, time.monotonic()
         self._longest_gap, self._phase = 1.0, 0.0
-        self.gap = 1
+        self._checks, self.gap = 0, 1
 
     def check(self, run: TrainerView, stage: str, pools: list[WorkerPool]) -> list[Leak]:
         """Read everything, and return the leaks that the user has not been told of."""
@@ -51,7 +50,10 @@ class LeakTracker:
         )
         self._last_batch, self._last_time = run.batch, now
         leaks = []
-        for watch in self._watches:
+        self._checks += 1
+        # Listing the children is the slowest reading, so a calm run mostly goes without it.
+        is_brief = self._longest_gap == _LONGEST_GAP and self._checks % 4 > 0
+        for watch in self._watches if is_brief else (self._children, *self._watches):
             value = run.read(watch.resource)
             if value is None:
                 continue

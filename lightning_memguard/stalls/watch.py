@@ -74,6 +74,7 @@ class StallWatch:
         self._timeout_s, self._aborts = timeout_s, abort
         self._distributed = trainer.world_size > 1
         self._main = threading.get_ident()
+        self._callbacks = self._callback_ids()
         self._ended: list[tuple[int, int]] = []
         self._longest_pause_s = self._not_before_s = 0.0
         self._posted = RankStatus()
@@ -116,6 +117,9 @@ class StallWatch:
     def close(self) -> None:
         self._closed.set()
         self._thread.join(3 * _BLOCKED_S)
+
+    def _callback_ids(self) -> set[int]:
+        return set(map(id, self._trainer.callbacks))  # type: ignore[attr-defined]
 
     @property
     def _position(self) -> _Position:
@@ -193,6 +197,9 @@ class StallWatch:
 
     def _status(self, position: _Position, stack: Stack) -> RankStatus:
         trainer, phase = self._trainer, position.phase
+        # A Tuner takes the callbacks off the Trainer, and may start before set-up has ended.
+        if is_tuning := bool(self._callbacks) and self._callbacks.isdisjoint(self._callback_ids()):
+            phase = "in" if any(begun > ended for begun, ended in position.totals) else "after"
         wait = analysis.what_waits(stack, in_batch=phase == "in", distributed=self._distributed)
         steady = position.batches.ended > 0 and (phase == "in" or wait == "data")
         patience_s = analysis.default_patience_s(
@@ -202,7 +209,9 @@ class StallWatch:
             # Building the model and the optimizer is no lack of progress yet.
             patience_s = max(patience_s, self._timeout_s) if phase == "set-up" else self._timeout_s
         stage = _STAGES.get(getattr(trainer.state.stage, "value", ""), "")
-        if phase == "set-up":
+        if is_tuning:
+            place = "in a Tuner's run"
+        elif phase == "set-up":
             place = "during set-up"
         elif phase == "boundary":
             which = "next" if trainer.training and self._training_batches else "first"
@@ -210,7 +219,7 @@ class StallWatch:
         else:
             place = f"{phase} {stage} batch {position.batches.number - 1}"
         running = None
-        if trainer.state.fn == "fit" and phase != "set-up":
+        if trainer.state.fn == "fit" and phase != "set-up" and not is_tuning:
             place += f" of epoch {trainer.current_epoch}"
             batches = self._training_batches
             more = not trainer.is_last_batch and batches < trainer.num_training_batches

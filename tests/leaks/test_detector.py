@@ -1,3 +1,4 @@
+import contextlib
 import mmap
 import pickle
 
@@ -7,9 +8,11 @@ import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_memguard import LeakDetector
+from lightning_memguard import LeakDetector, MemGuard
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.leaks import trainer_view
+from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
+from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import MIB
 from tests.support.isolation import run_isolated
@@ -97,6 +100,35 @@ def test_a_leak_of_pinned_memory_is_named():
     (event,) = run_isolated(fit_and_pin)
     assert "host memory has grown" in event.message
     assert "Pinning.outputs holds" in event.message
+
+
+def leak_into_overflow_memory():
+    class Late(Lit):
+        def training_step(self, batch, index):
+            self.mib = 2 if index >= 10 else 0
+            if index == 5:  # From here on, nearly all that is new lives in overflow memory.
+                stack.enter_context(host_cap(12 * MIB))
+            if index == 140:
+                seen.append(overflow_bytes())
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+            return super().training_step(batch)
+
+    prepare_host()
+    guard, seen = MemGuard(leaks=LeakDetector(patience=60), stall=False), []
+    fit(MemGuard(summary=False), batches=2)
+    with contextlib.ExitStack() as stack, pytest.raises(torch.OutOfMemoryError):
+        quiet_trainer(guard).fit(Late(0), DataLoader(torch.randn(200, 2)))
+    return guard.events, seen[0]
+
+
+@pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
+def test_a_leak_does_not_hide_in_overflow_memory(tmp_path):
+    events, overflowed_bytes = run_isolated(leak_into_overflow_memory)
+    leak = next(event for event in events if event.kind == "leak")
+    assert overflowed_bytes > 200 * MIB
+    assert "by 2 MiB a step" in leak.message
+    assert "Late.outputs holds" in leak.message
+    assert list(tmp_path.glob("*step=140.ckpt"))
 
 
 def fit_briefly():

@@ -418,7 +418,8 @@ def test_a_stall_in_a_tuner_s_run_is_among_the_bundle_s_events(hang):
     guard = MemGuard(stall=StallWatchdog(timeout=0.1), on_event=on_event, summary=False)
     model = Tunable(lambda model: len(model.seen) == 2 and hang.users_own_function())
     TUNERS["lr_find"](quiet_trainer(guard), model)
-    assert kinds(guard).count("stall") == 1
+    assert kinds(guard) == ["stall"]
+    assert "in a Tuner's run. The run waits on its own step" in guard.events[0].message
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):
