@@ -433,7 +433,7 @@ def profiler_without_a_schedule(callbacks, rng):
         def on_train_end(self, trainer, module):
             trainer.profiler.describe = lambda: None  # Its summary would take minutes.
 
-    model = Lit(lambda _, batch, __: [batch.sum() for _ in range(100)])
+    model = Lit(lambda _, batch, __: [batch.sum() for _ in range(400)])
     profiler = PyTorchProfiler(schedule=lambda _: torch.profiler.ProfilerAction.RECORD)
     trainer([*callbacks, Ends()], profiler=profiler).fit(model, loader(Rows(rng, STEPS)))
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard._compat.namespaces import lightning_module
 
-Hooks = tuple[Any, Any]
+GradientHooks = tuple[Any, Any]
 
 
 def set_up(
@@ -73,12 +73,12 @@ def rank_restored(trainer: Trainer) -> Iterator[None]:
         decorator.rank = rank
 
 
-def hooks_of(tensor: Tensor) -> Hooks:
+def hooks_of(tensor: Tensor) -> GradientHooks:
     """A tensor's tables of gradient hooks. Each is ``None`` until its first hook is registered."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
-def drop_new_hooks(tensor: Tensor, before: Hooks) -> None:
+def drop_new_hooks(tensor: Tensor, before: GradientHooks) -> None:
     """Empty the tables of hooks that a tensor did not have before."""
     for old, new in zip(before, hooks_of(tensor), strict=True):
         if old is None and new is not None:

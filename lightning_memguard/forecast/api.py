@@ -16,10 +16,13 @@ from lightning_memguard._compat.allocator_settings import has_expandable_segment
 from lightning_memguard._compat.dry_run import forks, rank_restored, unwrap_compiled
 from lightning_memguard.forecast import messages
 from lightning_memguard.forecast.capacity import Capacity
-from lightning_memguard.forecast.copies import Copies
 from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
 from lightning_memguard.forecast.estimate import Estimate, Estimator
-from lightning_memguard.forecast.snapshot import global_state_restored, restored_afterwards
+from lightning_memguard.forecast.state import (
+    global_state_restored,
+    restored_afterwards,
+    values_restored,
+)
 from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.workspace import has_cuda_statistics
 from lightning_memguard.options import parse_limit
@@ -104,8 +107,9 @@ def preflight(
         undo.enter_context(global_state_restored(device))
         undo.enter_context(rank_restored(trainer))
         folder = undo.enter_context(tempfile.TemporaryDirectory())
-        copies = Copies(free_host_bytes() // 8, undo.enter_context(tempfile.TemporaryFile()))
-        undo.enter_context(restored_afterwards(model, [loaders, datamodule], copies))
+        undo.enter_context(restored_afterwards(*loaders, datamodule))
+        undo.enter_context(values_restored(model))
+        undo.enter_context(restored_afterwards(model))
         dry_run = DryRun(trainer, model, loaders, datamodule, folder, undo)
         estimates = [
             Estimator(dry_run, samples, available_bytes).estimate()

@@ -21,7 +21,7 @@ from lightning_memguard._compat.namespaces import Callback, lightning_module
 from lightning_memguard._compat.tracking import operator_name, results_by_shape
 from lightning_memguard.forecast.batches import Batch, fresh_copy
 from lightning_memguard.forecast.scan import Scan, scan
-from lightning_memguard.forecast.snapshot import restored_afterwards
+from lightning_memguard.forecast.state import restored_afterwards
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.owners import (
     batch_tensors,
@@ -201,7 +201,7 @@ class DryRun:
 
     def _scan(self, combined: Any, name: str, limit: float, undo: ExitStack) -> list[Scan]:
         loaders = [] if combined is None else combined.flattened
-        undo.enter_context(restored_afterwards(None, loaders))
+        undo.enter_context(restored_afterwards(*loaders))
         return [scan(loader, name, limit, self._trainer) for loader in loaders]
 
 

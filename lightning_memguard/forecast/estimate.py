@@ -10,7 +10,7 @@ from lightning_memguard.forecast.batches import Batch, elements
 from lightning_memguard.forecast.capacity import Capacity
 from lightning_memguard.forecast.curve import Curve, RowCounts
 from lightning_memguard.forecast.dry_run import DryRun, SampleBatches
-from lightning_memguard.forecast.snapshot import OneShotIteratorError
+from lightning_memguard.forecast.state import OneShotIteratorError
 from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.timeline import Site, Timeline
 from lightning_memguard.user_text import headline, printable

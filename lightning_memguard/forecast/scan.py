@@ -15,7 +15,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from lightning_memguard._compat.dry_run import forget_workers
 from lightning_memguard.forecast.batches import Batch, count_rows, elements, fresh_copy
-from lightning_memguard.forecast.snapshot import OneShotIteratorError
+from lightning_memguard.forecast.state import OneShotIteratorError
 
 MOST_BATCHES = 10_000
 MOST_SECONDS = 60.0

@@ -36,6 +36,7 @@ def describe_leak(leak: Leak, *, training: bool) -> str:
     limit = "its limit is not known"
     if leak.headroom is not None:
         left = float(f"{leak.batches_left * pace:.2g}")
+        units = unit if round(left) == 1 else units
         limit = f"the limit of {_size(resource, leak.headroom.limit)} is {left:,.0f} {units} away"
     return (
         f"{_SUBJECTS[resource]} has grown by {rate} a {unit} {since}, {amount} in all; {limit}.\n"

@@ -1,8 +1,11 @@
 """After `preflight`, everything is as it was."""
 
+import copy
 import os
 import random
+import shutil
 import threading
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import numpy as np
@@ -14,7 +17,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_memguard import MemGuard, preflight
-from lightning_memguard.forecast import api
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.cpu_only
@@ -123,9 +125,12 @@ def loader():
     return DataLoader(torch.randn(16, 8), 8)
 
 
-@pytest.mark.parametrize("spare_bytes", [0, 2**30], ids=["copies in a file", "copies in memory"])
-def test_the_model_and_the_trainer_are_as_they_were(spare_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "free_host_bytes", lambda: spare_bytes)
+@pytest.mark.parametrize("has_disk", [True, False], ids=["copies in a file", "copies in memory"])
+def test_the_model_and_the_trainer_are_as_they_were(has_disk, tmp_path, monkeypatch):
+    if not has_disk:
+        monkeypatch.setattr(
+            shutil, "disk_usage", lambda _: SimpleNamespace(total=9, used=9, free=0)
+        )
     monkeypatch.setenv("WORLD_SIZE", "1")
     model, data = Plain().eval(), loader()
     weight = model.net[0].weight
@@ -144,6 +149,42 @@ def test_the_model_and_the_trainer_are_as_they_were(spare_bytes, tmp_path, monke
     assert not any(layer.training for layer in model.modules())
     assert (trainer.lightning_module, trainer.global_step, trainer.state.fn) == (None, 0, None)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_closures_large_arrays_and_the_user_s_own_iterator_are_put_back():
+    class Counter:
+        def __init__(self):
+            self.position = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.position += 1
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+        model.table += 1
+        next(model.counter)
+
+    model, calls = Plain(), 0
+    model.table, model.counter = np.zeros(2**18), Counter()
+    model.net.register_forward_hook(count)
+    preflight(quiet_trainer(), model, loader())
+    assert (calls, model.table.max(), model.counter.position) == (0, 0, 0)
+
+
+def test_an_optimizer_that_the_model_owns_keeps_its_state():
+    model = Plain()
+    model.optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model.configure_optimizers = lambda: model.optimizer
+    quiet_trainer().fit(model, loader())
+    state = copy.deepcopy(model.optimizer.state_dict())
+    preflight(quiet_trainer(), model, loader())
+    torch.testing.assert_close(
+        model.optimizer.state_dict()["state"], state["state"], rtol=0, atol=0
+    )
 
 
 def test_an_error_of_the_step_reaches_the_user_and_is_undone():

@@ -1,6 +1,8 @@
 import contextlib
 import mmap
 import pickle
+import shutil
+from types import SimpleNamespace
 
 import lightning.pytorch
 import pytest
@@ -14,7 +16,7 @@ from lightning_memguard.leaks import trainer_view
 from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
 from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.process import rss_bytes
-from lightning_memguard.units import MIB
+from lightning_memguard.units import GIB, MIB
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -108,27 +110,30 @@ def leak_into_overflow_memory():
             self.mib = 2 if index >= 10 else 0
             if index == 5:  # From here on, nearly all that is new lives in overflow memory.
                 stack.enter_context(host_cap(12 * MIB))
-            if index == 140:
-                seen.append(overflow_bytes())
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+            seen.append(overflow_bytes())
             return super().training_step(batch)
 
+    def disk_usage(_):
+        """A disk that is full once 80 MiB have overflowed."""
+        return SimpleNamespace(total=GIB, used=0, free=GIB * (overflow_bytes() < 80 * MIB))
+
     prepare_host()
+    shutil.disk_usage = disk_usage
     guard, seen = MemGuard(leaks=LeakDetector(patience=60), stall=False), []
     fit(MemGuard(summary=False), batches=2)
-    with contextlib.ExitStack() as stack, pytest.raises(torch.OutOfMemoryError):
-        quiet_trainer(guard).fit(Late(0), DataLoader(torch.randn(200, 2)))
-    return guard.events, seen[0]
+    with contextlib.ExitStack() as stack, pytest.raises((RuntimeError, MemoryError)):
+        quiet_trainer(guard).fit(Late(0), DataLoader(torch.randn(400, 2)))
+    return guard.events, seen
 
 
 @pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
 def test_a_leak_does_not_hide_in_overflow_memory(tmp_path):
-    events, overflowed_bytes = run_isolated(leak_into_overflow_memory)
+    events, overflowed = run_isolated(leak_into_overflow_memory)
     leak = next(event for event in events if event.kind == "leak")
-    assert overflowed_bytes > 200 * MIB
-    assert "by 2 MiB a step" in leak.message
+    assert overflowed[leak.step] > 16 * MIB
     assert "Late.outputs holds" in leak.message
-    assert list(tmp_path.glob("*step=140.ckpt"))
+    assert events[-1].kind == "oom_fatal"
+    assert list(tmp_path.glob(f"*step={events[-1].step}.ckpt"))
 
 
 def fit_briefly():
