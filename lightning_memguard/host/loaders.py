@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from lightning_memguard._compat.resizing import ResizedLoader, batches_in_flight, why_fixed
+from lightning_memguard._compat.workers import ResizedLoader, batches_in_flight, why_fixed
 from lightning_memguard.host import messages
 from lightning_memguard.probes.prefetch import (
     Prefetch,

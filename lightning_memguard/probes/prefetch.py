@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_memguard._compat.resizing import batches_in_flight
+from lightning_memguard._compat.workers import batches_in_flight
 from lightning_memguard.containers import children
 
 # A batch can hold a million Python numbers.

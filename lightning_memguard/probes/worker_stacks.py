@@ -16,7 +16,7 @@ from traceback import FrameSummary
 
 import psutil
 
-from lightning_memguard._compat.children import ChildHook, at_process_exit
+from lightning_memguard._compat.workers import ChildHook, at_process_exit
 from lightning_memguard.probes.workers import worker_pids
 
 _ANSWER_S = 5.0

@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_memguard._compat import frames, store, worker_errors
-from lightning_memguard._compat.children import ChildHook
 from lightning_memguard._compat.progress import BatchCounter
-from lightning_memguard._compat.resizing import ResizedLoader
 from lightning_memguard._compat.steps import optimizer_steps
+from lightning_memguard._compat.workers import ChildHook, ResizedLoader
 from tests.host.data import Rows, leave_trace
 from tests.host.tools import Model, Validated
 from tests.support import isolation  # noqa: F401  Sets the preload of the one fork server.
