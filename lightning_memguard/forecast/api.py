@@ -23,10 +23,12 @@ from lightning_memguard.forecast.state import (
     restored_afterwards,
     values_restored,
 )
-from lightning_memguard.memory.breakdown import Breakdown
+from lightning_memguard.memory.breakdown import Breakdown, Kind
+from lightning_memguard.memory.owners import training_state
 from lightning_memguard.memory.workspace import has_cuda_statistics
 from lightning_memguard.options import parse_limit
 from lightning_memguard.probes.free_memory import device_capacity_bytes, free_host_bytes
+from lightning_memguard.probes.overflow import is_in_overflow
 from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.user_text import printable
 
@@ -145,17 +147,16 @@ def _check_trainer(trainer: Trainer, model: LightningModule) -> None:
         raise ValueError("This Trainer would run no training step, so there is none to measure.")
 
 
-def _host_bytes(model: LightningModule) -> int:
-    return sum(
-        each.numel() * each.element_size()
-        for each in (*model.parameters(), *model.buffers())
-        if not torch.nn.parameter.is_lazy(each) and each.is_cpu
-    )
-
-
 def _available_bytes(device: torch.device, model: LightningModule) -> float:
+    """What is free, with what the weights take of it already."""
     if device.type == "cpu":
-        return free_host_bytes() + _host_bytes(model)
+        weights = (each for each in training_state(model, []) if each.kind is Kind.WEIGHTS)
+        sizes = {
+            storage: storage.nbytes() for each in weights for storage, _ in each.allocations(device)
+        }
+        return free_host_bytes() + sum(
+            size for each, size in sizes.items() if not is_in_overflow(each)
+        )
     torch.empty(1, device=device)  # The allocator has no figures before its first use.
     return device_capacity_bytes(device)
 

@@ -164,7 +164,7 @@ def _copy(tensor: Tensor, file: SpillFile) -> Tensor:
     if is_plain and not tensor.is_quantized and not tensor.is_nested and tensor.nbytes:
         with suppress(OSError):  # The disk is full, so host memory has to do.
             mapped = torch.empty(0, dtype=tensor.dtype, device="cpu")
-            return mapped.set_(file.allocate(tensor.nbytes), 0, tensor.shape).copy_(tensor)
+            return mapped.set_(file.allocate(tensor.nbytes)).view(tensor.shape).copy_(tensor)
     return tensor.to("cpu", copy=True)
 
 

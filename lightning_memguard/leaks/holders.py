@@ -11,12 +11,12 @@ from typing import Any
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard._compat.running_loop import compiled_graphs
 from lightning_memguard.leaks import objects
-from lightning_memguard.leaks.sizing import Held, ObjectSizer, Path, members
+from lightning_memguard.leaks.sizing import Held, ObjectPath, ObjectSizer, members
 from lightning_memguard.user_text import private
 
 SNAPSHOT_SECONDS = 1.0
-FIGURES: Path = ("matplotlib.pyplot",)
-PREDICTIONS: Path = ("Trainer.predict_loop.predictions",)
+FIGURES: ObjectPath = ("matplotlib.pyplot",)
+PREDICTIONS: ObjectPath = ("Trainer.predict_loop.predictions",)
 
 _LONG = 16  # A library's container is followed from this length on.
 
@@ -31,8 +31,8 @@ class HeapSnapshot:
         complete: Whether everything was measured.
     """
 
-    held: dict[Path, Held] = field(default_factory=dict)
-    lengths: dict[Path, int] = field(default_factory=dict)
+    held: dict[ObjectPath, Held] = field(default_factory=dict)
+    lengths: dict[ObjectPath, int] = field(default_factory=dict)
     complete: bool = True
     compiled_graphs: int = 0
 
@@ -41,7 +41,7 @@ class HeapSnapshot:
 class Holder:
     """An object that held ``gain`` more of some amount in the second snapshot."""
 
-    path: Path
+    path: ObjectPath
     held: Held
     gain: float
     in_metric: bool = False
@@ -56,7 +56,7 @@ class Holder:
         return [part[1:] for part in self.path if part.startswith(".")]
 
 
-def path_name(path: Path) -> str:
+def path_name(path: ObjectPath) -> str:
     """As the user would write it, such as ``LitModel.outputs``. Keys are marked as private."""
     return "".join(f"[{private(part[1:-1])}]" if part[:1] == "[" else part for part in path)
 
@@ -108,11 +108,11 @@ def take_snapshot(
 
 def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) -> list[Holder]:
     """The innermost objects whose ``amount`` grew by ``least`` or more, the largest gain first."""
-    parts: defaultdict[Path, list[Path]] = defaultdict(list)
+    parts: defaultdict[ObjectPath, list[ObjectPath]] = defaultdict(list)
     for path in after.held:
         parts[path[:-1] if path[:-1] in after.held else ()].append(path)
 
-    def find(path: Path, in_metric: bool) -> list[Holder]:
+    def find(path: ObjectPath, in_metric: bool) -> list[Holder]:
         held = after.held[path]
         gain = held.amounts.get(amount, 0)
         if path in after.lengths:
@@ -139,7 +139,7 @@ def _search_roots(
     modules: Mapping[str, dict[str, Any]],
     result: HeapSnapshot,
     earlier: HeapSnapshot | None,
-) -> Iterator[tuple[Path, object]]:
+) -> Iterator[tuple[ObjectPath, object]]:
     """Everything to measure, in the order that gives shared objects their most useful name."""
     owners = [owner for owner in owners if not objects.is_ours(objects.home(type(owner)))]
     names: list[str] = []
@@ -172,7 +172,9 @@ def _search_roots(
         yield from _grown_containers(name, others[name], result, earlier)
 
 
-def _named_attributes(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[Path, object]]:
+def _named_attributes(
+    owner: str, attributes: Mapping[str, Any]
+) -> Iterator[tuple[ObjectPath, object]]:
     for name, value in attributes.items():
         # Special names hold the interpreter's own tables, but `__getitem__` may carry a cache.
         if type(name) is str and (callable(value) or not name[:2] == name[-2:] == "__"):
@@ -181,7 +183,7 @@ def _named_attributes(owner: str, attributes: Mapping[str, Any]) -> Iterator[tup
 
 def _grown_containers(
     module: str, variables: dict[str, Any], result: HeapSnapshot, earlier: HeapSnapshot | None
-) -> Iterator[tuple[Path, object]]:
+) -> Iterator[tuple[ObjectPath, object]]:
     """A library's containers that got longer. Measuring all of them would take seconds."""
     for name, value in list(variables.items()):
         if issubclass(type(value), objects.CONTAINERS) and name != "__builtins__":

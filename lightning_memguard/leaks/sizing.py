@@ -24,7 +24,7 @@ from lightning_memguard._compat.running_loop import HYPERPARAMETER_ATTRIBUTES
 from lightning_memguard._compat.storages import tensors_on
 from lightning_memguard.leaks import objects
 
-Path = tuple[str, ...]
+ObjectPath = tuple[str, ...]
 
 _ATOMS = frozenset(map(id, (int, float, bool, complex, type(None))))
 _CODE = (type, ModuleType, CodeType)
@@ -66,7 +66,7 @@ class ObjectSizer:
     """
 
     def __init__(self, skipped: Iterable[object]) -> None:
-        self.held: dict[Path, Held] = {}
+        self.held: dict[ObjectPath, Held] = {}
         self.attributes = objects.AttributeReader()
         # The objects are kept so that a temporary's id cannot be used again.
         self._seen = {id(value): value for value in skipped}
@@ -75,13 +75,13 @@ class ObjectSizer:
         self._total: defaultdict[str, float] = defaultdict(float)
         self._visits = 0
 
-    def measure(self, path: Path, value: object) -> None:
+    def measure(self, path: ObjectPath, value: object) -> None:
         """Record in ``held`` what a value holds, and what its named parts do."""
         self._visits = _MOST_VISITS
         self._total.clear()
         self._named(path, value, 0, _SAMPLE)
 
-    def _named(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
+    def _named(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
         if path is None:
             return self._visit(None, value, depth, sample)
         base = objects.container_type(value)
@@ -95,7 +95,7 @@ class ObjectSizer:
             self.held[path] = _describe(path, value, amounts)
         return None
 
-    def _visit(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
+    def _visit(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
         cls, total = type(value), self._total
         self._visits -= 1
         if id(cls) in _ATOMS:
@@ -129,7 +129,7 @@ class ObjectSizer:
         elif not (issubclass(cls, _CODE) or objects.is_ours(objects.home(cls))):
             self._instance(None if _is_profiler(cls) else path, value, depth, sample)
 
-    def _instance(self, path: Path | None, value: Any, depth: int, sample: int) -> None:
+    def _instance(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
         self._total["host"] += 64
         self._total["objects"] += 1
         if issubclass(type(value), BaseProcess | Popen):
@@ -144,7 +144,9 @@ class ObjectSizer:
             rest = gc.get_referents(value)
             self._sampled(objects.entries(rest, sample), len(rest), depth)
 
-    def _container(self, path: Path | None, value: Any, base: Any, depth: int, sample: int) -> None:
+    def _container(
+        self, path: ObjectPath | None, value: Any, base: Any, depth: int, sample: int
+    ) -> None:
         length = base.__len__(value)
         self._total["host"] += base.__sizeof__(value)
         if base is dict and path and length <= _MOST_NAMED_KEYS:
@@ -272,7 +274,7 @@ def _is_profiler(cls: type) -> bool:
     )
 
 
-def _describe(path: Path, value: Any, amounts: dict[str, float]) -> Held:
+def _describe(path: ObjectPath, value: Any, amounts: dict[str, float]) -> Held:
     cls: Any = type(value)
     if amounts.get("cycled", 0) > _bytes_in(amounts) / 2:
         return Held(amounts, "cycle")

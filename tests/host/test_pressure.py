@@ -61,8 +61,8 @@ def test_pressure_is_ninety_percent_or_a_steady_rise(used_mib, pressed):
 
 
 def test_checks_come_sooner_near_the_limit():
-    roomy, tight, rising = trend_of(9, 9, limit_mib=64_000), trend_of(700, 700), trend_of(300, 400)
-    assert roomy.pause_s(5) > tight.pause_s(5) > rising.pause_s(5) == 0
+    ample, tight, rising = trend_of(9, 9, limit_mib=64_000), trend_of(700, 700), trend_of(300, 400)
+    assert ample.pause_s(5) > tight.pause_s(5) > rising.pause_s(5) == 0
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from lightning_memguard._compat.failure_phase import reading_locals
 from lightning_memguard._compat.running_loop import running_loaders
 from lightning_memguard.leaks import objects
 from lightning_memguard.leaks.holders import HeapSnapshot, grown, path_name, take_snapshot
-from lightning_memguard.leaks.sizing import Held, Path
+from lightning_memguard.leaks.sizing import Held, ObjectPath
 from lightning_memguard.units import KIB
 
 _LEAST_BYTES = 256 * KIB
@@ -114,7 +114,7 @@ def _named(name: str, attributes: dict[str, object]) -> object:
     return owner
 
 
-def _outermost(path: Path, snapshot: HeapSnapshot) -> Path:
+def _outermost(path: ObjectPath, snapshot: HeapSnapshot) -> ObjectPath:
     """A dict is one holder and so is a metric, and an object's private parts are its own."""
     path = (*path[:2], *takewhile(lambda part: not part.startswith(("[", "._")), path[2:]))
     prefixes = (path[:length] for length in range(1, len(path)))
@@ -122,7 +122,7 @@ def _outermost(path: Path, snapshot: HeapSnapshot) -> Path:
     return next((each for each in prefixes if each in held and held[each].kind == "metric"), path)
 
 
-def _role(path: Path, snapshot: HeapSnapshot) -> ObjectRole:
+def _role(path: ObjectPath, snapshot: HeapSnapshot) -> ObjectRole:
     parts = [each[-1] for each in snapshot.held if each[:-1] == path]
     if path[0] == "sys":
         return "traceback"
