@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_memguard.memory.timeline import Sizes, Timeline
+from lightning_memguard.memory.timeline import ByteCounts, Timeline
 from lightning_memguard.units import MIB
 
 _MOST_ROWS = 2**30
@@ -19,14 +19,14 @@ class Capacity(NamedTuple):
     limit_bytes: int
     has_segments: bool = False
 
-    def holds(self, timeline: Timeline, sizes: Sizes, share: float = 1.0) -> bool:
+    def holds(self, timeline: Timeline, sizes: ByteCounts, share: float = 1.0) -> bool:
         """Whether every allocation succeeds within a share of the limit."""
         limit_bytes = share * self.limit_bytes
         if timeline.live_bytes(sizes).max() > limit_bytes:
             return False
         return not self.has_segments or _replay(timeline, sizes, _CachingAllocator(limit_bytes))
 
-    def most_rows(self, timeline: Timeline, sizes_at: Callable[[int], Sizes]) -> int:
+    def most_rows(self, timeline: Timeline, sizes_at: Callable[[int], ByteCounts]) -> int:
         """The largest number of rows that fits with some memory to spare."""
 
         def fails(rows: int) -> bool:
@@ -42,7 +42,7 @@ class _CachingAllocator:
 
     def __init__(self, limit_bytes: float) -> None:
         self._limit_bytes = limit_bytes
-        self._segments: dict[int, int] = {}  # Sizes by address.
+        self._segments: dict[int, int] = {}  # ByteCounts by address.
         self._blocks: dict[int, tuple[bool, int]] = {}  # Those in use: is it small, and its size.
         # The free blocks as (is it small, size, address), in order and by their two ends.
         self._free: list[tuple[bool, int, int]] = []
@@ -93,7 +93,7 @@ class _CachingAllocator:
         return length, address
 
 
-def _replay(timeline: Timeline, sizes: Sizes, allocator: _CachingAllocator) -> bool:
+def _replay(timeline: Timeline, sizes: ByteCounts, allocator: _CachingAllocator) -> bool:
     used = [(i, each) for i, each in enumerate(timeline.lifetimes) if each.start < each.end]
     # Before each operator the frees come first.
     events = [(each.start, True, i) for i, each in used] + [

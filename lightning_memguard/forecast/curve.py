@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_memguard.memory.timeline import Lifetime, Sizes, Timeline
+from lightning_memguard.memory.timeline import ByteCounts, Lifetime, Timeline
 
 # A slope must grow by this factor to count as a parabola, rather than as rounding to pages.
 _NONLINEAR = 1.3
@@ -58,7 +58,7 @@ class Curve:
         # A workspace jumps when its kernel changes algorithm, which is no parabola.
         self._is_tensor = np.array([each.allocation.shape is not None for each in lifetimes])
 
-    def sizes(self, rows: RowCounts) -> Sizes:
+    def sizes(self, rows: RowCounts) -> ByteCounts:
         """The bytes of each lifetime in ``largest``."""
         train, validation = (
             _extrapolate(known, self._sizes, wanted, self._is_tensor)
@@ -80,7 +80,7 @@ class Curve:
         return Timeline(self.largest.sites, lifetimes)
 
 
-def _extrapolate(rows: Sequence[float], values: Any, wanted: float, may_curve: Any) -> Sizes:
+def _extrapolate(rows: Sequence[float], values: Any, wanted: float, may_curve: Any) -> ByteCounts:
     """Continue quantities that were measured at two or three numbers of rows. None ever shrinks."""
     order = np.argsort(rows)
     x, y = np.asarray(rows, float)[order], np.asarray(values, float)[order]

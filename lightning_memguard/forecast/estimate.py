@@ -15,7 +15,7 @@ from lightning_memguard.memory.breakdown import Breakdown
 from lightning_memguard.memory.timeline import Site, Timeline
 from lightning_memguard.user_text import headline, printable
 
-Method = Literal["measured", "extrapolated", "shapes"]
+EstimateMethod = Literal["measured", "extrapolated", "shapes"]
 Point = tuple[RowCounts, Timeline]
 
 # Not 1: BatchNorm refuses a single row, and many kernels treat it specially.
@@ -37,7 +37,7 @@ class Estimate:
 
     samples: SampleBatches
     size: RowCounts
-    method: Method
+    method: EstimateMethod
     timeline: Timeline
     site: Site
     breakdown: Breakdown
@@ -93,7 +93,7 @@ class Estimator:
             ) from error
         return self._result("shapes", by_shapes, found)
 
-    def _result(self, method: Method, timeline: Timeline, curve: Curve | None) -> Estimate:
+    def _result(self, method: EstimateMethod, timeline: Timeline, curve: Curve | None) -> Estimate:
         why = self._obstacle or "no other batch size could be run"
         return Estimate(self._samples, self._size, method, timeline, *timeline.peak(), curve, why)
 

@@ -15,7 +15,7 @@ from lightning_memguard._compat.running_loop import (
 )
 from lightning_memguard.leaks import bytecode, datasets, holders, objects
 from lightning_memguard.leaks.holders import HeapSnapshot, Holder
-from lightning_memguard.leaks.trend import Headroom, Resource
+from lightning_memguard.leaks.trend import Resource, ResourceLimit
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory, pinned_bytes
 from lightning_memguard.probes.cgroup import job_memory
@@ -74,25 +74,27 @@ class TrainerView:
         memory = device_memory(device)
         return None if memory is None else memory.allocated_bytes + overflow_bytes(device)
 
-    def headroom(self, resource: Resource) -> Headroom | None:
+    def headroom(self, resource: Resource) -> ResourceLimit | None:
         """The resource's limit and what is free under it, if that is known."""
         if resource == "descriptors":
-            return Headroom.of(process.descriptor_limit(), process.open_descriptors())
+            return ResourceLimit.of(process.descriptor_limit(), process.open_descriptors())
         if resource == "shared":
             shared = process.shared_memory()
-            return Headroom.of(shared.total_bytes, shared.used_bytes) if shared else None
+            return ResourceLimit.of(shared.total_bytes, shared.used_bytes) if shared else None
         if resource == "device":
             memory = device_memory(self.trainer.strategy.root_device)
-            return Headroom.of(memory.limit_bytes, memory.allocated_bytes) if memory else None
+            return ResourceLimit.of(memory.limit_bytes, memory.allocated_bytes) if memory else None
         if resource == "children":
             # As many as host memory holds, if each is like the newest few.
             pids = sorted(other_children(self.trainer))
             each = memory_share_bytes(pids[-4:]) / max(1, len(pids[-4:]))
             more = self._host_headroom.free / each if each else None
-            return None if more is None else Headroom(len(pids) + more, more)
+            return None if more is None else ResourceLimit(len(pids) + more, more)
         # A ulimit binds each process alone, so this one's says nothing about the workers.
         ulimits = [] if resource == "workers" else enforced_ulimits()
-        own = [Headroom(each.limit_bytes, each.limit_bytes - each.used_bytes) for each in ulimits]
+        own = [
+            ResourceLimit(each.limit_bytes, each.limit_bytes - each.used_bytes) for each in ulimits
+        ]
         return min([self._host_headroom, *own], key=lambda headroom: headroom.free)
 
     def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
@@ -168,15 +170,15 @@ class TrainerView:
         return bytecode.emptied_in_steps(self._hook_owners)
 
     @cached_property
-    def _host_headroom(self) -> Headroom:
+    def _host_headroom(self) -> ResourceLimit:
         machine = process.machine_memory()
-        headrooms = [Headroom(machine.total_bytes, machine.available_bytes)]
+        headrooms = [ResourceLimit(machine.total_bytes, machine.available_bytes)]
         if (job := job_memory()) is not None:
-            headrooms.append(Headroom(job.limit_bytes, job.limit_bytes - job.used_bytes))
+            headrooms.append(ResourceLimit(job.limit_bytes, job.limit_bytes - job.used_bytes))
         for limit in self.host_limits():
             workers = worker_memory()
             used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
-            headrooms.append(Headroom(limit, limit - used))
+            headrooms.append(ResourceLimit(limit, limit - used))
         return min(headrooms, key=lambda headroom: headroom.free)
 
     def _epoch_length(self) -> float:

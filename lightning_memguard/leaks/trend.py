@@ -52,15 +52,15 @@ class Growth:
     window: int
 
 
-class Headroom(NamedTuple):
+class ResourceLimit(NamedTuple):
     """A limit, and how much is still free under it."""
 
     limit: float
     free: float
 
     @staticmethod
-    def of(limit: float | None, used: float | None) -> "Headroom | None":
-        return None if limit is None or used is None else Headroom(limit, limit - used)
+    def of(limit: float | None, used: float | None) -> "ResourceLimit | None":
+        return None if limit is None or used is None else ResourceLimit(limit, limit - used)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Leak:
 
     resource: Resource
     growth: Growth
-    headroom: Headroom | None
+    headroom: ResourceLimit | None
     culprit: str
     cause: str = ""
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from lightning_memguard._compat.running_loop import WorkerPool
 from lightning_memguard.leaks import datasets, messages
 from lightning_memguard.leaks.trainer_view import TrainerView
-from lightning_memguard.leaks.trend import Growth, Headroom, Leak, Trend
+from lightning_memguard.leaks.trend import Growth, Leak, ResourceLimit, Trend
 from lightning_memguard.probes.heap import anonymous_bytes, faulted_bytes, inherited_bytes
 from lightning_memguard.probes.process import descriptor_limit, open_descriptors
 
@@ -83,7 +83,9 @@ class WorkerWatch:
             return None
         self.growing = True
         # Each worker inherits the limit, and has it to itself.
-        leak = Leak("worker_descriptors", growth, Headroom.of(descriptor_limit(), count), "files")
+        leak = Leak(
+            "worker_descriptors", growth, ResourceLimit.of(descriptor_limit(), count), "files"
+        )
         if not self._is_due(run, pool, leak, self._patience):
             return None
         return self._report(leak, messages.worker_files(datasets.caches(pool.dataset)))

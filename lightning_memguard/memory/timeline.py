@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lightning_memguard.memory.breakdown import Allocation, Breakdown
 
 StepPhase = Literal["forward", "backward", "update", "checkpoint", "evaluation"]
-Sizes = NDArray[np.float64]
+ByteCounts = NDArray[np.float64]
 
 
 class Site(NamedTuple):
@@ -38,11 +38,11 @@ class Timeline:
     sites: list[Site] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
 
-    def sizes(self) -> Sizes:
+    def sizes(self) -> ByteCounts:
         """The bytes of each lifetime."""
         return np.array([each.allocation.size_bytes for each in self.lifetimes], float)
 
-    def live_bytes(self, sizes: Sizes) -> Sizes:
+    def live_bytes(self, sizes: ByteCounts) -> ByteCounts:
         """What is in use at each operator, if the lifetimes have these sizes."""
         count = len(self.sites)
         starts = np.bincount([each.start for each in self.lifetimes], sizes, count + 1)

@@ -9,7 +9,7 @@ from lightning_memguard.leaks.holders import HeapSnapshot
 from lightning_memguard.leaks.messages import describe_leak
 from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.leaks.tracker import LeakTracker
-from lightning_memguard.leaks.trend import Headroom
+from lightning_memguard.leaks.trend import ResourceLimit
 from lightning_memguard.units import MIB
 
 
@@ -26,7 +26,7 @@ class Run:
         return self.curve(self.batch) * MIB if resource == self.resource or resident else 0
 
     def headroom(self, resource):
-        return Headroom(self.limit, self.limit - self.read(resource))
+        return ResourceLimit(self.limit, self.limit - self.read(resource))
 
     def take_snapshot(self, earlier):
         self.snapshots += 1
