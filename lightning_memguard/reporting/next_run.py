@@ -63,7 +63,7 @@ def _for_loader(loader: LoaderTally) -> Iterator[str]:
 
 def _beyond_batch_size(loader: LoaderTally, name: str) -> Iterator[str]:
     methods = Counter(loader.methods)
-    moved = max(methods["offloaded"], methods["overflowed"])
+    moved = methods["offloaded"]
     if methods["recomputed"]:
         steps = _steps(methods["recomputed"], name)
         yield f"# Use {_CHECKPOINTING} on your blocks, as {steps} did."

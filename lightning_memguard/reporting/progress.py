@@ -52,7 +52,8 @@ class _Progress:
         self._trainer, self._tally, self._verbose = weakref.ref(trainer), tally, verbose
         self._episodes: dict[str, _Episode] = {}
         self._ended_episodes: dict[str, int] = {}
-        self._patch: Patch | None = None
+        # Weak, since it leads to the bar, and so to the Trainer and the model.
+        self._patch: weakref.ref[Patch] | None = None
 
     def _recovered(self, step: StepRecord, loader: LoaderTally) -> None:
         if (trainer := self._trainer()) is None:
@@ -107,9 +108,9 @@ class _Progress:
             _label_evaluation_bar(bar, _NAMES[stage][1], sign)
         elif sign and self._patch is None:
             # Not `self.log`, which would add to the user's metrics.
-            self._patch = Patch(bar, "get_metrics", self._add_sign)
-        elif not sign and self._patch is not None:
-            self._patch.remove()
+            self._patch = weakref.ref(Patch(bar, "get_metrics", self._add_sign))
+        elif not sign and self._patch is not None and (patch := self._patch()):
+            patch.remove()
             self._patch = None
 
     def _add_sign(self, get_metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-RecoveryMethod = Literal[
-    "split", "recomputed", "offloaded", "overflowed", "retried", "amp", "skipped"
-]
+RecoveryMethod = Literal["split", "recomputed", "offloaded", "retried", "amp", "skipped"]
 STAGE_NAMES = {
     "train": "training",
     "validate": "validation",
@@ -31,6 +29,8 @@ class StepRecord:
         splittable: Whether micro-batches are known to give the whole batch's result.
         equal_weights: Whether the loss is a mean over rows, as ``accumulate_grad_batches``
             assumes. False for a sum, or for a mean over tokens whose number varies.
+        offloaded_bytes: All that was moved to slower memory.
+        overflow_bytes: The most that was there at once.
         precision: With ``amp``, the Trainer's name for it, such as ``bf16-mixed``.
         seconds: The whole step's time, failed attempts included.
         lost_seconds: The part of it that went to failed attempts, checks, waits and transfers.
@@ -96,10 +96,10 @@ class LoaderTally:
     def add(self, step: StepRecord) -> None:
         methods = set(step.methods) - {"retried"} or {"retried"}
         one = LoaderTally(step.stage, step.loader, dict.fromkeys(methods, 1), rows=step.rows or 0)
-        one.moved_bytes = step.offloaded_bytes + step.overflow_bytes
+        one.moved_bytes = step.overflow_bytes or step.offloaded_bytes
         one.precision = step.precision or ""
         row_cost = step.cost / step.rows if step.cost and step.rows else 0.0
-        is_moved = not methods.isdisjoint(("offloaded", "overflowed"))
+        is_moved = "offloaded" in methods
         if "split" in methods and step.rows and step.micro_batch_rows and not is_moved:
             one.split_steps, one.split_row_cost = 1, row_cost
             one.fitting_rows = step.micro_batch_rows

@@ -10,6 +10,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, MemoryMonitor
+from lightning_memguard.callbacks.bundle import _EVERY_STEP
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.leaks.tracker import LeakTracker
 from lightning_memguard.probes import host
@@ -136,12 +137,17 @@ def calls_in_steps(first, last, *callbacks):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("members", "most"), [({"leaks": False, "host": False}, 14), ({}, 19)], ids=["monitor", "all"]
-)
-def test_a_healthy_step_between_samples_takes_few_calls(members, most):
-    """Eleven of them are Lightning's, for the one hook."""
-    guard = MemGuard(recovery=False, **members)
-    added = calls_in_steps(105, 125, guard) - calls_in_steps(105, 125)
-    every_step = {name: count // 20 for name, count in added.items() if count >= 20}
-    assert sum(every_step.values()) <= most, every_step
+def calls_a_step(callback):
+    added = calls_in_steps(105, 125, callback) - calls_in_steps(105, 125)
+    return Counter({name: count // 20 for name, count in added.items() if count >= 20})
+
+
+def test_between_samples_the_bundle_and_its_monitor_take_three_calls_and_one_hook():
+    idle = Callback()
+    vars(idle).update(dict.fromkeys(_EVERY_STEP), on_train_batch_end=lambda *_: None)
+    guard = MemGuard(recovery=False, leaks=False, host=False)
+    assert calls_a_step(guard) - calls_a_step(idle) == {
+        "forward": 1,
+        "on_train_batch_end": 1,
+        "logged_step": 1,
+    }

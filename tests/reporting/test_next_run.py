@@ -77,13 +77,12 @@ def test_the_wording():
         split(16, 8, splittable=False, seconds=2, lost_seconds=0.5),
         {"methods": ["recomputed"], "rows": 16, "seconds": 200},
         {"methods": ["offloaded"], "offloaded_bytes": GIB, **whole},
-        {"methods": ["offloaded", "overflowed"], "offloaded_bytes": GIB, "overflow_bytes": GIB},
+        {"methods": ["offloaded"], "offloaded_bytes": 5 * GIB, "overflow_bytes": 2 * GIB},
     )
     tally.add_overflow("optimizer", 3 * GIB, 1)
     tally.add_overflow("on_train_epoch_end", GIB)
     assert how_steps_ran(tally) == [
-        "Training steps: 2 of 5 offloaded, 1 of 5 overflowed, 1 of 5 with activation "
-        "checkpointing, 1 of 5 split",
+        "Training steps: 2 of 5 offloaded, 1 of 5 with activation checkpointing, 1 of 5 split",
         "Time lost to recovery: at least 1.50 s; the recovered steps took 3 min",
     ]
     assert settings(tally) == [
