@@ -46,6 +46,11 @@ def lightning_methods(trainer: Trainer) -> Iterator[Method]:
         yield Method(trainer.test_loop, name, "on_test_epoch_end", f"{ends} testing")
 
 
+def update_method(trainer: Trainer) -> tuple[object, str]:
+    """What takes ``(batch_idx, closure)`` and calls the ``optimizer_step`` hook."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization, "_optimizer_step"
+
+
 def user_hooks(trainer: Trainer) -> Iterator[Method]:
     """The hooks that the module, the datamodule and the callbacks have code for."""
     callbacks = [

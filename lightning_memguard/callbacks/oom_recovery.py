@@ -209,9 +209,9 @@ class OOMRecovery(GuardCallback):
             "recompute_flag": int(state.recompute),
         }
         if (patches := self._patches) is not None:
-            gauges["offloaded_mib"] = (
-                patches.latest.offloaded_bytes / MIB if patches.latest else 0.0
-            )
+            in_step = patches.latest.offloaded_bytes if patches.latest else 0
+            lasting = self._offloader.overflow_bytes if self._offloader else 0
+            gauges["offloaded_mib"] = max(in_step, lasting) / MIB
             if (rows := patches.micro_batch_rows()) is not None:
                 gauges["micro_batch_rows"] = rows
         return gauges
@@ -239,7 +239,7 @@ class OOMRecovery(GuardCallback):
         if self._patches is not None:
             context = self._patches.failure_context(error, leak)
         if self._outside_step is not None:
-            context = self._outside_step.add_to(context)
+            context = self._outside_step.add_to(context, error)
         if context.in_update:
             self._half_updated = _versions(module)
         report = give_up(trainer, error, context)

@@ -2,7 +2,9 @@
 
 import random
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,7 +32,7 @@ def as_generator(value: object) -> Generator | None:
     source: Any = value
     if issubclass(kind, torch.Generator):
         return Generator(source.get_state, source.set_state)
-    if value is random or (issubclass(kind, random.Random) and kind is not random.SystemRandom):
+    if value is random or (issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)):
         return Generator(source.getstate, source.setstate)
     if value is np.random or issubclass(kind, np.random.RandomState):
         return Generator(lambda: _with_lists(source.get_state(legacy=False)), source.set_state)
@@ -52,24 +54,34 @@ def global_generators(device: torch.device) -> dict[str, Generator]:
     return found
 
 
-def generators_in(value: object, name: str, depth: int) -> Iterator[tuple[str, Generator]]:
-    """The generators within ``depth`` attributes or list items of a value, named by their path."""
-    kind = type(value)
-    if issubclass(kind, ModuleType | type | Tensor) or kind.__name__ == "Trainer":
-        return
-    if generator := as_generator(value):
-        yield name, generator
-    elif depth:
-        is_short_list = kind in (list, tuple) and len(value) <= _MAX_ITEMS  # type: ignore[arg-type]
-        members: Any = vars(value).items() if kind.__dictoffset__ else ()
-        for key, member in list(enumerate(value) if is_short_list else members):  # type: ignore[arg-type]
-            yield from generators_in(member, f"{name}.{key}", depth - 1)
+def generators_in(root: object, name: str, depth: int) -> Iterator[tuple[str, Generator]]:
+    """The generators within ``depth`` attributes or list items of an object, by their path."""
+    queue, seen = deque([(name, root, depth)]), {id(root)}
+    while queue:
+        name, value, depth = queue.popleft()
+        kind = type(value)
+        if issubclass(kind, ModuleType | type | Tensor) or kind.__name__ == "Trainer":
+            continue
+        if generator := as_generator(value):
+            yield name, generator
+        elif depth:
+            for key, member in _members(value):
+                if id(member) not in seen:
+                    seen.add(id(member))
+                    queue.append((f"{name}.{key}", member, depth - 1))
+
+
+def _members(value: Any) -> list[tuple[object, object]]:
+    if type(value) in (list, tuple):
+        return list(enumerate(value)) if len(value) <= _MAX_ITEMS else []
+    with suppress(Exception):  # Most values have no attributes, and a proxy may refuse.
+        return list(object.__getattribute__(value, "__dict__").items())
+    return []
 
 
 def checksum(state: object) -> int:
     """Equal for equal states of a generator."""
-    is_tensor = isinstance(state, Tensor)
-    return zlib.crc32(state.numpy().tobytes() if is_tensor else repr(state).encode())  # type: ignore[attr-defined]
+    return zlib.crc32(repr(state.tolist() if isinstance(state, Tensor) else state).encode())
 
 
 def _with_lists(state: object) -> Any:

@@ -11,14 +11,15 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor, UntypedStorage
-from torch.optim import Optimizer
 
 from lightning_memguard._compat.dispatch import tensors_in
+from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.mode_stack import tolerating_other_modes
 from lightning_memguard._compat.outside_step import (
     Method,
     has_transfer_hooks,
     lightning_methods,
+    update_method,
     user_hooks,
 )
 from lightning_memguard._compat.patch import Patch
@@ -65,7 +66,7 @@ class OutsideStep:
         self._policy = WatchPolicy(trainer.strategy.root_device, is_short)
         self._undo = ExitStack()
         self._emitted: set[str] = set()
-        self._is_watching = False
+        self._is_watching = self._is_past_backward = False
         self._update_history, self._gradient_count = CallHistory(is_steady=True), 0
         self._failed: Usage | None = None
 
@@ -74,11 +75,13 @@ class OutsideStep:
             self._patch(strategy.checkpoint_io, "save_checkpoint", self._save)
             if offloader is not None:
                 self._patch(strategy.checkpoint_io, "load_checkpoint", self._load)
-        if offloader is None or not (can_be_watched(trainer) or options.offload == "always"):
+        self._patch(*update_method(trainer), self._update)
+        is_known = can_be_watched(trainer) or options.offload == "always"
+        self._watches = offloader is not None and is_known
+        if not self._watches:
             return
         for method in (*lightning_methods(trainer), *user_hooks(trainer)):
             self._patch(method.owner, method.name, partial(self._call, method, CallHistory()))
-        self._patch(strategy, "optimizer_step", self._update)
         if strategy.root_device.type != "cpu" and not has_transfer_hooks(trainer):
             self._patch(strategy, "batch_to_device", self._transfer)
 
@@ -86,21 +89,18 @@ class OutsideStep:
         """Leave the Trainer, the model and the callbacks as they were."""
         self._undo.close()
 
-    def add_to(self, context: FailureContext) -> FailureContext:
-        """Say what offloading did, if the error that ends the run was raised under it."""
+    def add_to(self, context: FailureContext, error: BaseException) -> FailureContext:
+        """Add what is known here about the error that ends the run."""
+        # The user's `optimizer_step` can fail after the optimizer has stepped.
+        if self._is_past_backward and "before_update" not in places_of(error):
+            context = replace(context, in_update=True)
         if (usage := self._failed) is None or context.phase is not None:
             return context
-        attempts = [f"Tensors could not be offloaded: {usage.problem}."] if usage.problem else []
-        failed = usage.failed_operator
+        problems = [f"Tensors could not be offloaded: {usage.problem}."] if usage.problem else []
         return replace(
             context,
-            attempts=("Tried: offloading.", *attempts),
-            failed_operator=failed
-            and (
-                *failed[:2],
-                failed.dtype and str(failed.dtype).removeprefix("torch."),
-                failed.nbytes,
-            ),
+            attempts=("Tried: offloading.", *problems),
+            failed_operator=usage.failed_operator,
             offloaded_bytes=usage.overflow_bytes,
         )
 
@@ -120,27 +120,27 @@ class OutsideStep:
         with self._watch(method.key, method.description, history):
             return call(*args, **kwargs)
 
-    def _update(
-        self, step: Any, optimizer: Optimizer, closure: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Watch an optimizer's step, less its closure, which runs the forward and backward."""
+    def _update(self, step: Any, batch_idx: int, closure: Callable[[], Any]) -> None:
+        """Watch ``optimizer_step``, less its closure, which runs the forward and backward."""
         watch = ExitStack()
 
         def run_closure() -> Any:
             watch.close()  # LBFGS calls it again.
             loss = closure()
-            if self._policy.can_fail() and self._should_watch_update(optimizer):
+            self._is_past_backward = True
+            if self._watches and self._policy.can_fail() and self._should_watch_update():
                 history = self._update_history
                 watch.enter_context(self._watch("optimizer", "the optimizer's update", history))
             return loss
 
         with watch:
-            return step(optimizer, run_closure, *args, **kwargs)
+            step(batch_idx, run_closure)
+        self._is_past_backward = False
 
-    def _should_watch_update(self, optimizer: Optimizer) -> bool:
-        if not (self._is_free_to_watch() and self._trainer.lightning_module.automatic_optimization):
+    def _should_watch_update(self) -> bool:
+        if not self._is_free_to_watch():
             return False
-        groups = optimizer.param_groups
+        groups = self._trainer.optimizers[0].param_groups
         count = sum([each.grad is not None for group in groups for each in group["params"]])
         if count > self._gradient_count:  # Layers that were unfrozen get their state now.
             self._update_history, self._gradient_count = CallHistory(is_steady=True), count

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_memguard._compat.checkpoints import FitLoop, Progress, progress_in
+from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import version_of
 from lightning_memguard.events import EventKind
@@ -37,7 +38,7 @@ class ResumePoint:
         order: The fields of an ``EpochOrder``.
         generators: Their states at this point.
         gradients: Those of an open accumulation window, in the order of the optimizers' parameters.
-        repeated_batches: The finished batches that run again, since their gradient is not there.
+        repeated_batches: The batches that have been through backward, and run again.
         monitored: The logged values that early stopping and schedulers can read.
         rank: The one that saved.
         origins: A checksum of each generator's state as that rank's run began.
@@ -90,7 +91,7 @@ class PositionTracker:
 
     def __init__(self, trainer: Trainer, emit: Callable[[EventKind, str], None]) -> None:
         self._trainer, self._emit, self._loop = trainer, emit, FitLoop(trainer)
-        self.has_started = self._accumulates = False
+        self.has_started = self._accumulates = self._has_run_backward = False
         self._to_resume: ResumePoint | None = None
         self._origins: dict[str, int] = {}
         self._marks: deque[_Mark] = deque()
@@ -144,7 +145,7 @@ class PositionTracker:
             order=vars(replace(order, draws=draws | order.draws)),
             generators=self._data.read_generators() | mark.generators,
             gradients=[each.grad for each in self._parameters()] if keeps_gradients else [],
-            repeated_batches=rewound,
+            repeated_batches=rewound + self._has_run_backward,
             monitored={name: each for name, each in values.items() if type(each) is Tensor},
             rank=trainer.global_rank,
             origins=self._origins,
@@ -153,8 +154,11 @@ class PositionTracker:
     def _around_restore(self, restore_loops: Callable[[], None]) -> None:
         restore_loops()
         self._to_resume = read_resume_point(self._loop.loaded_checkpoint())
-        if self._to_resume is not None:
-            self._loop.take_over_restart(Progress(**self._to_resume.progress))
+        if (point := self._to_resume) is not None:
+            self._loop.take_over_restart(Progress(**point.progress))
+            # Here they can overflow. Lightning clears all gradients before it starts.
+            pairs = zip(self._parameters(), point.gradients, strict=False)
+            point.gradients = [None if each is None else each.to(like) for like, each in pairs]
 
     def _around_new_loaders(self, load_states: Callable[[], None]) -> None:
         load_states()
@@ -202,7 +206,11 @@ class PositionTracker:
         states = {name: generator.get() for name, generator in data.each_batch.items()}
         gradients = self._gradient_versions() if self._accumulates else None
         self._marks.append(_Mark(batches, position, states, gradients))
-        run_batch(fetcher)
+        try:
+            run_batch(fetcher)
+        except Exception as error:
+            self._has_run_backward = bool(places_of(error) & {"after_backward", "before_update"})
+            raise
 
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
         if self.has_started and not self._trainer.sanity_checking:
@@ -240,11 +248,11 @@ class PositionTracker:
         progress = Progress(**point.progress)
         doubts = self._restore_data(point, progress)
         for parameter, gradient in zip(self._parameters(), point.gradients, strict=False):
-            parameter.grad = None if gradient is None else gradient.to(parameter)
+            parameter.grad = gradient
         modules = self._trainer.lightning_module.modules()
         has_statistics = any(getattr(module, "track_running_stats", False) for module in modules)
         if point.repeated_batches and has_statistics:
-            doubts.append("an accumulation window runs again, and counts twice in norm statistics")
+            doubts.append("the last step's batches run again, and count twice in norm statistics")
         if doubts:
             self._emit("notice", f"this resume is not exact: {'; '.join(doubts)}.")
         self._loop.set_monitored_values(point.monitored)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import sys
 import weakref
 from contextlib import ExitStack, nullcontext, suppress
@@ -84,6 +85,11 @@ class Augmenting(Wide):
         return batch * pairwise(batch) if self.global_step == 2 else batch
 
 
+class Unfreezing(Wide):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[:-1].requires_grad_(batch_idx > 1)
+
+
 class Samples(pl.Callback):
     """Does a little at each batch, and much at one."""
 
@@ -132,6 +138,7 @@ CASES = {
     # The model, the other callbacks, the headroom in MiB, and the Trainer's options.
     "update": (Wide, list, 56, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}),
     "foreach": (lambda: Wide(foreach=True), list, 110, {}),
+    "unfrozen": (Unfreezing, list, 90, {}),
     "Samples.on_train_batch_end": (lambda: Wide(8), lambda: [Samples()], 40, {}),
     "end of validation": (lambda: Measured(8), list, 40, {"num_sanity_val_steps": 1}),
     "on_after_batch_transfer": (lambda: Augmenting(8), list, 40, {}),
@@ -155,7 +162,7 @@ def free_and_capped(case):
 def test_what_runs_once_gives_the_free_runs_result(case, run):
     free, capped, events = run(free_and_capped, case)
     np.testing.assert_allclose(capped, free, rtol=0, atol=0)
-    place = "the optimizer's update" if case in ("update", "foreach") else case
+    place = "the optimizer's update" if case in ("update", "foreach", "unfrozen") else case
     assert [kind for kind, text in events if place in text] == ["offload_enabled", "oom_recovered"]
 
 
@@ -218,8 +225,6 @@ def test_a_batch_that_does_not_fit_the_card_is_transferred_again():
 
 
 def one_rank_capped(sharded):
-    import os
-
     prepare_host()
 
     def run(*callbacks):
@@ -285,6 +290,16 @@ def test_a_hook_that_cannot_be_offloaded_ends_the_run_with_a_checkpoint():
     message = run_isolated(fails_without_a_disk)
     assert "file/below" in message
     assert "memguard-oom-step=4.ckpt" in message
+
+
+def test_an_update_that_was_applied_before_its_hook_failed_is_not_saved_to_run_again():
+    class Failing(Wide):
+        def optimizer_step(self, *args):
+            super().optimizer_step(*args)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 512.00 MiB.")
+
+    with pytest.raises(torch.OutOfMemoryError, match="no checkpoint was saved"):
+        train(Failing(8), OOMRecovery())
 
 
 class Observes(pl.Callback):
