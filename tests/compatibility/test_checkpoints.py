@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
+from lightning_memguard import MemoryMonitor
 from tests.compatibility.runs import RELEASES, RUNS, alone, bundled
 
 pytestmark = pytest.mark.filterwarnings(
@@ -32,7 +33,7 @@ def assert_same_weights(model, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-7)
 
 
-@checkpoints("healthy", *PLANS, "uncompiled", "gave_up", "host_pressure")
+@checkpoints("healthy", "split_bundled", "uncompiled", "gave_up", "host_pressure")
 def test_a_resumed_run_ends_on_the_free_runs_weights(path):
     assert_same_weights(resume(path, bundled()), RUNS[path.stem].fit())
 
@@ -44,23 +45,36 @@ def test_a_run_that_skipped_a_batch_goes_on_as_in_plain_lightning(path):
     assert guard.history()["skipped_batches_count"].iloc[-1] == 1
 
 
-@checkpoints(*PLANS, "uncompiled", "gave_up", "bf16")
+@checkpoints("uncompiled", "gave_up", "bf16")
 def test_the_count_of_recoveries_goes_on(path):
     guard = bundled()
     resume(path, guard)
-    expected = 2 if path.stem == "validation_split" else 1
-    assert guard.history()["recoveries_count"].iloc[-1] == expected
+    assert guard.history()["recoveries_count"].iloc[-1] == 1
+
+
+def assert_plan_holds(path, run, make_guard):
+    """A failure that the checkpoint has foreseen does not count as a new one."""
+    guard, monitor = make_guard(**run.options), MemoryMonitor()
+    watchers = [monitor] if make_guard is alone else []
+    resumed = run.fit(run.limit(), guard, *watchers, ckpt_path=path, accelerator="cpu")
+    assert_same_weights(resumed, run.fit())
+    history = (monitor if watchers else guard).history()
+    assert history["recoveries_count"].iloc[-1] == (2 if run.validation_shapes else 1)
 
 
 @pytest.mark.parametrize("make_guard", [alone, bundled])
-@checkpoints("split_alone", "split_bundled", "validation_split", "recomputed")
-def test_a_resumed_plan_does_not_fail_again(path, make_guard):
-    run = RUNS[path.stem]
+@checkpoints(*PLANS)
+def test_a_resumed_plan_holds(path, make_guard):
     with pytest.raises(torch.OutOfMemoryError):
-        resume(path, run.limit())
-    guard = make_guard(**run.options)
-    assert_same_weights(resume(path, run.limit(), guard), run.fit())
-    assert "oom_recovered" not in [event.kind for event in guard.events]
+        resume(path, RUNS[path.stem].limit())
+    assert_plan_holds(path, RUNS[path.stem], make_guard)
+
+
+@pytest.mark.parametrize("name", ["split_bundled", "recomputed"])
+def test_so_does_a_plan_that_is_written_today(name):
+    run = RUNS[name]
+    run.fit(run.limit(), run.guard(), max_epochs=1).trainer.save_checkpoint("today.ckpt")
+    assert_plan_holds("today.ckpt", run, alone)
 
 
 @checkpoints("bf16")

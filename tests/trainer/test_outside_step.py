@@ -241,7 +241,7 @@ def one_rank_capped(sharded):
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 def test_one_capped_rank_goes_on_alone(sharded):
     for free, capped, ranks in run_ranks(one_rank_capped, sharded):
-        np.testing.assert_array_equal(capped, free)
+        np.testing.assert_allclose(capped, free, rtol=0, atol=1e-6)  # A split rounds otherwise.
         assert set(ranks) == {1}
 
 
