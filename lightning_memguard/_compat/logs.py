@@ -119,7 +119,9 @@ class LogInterceptor:
         if not isinstance(value, torch.Tensor):
             metric, value = value, value._forward_cache if sums.meta.on_step else None
         occurrence = key, sum(earlier == key for earlier, _ in self._held)
-        self._held[occurrence] = LogCall(sums, value, batch_size, metric)
+        # Where it is no weight, it depends on whether an earlier call has looked at the batch.
+        is_weight = sums.meta.on_epoch and sums.meta.is_mean_reduction and metric is None
+        self._held[occurrence] = LogCall(sums, value, batch_size if is_weight else 1, metric)
 
     def send(self, calls: Mapping[Occurrence, Any]) -> None:
         """Log held calls, as an ordinary step would have."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 
 # What Lightning, torch and torchmetrics keep on a module for themselves.
 BUILT_IN_ATTRIBUTES = frozenset(
@@ -35,6 +36,11 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 def uses_batch_statistics(module: nn.Module) -> bool:
     """Whether a layer normalises each row by the others, as it stands now."""
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+
+
+def is_uninitialised(module: object) -> bool:
+    """Whether it is a lazy layer that has yet to draw its weights."""
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
 
 
 def is_compiled(root: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Version counters, and the hooks and storage of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -65,6 +65,11 @@ def reserve_identity(tensor: Tensor) -> object:
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor of which it is a view."""
     return tensor._base
+
+
+def at_end_of_backward(function: Callable[[], object]) -> None:
+    """From within a backward pass: call a function once it has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)  # type: ignore[arg-type]
 
 
 def is_custom_function(node: object) -> bool:

@@ -19,7 +19,7 @@ from lightning_memguard.recovery import errors
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Plan
-from lightning_memguard.recovery.profile import BATCH, StepProfile, are_harmless
+from lightning_memguard.recovery.profile import BATCH, StepProfile
 from lightning_memguard.recovery.recompute import recomputing
 from lightning_memguard.recovery.result import Caveat, Completed, Failure, Level, Refusal, worst
 from lightning_memguard.recovery.rollback import Rollback
@@ -137,9 +137,7 @@ class Attempts:
                     stack.enter_context(forced_eager())
                 if plan.recompute:
                     assert observer is not None
-                    stack.enter_context(
-                        recomputing(self._step.module, profile.known, observer.tracer)
-                    )
+                    stack.enter_context(recomputing(self._step.module, profile, observer))
                 if observer is None:
                     completed = self._run_whole(plan)
                 else:
@@ -260,16 +258,15 @@ class Attempts:
     def _run_observed(self, plan: Plan, observer: Observer) -> Completed:
         profile = self._context.profile
         # Under a dispatch mode, a copy could end up in a compiled model's CUDA graph.
-        sees_edits = not plan.recompute and (plan.eager or not profile.is_compiled)
+        is_guarded = plan.recompute and not plan.is_last_resort
+        sees_edits = not is_guarded and (plan.eager or not profile.is_compiled)
         with observer.running(sees_edits=sees_edits):
             completed = self._run_whole(plan)
         effects = observer.effects()
-        if plan.recompute and not plan.is_last_resort and not are_harmless(effects):
-            raise Refusal(f"the step {effects[0].words}")
         caveats = self.rollback.repeated(effects) if self.count > 1 else []
         if plan.eager and self.rollback.random.has_moved():
             caveats.append(_COMPILED_MASKS)
-        if not plan.recompute:
+        if not is_guarded:
             profile.learn(observer, effects, self._copy_bytes(self._step.device))
         return completed._replace(caveats=tuple(caveats))
 

@@ -270,7 +270,7 @@ class Engine:
         profile.has_split = plan.is_split or (profile.has_split and plan == usual)
         has_offloaded = completed.usage is not None and completed.usage.offloaded_bytes > 0
         caveats = (*completed.caveats, *self._switch_on(batch, plan, has_offloaded))
-        if plan.is_last_resort:
+        if plan.is_last_resort and plan.is_split:
             caveat = worst(completed.caveats)
             profile.is_inexact = caveat is not None and caveat.level >= Level.BATCH_STATISTICS
         has_recovered = not plan.skip and (batch.has_failed or (needed_help and not was_expected))

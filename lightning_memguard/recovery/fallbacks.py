@@ -11,7 +11,7 @@ from lightning_memguard.recovery.errors import can_retry, describe, release_memo
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Amp, Plan
 from lightning_memguard.recovery.profile import are_harmless
-from lightning_memguard.recovery.recompute import find_blocks
+from lightning_memguard.recovery.recompute import find_blocks, why_not_twice
 from lightning_memguard.recovery.result import Refusal
 from lightning_memguard.recovery.situation import Situation
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch, RowRange
@@ -75,7 +75,11 @@ def whole_batch(batch: Situation) -> Iterator[Plan]:
             yield plan
             if plan.recompute and (reason := batch.failures[-1].reason):
                 batch.should_observe = True
-                batch.context.profile.why_no_recompute = reason
+                batch.notes.append(f"activation checkpointing cannot be used: {reason}")
+                if not reason.startswith("the code at"):
+                    batch.context.profile.why_no_recompute = reason
+                elif batch.context.offloader is None:
+                    yield replace(plan, is_last_resort=True)
 
 
 def wait_and_retry(batch: Situation) -> Iterator[Plan]:
@@ -106,7 +110,9 @@ def last_resort(batch: Situation) -> Iterator[Plan]:
         return
     options = batch.context.options
     note = f"micro-batches would not give the same result, since {last.reason}. {last.remedy}"
-    if not (options.allow_inexact_split or options.strict or last.reason.startswith("the step r")):
+    if last.reason.startswith("the step raised"):
+        note = f"on a micro-batch {last.reason}. If it needs them laid out in some way, pass split_batch"
+    elif not (options.allow_inexact_split or options.strict):
         note = f"{note.rstrip()} OOMRecovery(allow_inexact_split=True) accepts that"
     batch.notes.append(note.rstrip(". "))
 
@@ -229,6 +235,9 @@ def _whole_plans(batch: Situation) -> list[Plan]:
         batch.notes += [
             f"activation checkpointing cannot be used: {reason}"
         ] * context.step.runs_backward
+    elif not (profile.harmless and are_harmless(profile.effects)):
+        # It may run out of memory too, and the step's side effects would then come twice.
+        plans += [replace(plan, recompute=True, is_last_resort=True) for plan in plans or [usual]]
     else:
         recomputed = replace(usual, recompute=True)
         rival = profile.seconds.get(recomputed.key, ())
@@ -249,10 +258,8 @@ def _why_no_recompute(batch: Situation) -> str | None:
         return "recompute=False"
     if profile.is_compiled:
         return "it would recompile the model, which changes its dropout masks"
-    if not (profile.observed_runs and profile.harmless and are_harmless(profile.effects)):
-        return "the step has not been seen to be free of side effects"
-    if profile.sets_layers or not profile.known.is_complete:
-        return "the step changes its layers, which would then run again in another state"
+    if reason := why_not_twice(profile.effects, profile):
+        return reason
     if has_cudnn_dropout(step.module):
         return "cuDNN's recurrent layers would draw other dropout masks"
     if not find_blocks(step.module):

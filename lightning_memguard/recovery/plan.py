@@ -13,7 +13,7 @@ class Plan:
 
     Attributes:
         max_cost: The most elements that a micro-batch may have.
-        is_last_resort: Whether to split although the step is not known to be splittable.
+        is_last_resort: Whether to split or recompute a step that may have side effects.
         recompute: Whether blocks use activation checkpointing.
         offload: Whether operators are watched, and get overflow memory.
         eager: Whether ``torch.compile`` is off.
@@ -37,7 +37,7 @@ class Plan:
 
     @property
     def key(self) -> str:
-        """Names the fallbacks that change what fits. Checkpoints store it, so it must not change."""
+        """Names the fallbacks that change what fits. Checkpoints store it: never change it."""
         flags = self.recompute, self.offload, self.eager, self.amp
         names = "+recompute", "+offload", "+eager", "+amp"
         return "".join(name for name, flag in zip(names, flags, strict=True) if flag)

@@ -67,10 +67,6 @@ class StepProfile:
         self.must_run_once |= not known.is_complete or not all(
             effect.change and known.covers(effect.change, by_hand=False) for effect in effects
         )
-        self.sets_layers |= any(
-            change.owner == "module" and change.name.count(".") > 1
-            for change in observer.assignments.values()
-        )
         self.observed_runs += 1
         self.effects = [effect._replace(change=None) for effect in effects]
         if observer.tracer.is_complete and are_harmless(effects) and not path <= self.harmless:
@@ -81,7 +77,8 @@ class StepProfile:
         """Save from now on what a pass has changed."""
         changes = [each.change for each in effects if each.change and each.kind != "unsaved"]
         self.known.learn(change for change in changes if change.name != BATCH)
-        self.known.learn(observer.assignments.values())
+        self.known.learn(assigned := observer.assignments.values())
+        self.sets_layers |= any(c.is_on_submodule and c.owner == "module" for c in assigned)
 
     @property
     def obstacle_to_splitting(self) -> SideEffect | None:

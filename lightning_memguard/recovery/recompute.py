@@ -6,7 +6,7 @@ the attention mask of a packed row changes.
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,12 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memguard._compat.modules import is_metric
 from lightning_memguard._compat.patch import Patch
-from lightning_memguard._compat.tensors import version_of
+from lightning_memguard._compat.tensors import at_end_of_backward, version_of
 from lightning_memguard.containers import children, map_leaves
 from lightning_memguard.recovery.batch import Array, SavedBatch
+from lightning_memguard.recovery.profile import StepProfile
 from lightning_memguard.recovery.result import Refusal
 from lightning_memguard.snapshot.known_state import KnownState
-from lightning_memguard.snapshot.user_code import Tracer
+from lightning_memguard.snapshot.observer import Observer, SideEffect, output_effect
 
 _DEPTH = 7
 # A block that is mostly smaller blocks, such as a ResNet's stage, gives way to them.
@@ -57,24 +58,43 @@ def _size(module: nn.Module) -> int:
 
 
 @contextmanager
-def recomputing(root: nn.Module, known: KnownState, tracer: Tracer) -> Iterator[None]:
-    """Around forward and backward. What a block's second run does to ``known`` is undone."""
-    after_forward: list[KnownState] = []
+def recomputing(root: nn.Module, profile: StepProfile, observer: Observer) -> Iterator[None]:
+    """Around forward and backward. Raises ``Refusal`` if a second run of a block could differ."""
+    tracer, after_forward = observer.tracer, list[KnownState]()
 
     def before_second_run() -> None:
-        if not after_forward:
-            after_forward.append(known.saved_copy())
-            tracer.stop_outside(None)  # It ends early, by an exception of torch's.
+        """What the second runs change is put back when the backward pass ends."""
+        if after_forward:
+            return
+        tracer.stop_outside(None)  # A second run ends early, by an exception of torch's.
+        effects = observer.effects()
+        profile.learn_state(observer, effects)
+        if reason := why_not_twice(effects, profile):
+            raise Refusal(reason)
+        after_forward.append(profile.known.saved_copy())
+        at_end_of_backward(lambda: after_forward.pop().restore())
 
     def wrap(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _checkpoint(block, forward, before_second_run, args, kwargs)
+        count = len(tracer.outputs)
+        output = _checkpoint(block, forward, before_second_run, args, kwargs)
+        if len(tracer.outputs) > count:
+            raise Refusal(f"{type(block).__name__} {output_effect(tracer.outputs[-1]).words}")
+        return output
 
     with ExitStack() as stack:
         for block in find_blocks(root):
             stack.callback(Patch(block, "forward", partial(wrap, block)).remove)
         yield
-    for saved in after_forward:
-        saved.restore()
+
+
+def why_not_twice(effects: Sequence[SideEffect], profile: StepProfile) -> str | None:
+    """Why a block might not find, in backward, the state that it had in forward."""
+    for effect in effects:
+        if effect.kind in ("draw", "unsaved") or effect.is_in_layer:
+            return f"the step {effect.words}"
+    if profile.sets_layers or not profile.known.is_complete:
+        return "the step changes its layers"
+    return None
 
 
 def _checkpoint(

@@ -5,6 +5,9 @@ from collections.abc import Collection, Sequence
 from traceback import StackSummary
 from typing import Any
 
+from torch import nn
+
+from lightning_memguard._compat.modules import is_uninitialised
 from lightning_memguard.recovery.batch import SavedBatch
 from lightning_memguard.recovery.gradients.ledgers import GradientMarks
 from lightning_memguard.recovery.profile import BATCH, StepProfile
@@ -17,6 +20,7 @@ from lightning_memguard.snapshot.values import CONTAINERS
 
 _RUN_ONCE = "OOMRecovery(offload='always') recovers without running a step twice."
 _CUDNN_MASKS = Caveat(Level.DROPOUT, "cuDNN's recurrent layers have drawn new dropout masks")
+_AFTER_LAZY_LAYER = Caveat(Level.OTHER_DRAWS, "a lazy layer drew its weights in a failed attempt")
 _AFTER_HOOK = Caveat(
     Level.UNVERIFIED, "a hook before backward had changed the model when the step ran again"
 )
@@ -39,7 +43,7 @@ class Rollback:
     _left: frozenset[str] = frozenset()
     _unobserved_line: float | None = None
     _restored: Collection[object] = ()
-    _reseeds_cudnn = False
+    _reseeds_cudnn = _has_initialised = False
 
     def __init__(self, step: Step, profile: StepProfile, batch: Any) -> None:
         self._step, self._profile = step, profile
@@ -72,12 +76,15 @@ class Rollback:
             undone = [e for e in undone if e.change and known.covers(e.change, by_hand=False)]
             self._after_hooks = known.saved_copy(), RandomState(step.device, only_torch=True)
         for effect in undone:
-            assert effect.change is not None and effect.change.undo is not None
-            effect.change.undo()
+            effect.change.undo()  # type: ignore[union-attr, misc]
         restored = known.restore(by_hand=by_hand)
         profile.flags.restore()
         step.logs.roll_back()
         self._reseeds_cudnn |= self.random.has_moved()
+        layers = [e.change.old for e in effects if e.change and e.kind == "unsaved"]
+        if any(isinstance(each, nn.Module) and not is_uninitialised(each) for each in layers):
+            # A lazy layer keeps its weights, so its draws must not be made again.
+            self.random, self._has_initialised = RandomState(step.device, only_torch=True), True
         self.random.restore()
         if observer is None:
             frames = (each for each in stack if profile.code.is_users(each.filename))
@@ -119,6 +126,8 @@ class Rollback:
         # Setting the generator reseeds it, also for the training that follows a validation.
         if has_cudnn_dropout(step.module, in_any_mode=self._reseeds_cudnn and step.is_fitting):
             caveats.append(_CUDNN_MASKS)
+        if self._has_initialised and self.random.has_moved():
+            caveats.append(_AFTER_LAZY_LAYER)
         if self._after_hooks is not None and not self._profile.known.is_complete:
             caveats.append(_AFTER_HOOK)
         return caveats

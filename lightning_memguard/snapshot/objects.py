@@ -15,12 +15,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.dispatch import storages_in, unobserved
 from lightning_memguard._compat.graphs import MODULE_TABLES
-from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_metric
+from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_metric, is_uninitialised
 from lightning_memguard._compat.tensors import storage_identity, version_of
 from lightning_memguard.snapshot.user_code import is_library_file, is_library_module
 from lightning_memguard.snapshot.values import (
@@ -86,6 +86,7 @@ class Change:
     owner: Owner
     undo: Undo | None
     is_append: bool = False
+    is_on_submodule: bool = False
 
     @property
     def key(self) -> object:
@@ -242,8 +243,8 @@ class Snapshot:
             for key in assigned & table.keys():
                 yield _describe(_Reference(table[key], reference, key), None, is_rebinding=True)
             for key in used & table.keys():
-                if isinstance(table[key], CONTAINERS):
-                    is_append = isinstance(table[key], list)
+                if table[key] is None or isinstance(table[key], CONTAINERS):
+                    is_append = not isinstance(table[key], (dict, set, deque))
                     found = _Reference(table[key], reference, key)
                     yield _describe(found, None, is_append=is_append)
 
@@ -305,13 +306,16 @@ class Snapshot:
 
     def _visit_object(self, reference: _Reference) -> Iterable[_Reference]:
         value = reference.value
-        if isinstance(value, LazyModuleMixin) and value.has_uninitialized_params():  # type: ignore[misc]
+        if is_uninitialised(value):
             return self._note_unsaved(reference)
         try:
             table = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return self._visit_fields(reference)
         children = self._visit_table(_Reference(table, reference, VARS, False))
+        if isinstance(value, ScriptModule):  # It keeps them in C++.
+            tensors = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
+            children += [_Reference(tensor, reference, name) for name, tensor in tensors]
         if id(type(value)) not in self._seen:
             children += [_Reference(base, key=base.__name__) for base in type(value).__mro__]
         return children
@@ -426,7 +430,7 @@ def _describe(
     holders = [each.value for each in chain[:-1]]
     modules = [index for index, value in enumerate(holders) if isinstance(value, nn.Module)]
     # The last module's own table, or else the root.
-    start = modules[-1] + 1 if modules else 0
+    start = modules[-1] + (chain[modules[-1] + 1].key is VARS) if modules else 0
     start += start + 2 < len(chain) and chain[start + 1].key in MODULE_TABLES
     location = Location(chain[start].value, tuple(each.key for each in chain[start + 1 :]))
     owner: Owner = "other"
@@ -438,7 +442,9 @@ def _describe(
         owner = "module"
     names = [str(each.key) for each in chain if each.is_attribute and each.key != "cell_contents"]
     name = ".".join(filter(None, names))
-    return Change(name, location, is_rebinding, reference.value, owner, undo, is_append)
+    return Change(
+        name, location, is_rebinding, reference.value, owner, undo, is_append, len(modules) > 1
+    )
 
 
 def _as_table(anchor: Any) -> Mapping[Any, Any]:

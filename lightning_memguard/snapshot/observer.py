@@ -34,12 +34,14 @@ class SideEffect(NamedTuple):
     Attributes:
         words: What it does, such as ``changes self.outputs``.
         step_line: Where the outermost function of the user's was at the time, if that is known.
+        is_in_layer: Whether it changes a tensor, or anything on a submodule.
     """
 
     kind: EffectKind
     words: str
     change: Change | None = None
     step_line: int | None = None
+    is_in_layer: bool = False
 
 
 class Observer:
@@ -93,7 +95,11 @@ class Observer:
             elif change.owner == "metric" or change.owner == "statistics":
                 found.append(SideEffect(change.owner, f"updates {change.name}", change, line))
             else:
-                found.append(SideEffect("state", f"changes {change.name}", change, line))
+                is_edit = isinstance(change.old, Tensor | np.ndarray) and not change.is_rebinding
+                is_in_layer = is_edit or change.is_on_submodule
+                found.append(
+                    SideEffect("state", f"changes {change.name}", change, line, is_in_layer)
+                )
         for change in self.snapshot.unsaved(self._code.names(self.tracer.path)):
             if isinstance(change.old, io.IOBase):
                 found.append(SideEffect("file", f"uses the file {change.name}"))

@@ -83,7 +83,7 @@ def test_a_failed_trial_is_undone_and_both_causes_are_given(limit, loss, cause, 
     guard, model = OOMRecovery(), single(HalfOnly(limit), loss=loss)
     with pytest.raises(torch.OutOfMemoryError, match=cause) as raised:
         fit(model, data(), guard)
-    assert "One row does not fit" in str(raised.value)
+    assert "A single row failed too" in str(raised.value)
     assert set(kinds(guard)) == {"oom_fatal"}
     assert guard.state_dict().get("amp") is None
     assert model.trainer.precision == "32-true"

@@ -1,4 +1,4 @@
-"""Losses that take another way on some pieces are exact, or the user is told."""
+"""Losses that take another branch on some micro-batches are exact, or are not split."""
 
 import random
 from functools import partial
@@ -20,8 +20,8 @@ from tests.support.steps import (
     Net,
     as_loader,
     assert_exact,
-    compare,
-    distance,
+    assert_exact_under_cap,
+    assert_refused,
     kinds,
     loader,
     messages,
@@ -33,6 +33,11 @@ from tests.support.trainers import quiet_trainer
 pytestmark = pytest.mark.slow
 
 LAST_PIECE = slice(9, 12)
+
+
+def assert_never_split(make, data):
+    assert_exact_under_cap(make, data)
+    assert_refused(make, Limit(3), data)
 
 
 def two_tasks(z, y):
@@ -58,12 +63,8 @@ WRONG_IN_PIECES = {
 
 
 @pytest.mark.parametrize("loss", WRONG_IN_PIECES)
-def test_pieces_that_do_not_add_up_are_reported(loss):
-    make = partial(Net, loss=WRONG_IN_PIECES[loss])
-    guard, limited, free = compare(make, Limit(3), labelled_but_for(LAST_PIECE))
-    assert distance(limited, free) > 1e-6
-    (message,) = messages(guard, "inexact_split")
-    assert "changes the update: the loss" in message
+def test_micro_batches_that_do_not_add_up_are_not_used(loss):
+    assert_never_split(partial(Net, loss=WRONG_IN_PIECES[loss]), labelled_but_for(slice(6, 12)))
 
 
 @pytest.mark.parametrize(
@@ -77,12 +78,11 @@ def test_rows_that_count_although_they_are_passed_over_are_weighted_by_rows(loss
     assert_exact(partial(Net, loss=loss), Limit(3), labelled_but_for(LAST_PIECE))
 
 
-def test_a_floor_above_one_is_reported():
+def test_a_floor_above_one():
     def loss(z, y):
         return token_losses(z, y).sum() / (y >= 0).sum().clamp(min=8)
 
-    guard, *_ = compare(partial(Net, loss=loss), Limit(3), labelled_but_for(slice(10, 12)))
-    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
+    assert_never_split(partial(Net, loss=loss), labelled_but_for(slice(10, 12)))
 
 
 class HeadForEachTask(Net):
@@ -98,8 +98,7 @@ class HeadForEachTask(Net):
 
 def test_tasks_that_share_a_line_of_code_are_told_apart_by_their_parameters():
     data = as_loader([(x, y, torch.arange(12) // 6) for x, y in loader(4, 12)])
-    guard, *_ = compare(HeadForEachTask, Limit(3), data)
-    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
+    assert_never_split(HeadForEachTask, data)
 
 
 def test_code_that_the_interpreter_specialises_in_mid_batch_is_no_other_way():
@@ -122,20 +121,20 @@ def test_pieces_from_split_batch_are_checked_too():
         return list(zip(*(field.chunk(count) for field in batch), strict=True))
 
     guard, batches = OOMRecovery(split_batch=chunks), list(labelled_but_for(LAST_PIECE))
-    # The first batch, has no early zero.
+    # The first batch has no early zero.
     batches[0][1].clamp_(min=0)
     make = partial(Net, loss=WRONG_IN_PIECES["an early mean of zeros"])
-    compare(make, Limit(3), as_loader(batches), guard)
-    assert "changes the update: the loss" in messages(guard, "inexact_split")[0]
+    with pytest.raises(torch.OutOfMemoryError, match="the loss is no sum or mean"):
+        quiet_trainer(guard).fit(make(Limit(3)), as_loader(batches))
 
 
 EARLY_MEAN = partial(Net, loss=returning_early(token_mean, ZEROS["a sum times zero"]))
 
 
-def test_rows_nearer_the_border_are_tried_if_both_pieces_do_not_fit():
+def test_a_branch_that_the_compared_rows_do_not_take_is_unverified():
     limit = Limit(3, without_grad=5)
     guard, *_ = assert_exact(EARLY_MEAN, limit, without_targets_in(LAST_PIECE))
-    assert set(kinds(guard)) == {"oom_recovered"}
+    assert set(kinds(guard)) == {"oom_recovered", "unverified_split"}
 
 
 class Tightens(Limit):
@@ -148,8 +147,7 @@ class Tightens(Limit):
 
 def test_pieces_that_cannot_run_together_are_called_unverified():
     guard, *_ = assert_exact(EARLY_MEAN, Tightens(3), without_targets_in(LAST_PIECE))
-    (message,) = messages(guard, "unverified_split")
-    assert "could not be compared" in message
+    assert kinds(guard)["unverified_split"] == 1
 
 
 def test_the_checks_use_up_no_random_numbers():
@@ -193,7 +191,8 @@ OFTEN_ZERO = {
 def test_rows_whose_loss_is_zero_by_the_usual_way_still_count(loss, rows):
     make = partial(Net, loss=OFTEN_ZERO[loss])
     guard, *_ = assert_exact(make, Limit(rows), easy_rows([3, 4, 9, 10, 11]))
-    assert set(kinds(guard)) == {"oom_recovered"}
+    # A sum's gradient is compared too, which needs two rows together.
+    assert set(kinds(guard)) <= {"oom_recovered", *["unverified_split"] * (rows == 1)}
 
 
 class LogsThem(Net):

@@ -218,15 +218,14 @@ def without_targets():
             "find_unused_parameters": True,
             "gradient_as_bucket_view": views,
             "accumulate": accumulate,
+            # Only rank 1 reaches the expert; with accumulation, in a batch that is not synced.
+            "data": routed_batches(routes=rank == 1),
         }
-        # Only rank 1 reaches the expert; with accumulation, in a batch that is not synced.
-        data = routed_batches(routes=rank == 1)
-        free = Routed(Limit())
-        train(free, data=data, **options)
-        for phase in ("forward", "backward"):
-            guard, model = OOMRecovery(), Routed(Limit(3 if rank else None, phase))
-            train(model, guard, Forgets(guard), data=data, **options)
-            gaps.append(float((weights(model) - weights(free)).abs().max()))
+        free, model, meter = Routed(None), Routed(None), LimitedSteps()
+        train(free, meter, **options)
+        limit = LimitedSteps(0.7 * meter.peak_bytes if rank else math.inf, start=2)
+        train(model, limit, OOMRecovery(), **options)
+        gaps.append(float((weights(model) - weights(free)).abs().max()))
     return max(gaps)
 
 
@@ -278,7 +277,7 @@ def doomed(make, fault, options):
         (ReducesInBackward, (3,), {}, "collective"),
         (Net, (3,), {"static_graph": True}, "static_graph"),
         (ByList, (3, "backward"), {}, "from their modules"),
-        (Net, (0, "backward"), {}, "One row does not fit"),
+        (Net, (0, "backward"), {}, "A single row failed too"),
     ],
 )
 def test_what_cannot_recover_raises_at_once_and_no_rank_steps(
@@ -391,9 +390,9 @@ def sharded_and_doomed():
 @pytest.mark.slow
 @needs_fsdp2
 def test_a_sharded_run_that_gives_up_names_its_last_checkpoint():
-    (account,) = run_ranks(sharded_and_doomed)[0]
-    assert "One rank cannot save a sharded run alone" in account
-    assert "epoch=0-step=2.ckpt" in account
+    (report,) = run_ranks(sharded_and_doomed)[0]
+    assert "One rank cannot save a sharded run alone" in report
+    assert "epoch=0-step=2.ckpt" in report
 
 
 class Skipping(Synced):

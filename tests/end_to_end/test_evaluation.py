@@ -7,7 +7,8 @@ import torch
 import torchmetrics
 
 from lightning_memguard import OOMRecovery
-from tests.support.steps import Limit, Net, kinds, loader, messages, token_mean
+from tests.support.memory_limit import LimitedSteps
+from tests.support.steps import Limit, Net, kinds, loader, token_mean
 from tests.support.trainers import quiet_trainer
 
 
@@ -23,9 +24,12 @@ class Evaluated(Net):
         z = self(x.mul_(2))
         self.f1.update(z[:, 0], y[:, 0])
         self.log_dict({"loss": token_mean(z, y), "f1": self.f1, "mean": z.mean()})
-        self.kept.append(z)
+        return z
 
-    test_step = validation_step
+    def on_validation_batch_end(self, outputs, *_, **__):
+        self.kept.append(outputs)
+
+    test_step, on_test_batch_end = validation_step, on_validation_batch_end
 
     def predict_step(self, batch, batch_idx):
         z = self(batch[0])
@@ -68,27 +72,56 @@ def test_each_stage_has_its_own_plan(limit):
     assert set(sizes[not splits_training]) == {11}
 
 
-def test_a_metric_that_is_no_mean_is_reported():
-    class Spread(Net):
+def under_cap(make, stage, data, start=0):
+    """The module and the results of a stage with 60% of its peak, and the same with all of it."""
+    free, model, meter, guard = make(), make(), LimitedSteps(), OOMRecovery()
+    options = {} if stage == "predict" else {"verbose": False}
+    expected = getattr(quiet_trainer(meter), stage)(free, data, **options)
+    trainer = quiet_trainer(LimitedSteps(0.6 * meter.peak_bytes, start), guard)
+    found = getattr(trainer, stage)(model, data, **options)
+    assert {"oom_recovered"} <= set(kinds(guard)) <= {"oom_recovered", "offload_enabled"}
+    torch.testing.assert_close(found, expected)
+    return guard, model, free
+
+
+def test_means_and_an_accuracy_run_as_micro_batches_from_the_first_failure():
+    class Usual(Net):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=4)
+
         def validation_step(self, batch, batch_idx):
-            self.log("spread", self(batch[0]).std())
+            z, y = self(batch[0]), batch[1]
+            self.accuracy.update(z[:, 0], y[:, 0])
+            self.log_dict({"loss": token_mean(z, y), "accuracy": self.accuracy})
 
-    guard = OOMRecovery()
-    quiet_trainer(guard).validate(Spread(Limit(without_grad=4)), loader(), verbose=False)
-    (message,) = messages(guard, "inexact_split")
-    assert "'spread'" in message
-
-
-def test_predictions_of_different_lengths_come_back_as_rows_and_say_so():
-    class Generates(Net):
         def predict_step(self, batch, batch_idx):
-            self(batch[0])
-            return batch[1][:, : (batch[1] >= 0).sum(1).max()]
+            return self(batch[0])[:, 0].softmax(-1)
 
-    guard, data = OOMRecovery(), loader(1)
-    (rows,) = quiet_trainer(guard).predict(Generates(Limit(without_grad=1)), data)
-    assert [row.tolist() for row in rows] == [y[y >= 0].tolist() for _, y in data.dataset]
-    assert "list of rows" in messages(guard, "inexact_split")[0]
+    for stage in ("validate", "predict"):
+        guard, *_ = under_cap(Usual, stage, loader(4, 66), start=1)
+        assert set(kinds(guard)) == {"oom_recovered"}
+        assert "micro-batches" in guard.events[0].message
+
+
+class Spread(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("spread", self(batch[0]).std())
+
+    def predict_step(self, batch, batch_idx):
+        self(batch[0])
+        return batch[1][:, : (batch[1] >= 0).sum(1).max()]
+
+
+@pytest.mark.parametrize("stage", ["validate", "predict"])
+def test_what_does_not_merge_is_exact_under_a_cap_and_refused_in_the_last_resort(stage):
+    under_cap(Spread, stage, loader(), start=2)
+    run = getattr(quiet_trainer(OOMRecovery()), stage)
+    with pytest.raises(torch.OutOfMemoryError, match="allow_inexact_split"):
+        run(Spread(Limit(without_grad=2)), loader())
+    guard = OOMRecovery(allow_inexact_split=True)
+    getattr(quiet_trainer(guard), stage)(Spread(Limit(without_grad=2)), loader())
+    assert kinds(guard)["inexact_split"] == 1
 
 
 class AverageMeter:
@@ -125,12 +158,10 @@ class Gathers(Net):
         return [*metrics, self.all, self.by_loader, self.padded, self.per_class, self.confusion]
 
 
-def test_what_a_step_gathers_on_the_module_counts_each_row_once():
-    guard, model, free = OOMRecovery(), Gathers(Limit(without_grad=4)), Gathers()
-    for module, callbacks in ((free, []), (model, [guard])):
-        quiet_trainer(*callbacks).validate(module, [loader(), loader(2, 7)], verbose=False)
+@pytest.mark.parametrize("start", [0, 1])
+def test_what_a_step_gathers_on_the_module_counts_each_row_once(start):
+    _, model, free = under_cap(Gathers, "validate", [loader(), loader(2, 7)], start)
     torch.testing.assert_close(model.results(), free.results())
-    assert set(kinds(guard)) == {"oom_recovered"}
 
 
 @pytest.mark.parametrize(

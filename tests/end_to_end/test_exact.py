@@ -1,4 +1,4 @@
-"""A split run ends on the free run's weights."""
+"""A run ends on the free run's weights: under a limit on bytes, and in the last resort."""
 
 from functools import partial
 
@@ -13,8 +13,10 @@ from tests.support.steps import (
     Limit,
     Net,
     assert_exact,
-    compare,
+    assert_exact_under_cap,
+    assert_refused,
     distance,
+    fit,
     kinds,
     loader,
     messages,
@@ -29,7 +31,7 @@ from tests.support.steps import (
 def test_when_no_two_rows_fit_the_weighting_is_traced_and_called_unverified(loss):
     guard, *_ = assert_exact(partial(Net, loss=LOSSES[loss]), Limit(1, without_grad=1))
     (notice,) = messages(guard, "unverified_split")
-    assert "no rows fit together" in notice
+    assert "no two rows fit together" in notice
 
 
 class Regularised(Net):
@@ -183,22 +185,75 @@ class EditsItsBatch(Net):
         return token_mean(self(batch[0].mul_(0.5)), y)
 
 
+SPLITTABLE = [
+    *(Regularised, Scheduled, QuasiNewton, KeepsZeros, Tied, Checkpointed, Reentrant),
+    *(Unfrozen, EditsGradients, GradientPenalty, ChangesItsLoss),
+    *(TakesTurns, Lazy, StartsOnce, FlipsSwitches, EditsItsBatch),
+    pytest.param(Sparse, marks=pytest.mark.cpu_only),
+]
+OPTIONS = {"gradient_clip_val": 0.3, "max_epochs": 2}
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize(
-    ("phase", "accumulate"), [("forward", 2), ("backward", 1), ("backward", 2)]
-)
-@pytest.mark.parametrize(
-    "make",
-    [
-        *(Regularised, Scheduled, QuasiNewton, KeepsZeros, Tied, Checkpointed, Reentrant),
-        *(Unfrozen, EditsGradients, GradientPenalty, Annealed, SpectralNorm, ChangesItsLoss),
-        *(TakesTurns, Lazy, StartsOnce, FlipsSwitches, EditsItsBatch),
-        pytest.param(Sparse, marks=pytest.mark.cpu_only),
-    ],
-)
-def test_ways_to_train(make, phase, accumulate):
-    options = {"accumulate_grad_batches": accumulate, "gradient_clip_val": 0.3, "max_epochs": 2}
-    assert_exact(make, Limit(4, phase), **options)
+@pytest.mark.parametrize("make", [*SPLITTABLE, Annealed, SpectralNorm])
+def test_ways_to_train_under_a_cap(make):
+    assert_exact_under_cap(make, loader(4, 33), accumulate_grad_batches=2, **OPTIONS)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 2)])
+@pytest.mark.parametrize("make", SPLITTABLE)
+def test_ways_to_train_in_the_last_resort(make, phase, accumulate):
+    assert_exact(make, Limit(4, phase), accumulate_grad_batches=accumulate, **OPTIONS)
+
+
+@pytest.mark.parametrize("make", [Annealed, SpectralNorm])
+def test_the_last_resort_refuses_state_that_the_loss_reads(make):
+    assert_refused(make, Limit(4))
+
+
+def test_a_first_try_by_hand_with_a_list_of_sizes_and_a_print(capsys):
+    class ByHand(Net):
+        def __init__(self, most_rows):
+            super().__init__()
+            self.most_rows, self.sizes = most_rows, []
+
+        def training_step(self, batch, batch_idx):
+            print("rows:", len(batch[0]))
+            if len(batch[0]) > self.most_rows:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+            self.sizes.append(len(batch[0]))
+            return super().training_step(batch, batch_idx)
+
+    for most_rows, sizes in ((4, [4] * 4), (1, [1] * 16)):
+        guard, model, free = OOMRecovery(), ByHand(most_rows), ByHand(8)
+        fit(free, loader(2, 8))
+        fit(model, loader(2, 8), guard)
+        assert (distance(model, free) < 1e-10, model.sizes) == (True, sizes)
+        assert set(kinds(guard)) == {
+            "oom_recovered",
+            "notice",
+            *["unverified_split"] * (most_rows == 1),
+        }
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_flag_that_makes_the_step_fail_once_is_not_undone(at):
+    class Once(Net):
+        def __init__(self, has_failed):
+            super().__init__(middle=partial(nn.BatchNorm1d, 5))
+            self.has_failed = has_failed
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx == at and not self.has_failed:
+                self.has_failed = True
+                raise oom()
+            return loss
+
+    guard, model, free = OOMRecovery(), Once(False), Once(True)
+    fit(free), fit(model, None, guard)
+    assert (distance(model, free), set(kinds(guard))) == (0, {"oom_recovered"})
 
 
 class Shrinking(Limit):
@@ -239,9 +294,8 @@ def opaque_token_mean(z, y):
 
 def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
     make = partial(Net, loss=opaque_token_mean)
-    guard, limited, free = compare(make, Limit(3))
-    assert distance(limited, free) > 1e-4
-    assert "loss_weight" in messages(guard, "inexact_split")[0]
+    assert_exact_under_cap(make, loader(4, 33))
+    assert "loss_weight" in messages(assert_refused(make, Limit(3)), "inexact_split")[0]
 
     guard = OOMRecovery(loss_weight=lambda batch: (batch[1] >= 0).sum())
     assert_exact(make, Limit(3), guard=guard)
@@ -252,7 +306,7 @@ def test_loss_weight_makes_a_loss_exact_that_cannot_be_traced():
 def test_loss_weight_by_name(name):
     guard = OOMRecovery(loss_weight=name)
     assert_exact(partial(Net, loss=LOSSES[name]), Limit(1, without_grad=1), guard=guard)
-    assert "no rows fit together" in messages(guard, "unverified_split")[0]
+    assert "no two rows fit together" in messages(guard, "unverified_split")[0]
 
 
 def test_min_micro_batch_bounds_every_piece():

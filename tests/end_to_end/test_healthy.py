@@ -25,6 +25,7 @@ from tests.support.steps import (
     Net,
     as_loader,
     assert_exact,
+    assert_exact_under_cap,
     distance,
     fit,
     kinds,
@@ -73,9 +74,8 @@ def test_what_cannot_be_copied_does_not_harm_a_healthy_run():
         fit(model, None, guard)
         fit(free)
         assert distance(model, free) == 0
-        assert [event.kind for event in guard.events] == ["notice"] * (kind is Odd)
-    with pytest.raises(torch.OutOfMemoryError, match="cannot be copied"):
-        fit(make(Odd, Limit(3)), None, OOMRecovery())
+        assert guard.events == []
+    assert_exact_under_cap(partial(make, Odd))
 
 
 def test_a_split_batch_is_freed_without_a_garbage_collection():

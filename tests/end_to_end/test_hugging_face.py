@@ -92,7 +92,7 @@ def llama():
 def test_a_row_that_does_not_fit_uses_activation_checkpointing():
     found = compare(llama, headroom_mib=90)
     assert_same(found, tolerance=1e-6)
-    assert "LlamaDecoderLayer" in found.said("recompute_enabled")
+    assert found.kinds["recompute_enabled"] == 1
 
 
 class Classifier(Trained):

@@ -1,5 +1,6 @@
-"""A split that changes the result is reported once, and an exact one never."""
+"""A step that a split would change runs whole. The last resort splits it only if asked to."""
 
+import math
 from functools import partial
 
 import pytest
@@ -7,25 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_memguard import MemGuard
+from lightning_memguard import MemGuard, OOMRecovery
 from tests.support.steps import (
     Limit,
     Net,
     assert_exact,
+    assert_exact_under_cap,
+    assert_refused,
     compare,
     distance,
+    fit,
     kinds,
     loader,
     messages,
     token_mean,
-    weights,
 )
 
 pytestmark = pytest.mark.slow
 
 
 def contrastive(z, y):
-    return F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z)))
+    return F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z), device=z.device))
 
 
 class Teacher(Net):
@@ -35,7 +38,7 @@ class Teacher(Net):
 
     def training_step(self, batch, batch_idx):
         self.teacher.weight.data.lerp_(self.first.weight.data, 0.1)
-        return super().training_step(batch, batch_idx)
+        return super().training_step(batch, batch_idx) + self.teacher(batch[0]).mean()
 
 
 class Queue(Net):
@@ -45,7 +48,7 @@ class Queue(Net):
 
     def training_step(self, batch, batch_idx):
         self.queue = torch.cat([batch[0][:, 0, 0], self.queue])[:16]
-        return super().training_step(batch, batch_idx)
+        return super().training_step(batch, batch_idx) * self.queue.exp().mean()
 
 
 def masked_aside(z, y):
@@ -77,74 +80,77 @@ class Adversarial(Net):
         return token_mean(self(x.detach() + 0.1 * x.grad.sign()), batch[1])
 
 
-CASES = {
-    "BatchNorm (middle)": partial(Net, middle=partial(nn.BatchNorm1d, 5)),
-    "2 other rows, such as negatives, not 10": partial(Net, loss=contrastive),
-    "neither the mean nor the sum": partial(Net, loss=lambda z, y: z.norm()),
-    "averaged in different ways": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
-    "averaged over different things": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
-    "not linear in a statistic": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
-    "with a Dice loss": partial(Net, loss=lambda z, y: (z.square().mean() + 9).sqrt()),
-    "count that is zero": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
-    "not finite on some micro-batches": partial(Net, loss=masked_aside),
-    "carries hidden": Stateful,
-    "now normalises over 3 rows, not 11": Thaws,
-    "teacher.weight": Teacher,
-    "updates queue": Queue,
-    "calls backward itself": Adversarial,
+NORMALISED = {"always": partial(Net, middle=partial(nn.BatchNorm1d, 5)), "later": Thaws}
+COUPLED = {
+    "negatives": partial(Net, loss=contrastive),
+    "negatives at uniform logits": partial(Net, loss=lambda z, y: contrastive(z * 1e-4, y)),
+    "a norm": partial(Net, loss=lambda z, y: z.norm()),
+    "a mean and a sum": partial(Net, loss=lambda z, y: token_mean(z, y) + z.sum()),
+    "two counts": partial(Net, loss=lambda z, y: token_mean(z, y) + z.mean()),
+    "a ratio": partial(Net, loss=lambda z, y: z.sum() / z.exp().sum()),
+    "a root": partial(Net, loss=lambda z, y: (z.square().mean() + 9).sqrt()),
+    "a zero count": partial(Net, loss=lambda z, y: z.sum() / max(1, int((y < 0).sum()))),
+    "a mean over nothing": partial(Net, loss=masked_aside),
+    "rows in pairs": partial(Net, loss=lambda z, y: F.softplus(z[0:-1:2] - z[1::2]).mean()),
+    "a hidden state": Stateful,
+    "a teacher": Teacher,
+    "a queue": Queue,
+    "its own backward": Adversarial,
 }
 
 
-@pytest.mark.parametrize("reason", CASES)
-def test_one_event_names_the_reason_and_the_run_goes_on(reason):
-    guard, limited, free = compare(CASES[reason], Limit(3))
+@pytest.mark.parametrize("case", [*COUPLED, *NORMALISED])
+def test_under_a_cap_it_runs_whole_and_the_event_says_why(case):
+    guard, *_ = assert_exact_under_cap({**COUPLED, **NORMALISED}[case], loader(4, 34))
+    assert "It was not split, since" in messages(guard, "oom_recovered")[0]
+
+
+@pytest.mark.parametrize("case", COUPLED)
+def test_the_last_resort_splits_it_only_if_asked_to(case):
+    assert_refused(COUPLED[case], Limit(3), loader(2))
+
+
+@pytest.mark.parametrize("case", NORMALISED)
+def test_the_last_resort_splits_batch_norm_with_an_event_unless_strict(case):
+    guard, limited, free = compare(NORMALISED[case], Limit(3))
     assert distance(limited, free) > 1e-8
     (message,) = messages(guard, "inexact_split")
-    assert reason in message
-    assert "Lower the batch size" in message
-    assert weights(limited).isfinite().all()
-    assert limited.trainer.global_step == 4
-
-
-def test_the_recovery_itself_says_that_the_update_differs():
-    guard, *_ = compare(partial(Net, loss=contrastive), Limit(3))
-    assert "The update differs" in messages(guard, "oom_recovered")[0]
+    assert "BatchNorm (middle)" in message
+    with pytest.raises(torch.OutOfMemoryError, match="BatchNorm"):
+        fit(NORMALISED[case](Limit(3)), None, OOMRecovery(strict=True))
 
 
 def test_a_weak_coupling_is_found_under_mixed_precision():
     def make(limit):
-        return Net(
-            limit, loss=lambda z, y: token_mean(z, y) + 0.1 * z.mean(0).square().sum()
-        ).float()
+        return Net(limit, lambda z, y: token_mean(z, y) + 0.1 * z.mean(0).square().sum()).float()
 
-    guard, *_ = compare(make, Limit(3), loader(dtype=torch.float32), precision="bf16-mixed")
-    assert kinds(guard)["inexact_split"] == 1
-
-
-def test_rows_that_come_in_pairs_are_not_split_apart_in_silence():
-    make = partial(Net, loss=lambda z, y: F.softplus(z[0:-1:2] - z[1::2]).mean())
-    assert kinds(compare(make, Limit(3), loader(4, 12))[0])["inexact_split"] == 1
-
-
-def test_a_contrastive_loss_at_uniform_logits_is_not_taken_for_a_sum():
-    guard, *_ = compare(partial(Net, loss=lambda z, y: contrastive(z * 1e-4, y)), Limit(3))
-    assert kinds(guard)["inexact_split"] == 1
-    assert "summed" not in messages(guard, "oom_recovered")[0]
-
-
-def test_a_coupling_is_found_once_there_is_room_to_probe():
-    class Crowded(Net):
-        def on_train_batch_start(self, batch, batch_idx):
-            if self.limit.rows:
-                self.limit.rows = self.limit.without_grad = 4 if batch_idx else 1
-
-    guard, *_ = compare(partial(Crowded, loss=contrastive), Limit(1), loader(40))
-    assert kinds(guard)["unverified_split"] == kinds(guard)["inexact_split"] == 1
+    assert_refused(make, Limit(3), loader(dtype=torch.float32), precision="bf16-mixed")
 
 
 def test_a_contrastive_loss_is_found_behind_dropout():
-    make = partial(Net, loss=contrastive, middle=nn.Dropout)
-    assert kinds(compare(make, Limit(3))[0])["inexact_split"] == 1
+    assert_refused(partial(Net, loss=contrastive, middle=nn.Dropout), Limit(3))
+
+
+def test_a_coupling_is_found_once_two_rows_fit_to_be_compared():
+    class Crowded(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.limit.rows = self.limit.without_grad = 4 if batch_idx else 1
+
+    guard = OOMRecovery(allow_inexact_split=True)
+    fit(Crowded(loss=contrastive), loader(20, 6), guard)
+    assert {"unverified_split", "inexact_split"} <= set(kinds(guard))
+
+
+def test_a_step_that_writes_a_file_is_stopped_before_it_does(tmp_path):
+    class Saves(Net):
+        def training_step(self, batch, batch_idx):
+            z = self(batch[0])
+            torch.save(z, tmp_path / "z.pt")
+            return token_mean(z, batch[1])
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"writes to a file .* at test_inexact.py:\d"):
+        fit(Saves(Limit(3)), None, OOMRecovery())
+    assert not (tmp_path / "z.pt").exists()
 
 
 class Noise(nn.Module):
@@ -172,7 +178,7 @@ def test_a_random_step_is_not_called_inexact(middle):
     ],
 )
 def test_the_summary_claims_no_more_than_is_known(make, limit, sentence, capsys):
-    compare(make, limit, guard=MemGuard())
+    compare(make, limit, guard=MemGuard(recovery=OOMRecovery(allow_inexact_split=True)))
     assert sentence in capsys.readouterr().err.partition("Summary")[2]
 
 
@@ -196,9 +202,9 @@ def test_norms_that_do_not_couple_rows_are_exact(make):
 
 
 @pytest.mark.parametrize("batch_size", [5, 7, 9])
-def test_batch_norm_never_gets_one_row_and_counts_each_batch_once(batch_size):
+def test_batch_norm_never_gets_one_row_and_counts_each_micro_batch_once(batch_size):
     limit = Limit(3)
-    _, model, _ = compare(CASES["BatchNorm (middle)"], limit, loader(4, batch_size))
+    _, model, _ = compare(NORMALISED["always"], limit, loader(4, batch_size))
     assert min(limit.passes) >= 2
-    assert model.middle.num_batches_tracked == 4
+    assert model.middle.num_batches_tracked == 4 * math.ceil(batch_size / 3)
     assert model.middle.training

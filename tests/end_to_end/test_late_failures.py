@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import OOMRecovery
 from tests.end_to_end.test_recompute import Deep, run_pair
+from tests.support.memory_limit import LimitedSteps
 from tests.support.steps import (
     Limit,
     Net,
@@ -16,6 +17,7 @@ from tests.support.steps import (
     assert_exact,
     distance,
     fit,
+    kinds,
     loader,
     messages,
     token_mean,
@@ -70,14 +72,13 @@ def test_an_item_whose_attributes_raise_does_no_harm(first):
     assert_exact_late(Net, DataLoader(batches, batch_size=None, collate_fn=list))
 
 
-def test_one_edit_of_a_batch_has_the_later_ones_copied():
-    class EditsTwice(Net):
+def test_a_step_that_edits_its_batches_has_them_copied():
+    class Edits(Net):
         def training_step(self, batch, batch_idx):
-            if batch_idx in (LAST - 2, LAST):
-                batch[0].mul_(0.5)
+            batch[0].mul_(0.5)
             return super().training_step(batch, batch_idx)
 
-    assert_exact_late(EditsTwice)
+    assert_exact_late(Edits)
 
 
 def test_a_first_edit_in_the_step_that_fails_is_not_retried():
@@ -127,10 +128,23 @@ class Retypes(Renames):
             self.rows = []
 
 
-@pytest.mark.parametrize("make", [Renames, Retypes])
-def test_an_attribute_that_has_just_appeared_is_undone(make):
-    limited, free = assert_exact_late(make)
-    assert limited.rows == free.rows
+def after_one_real_failure(make):
+    """An operator fails once, in a step that nothing has marked as likely to."""
+    guard, model, free, data = OOMRecovery(), make(None), make(None), loader(LAST + 2)
+    fit(free, data)
+    fit(model, data, LimitedSteps(4096, LAST, failures=1), guard)
+    assert distance(model, free) < 1e-10
+    return guard, model, free
+
+
+def test_state_that_only_code_which_has_yet_to_run_names_is_undone():
+    guard, model, free = after_one_real_failure(Retypes)
+    assert (model.rows, "notice" in kinds(guard)) == (free.rows, False)
+
+
+def test_state_that_nothing_had_saved_is_named():
+    guard, *_ = after_one_real_failure(Renames)
+    assert "self.rows" in messages(guard, "notice")[0]
 
 
 class Scales(nn.Module):
@@ -183,7 +197,8 @@ def test_a_scripted_module_s_new_buffer_is_undone():
             if batch_idx == LAST - 1:
                 self.middle.rows = self.middle.rows.clone()
 
-    assert_exact_late(lambda limit: Rebinds(limit, middle=lambda: torch.jit.script(Counts())))
+    make = lambda limit: Rebinds(limit, middle=lambda: torch.jit.script(Counts()))  # noqa: E731
+    assert after_one_real_failure(make)[1].middle.rows == 11 * (LAST + 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

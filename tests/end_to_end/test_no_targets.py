@@ -12,16 +12,14 @@ from tests.support.steps import (
     Net,
     as_loader,
     assert_exact,
+    assert_exact_under_cap,
+    assert_refused,
     compare,
-    distance,
-    fit,
     kinds,
     loader,
     masked_mean,
-    messages,
     token_losses,
     token_mean,
-    weights,
 )
 from tests.support.trainers import quiet_trainer
 
@@ -87,38 +85,13 @@ def routed_batches(routes=True):
     return as_loader(batches)
 
 
-@pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 2)])
-@pytest.mark.parametrize("loss", [token_mean, by_hand])
-def test_a_parameter_that_only_rows_without_targets_reach_still_decays(loss, phase, accumulate):
-    make, data = partial(Routed, loss=loss), routed_batches()
-    _, model, _ = assert_exact(make, Limit(3, phase), data, accumulate_grad_batches=accumulate)
-    assert distance(model.expert, Routed(None).expert) > 1e-4
-
-
-class FailsSecondHalf(Limit):
-    def __call__(self, hidden):
-        if self.rows is not None and len(self.passes) == 2:
-            self.rows = 1
-        return super().__call__(hidden)
-
-
-def test_the_same_where_a_piece_that_failed_held_rows_of_both_kinds():
-    batches = list(routed_batches())[1:]
-    for _, y, _ in batches:
-        y[6] = 0
-    # Both halves count, and the second fails only once its last layer has had its gradient.
-    assert_exact(Routed, FailsSecondHalf(6, "backward"), as_loader(batches))
-
-
-def test_the_same_where_loss_weight_gives_a_piece_no_weight():
-    guard = OOMRecovery(loss_weight=lambda batch: (batch[1] >= 0).sum())
-    assert_exact(Routed, Limit(3), routed_batches(), guard)
-
-
-def test_a_sparse_table_that_only_they_reach_gets_no_dense_gradient_and_is_named():
-    guard, *_ = compare(RoutedSparsely, Limit(3), routed_batches())
-    (message,) = messages(guard, "inexact_split")
-    assert "expert.weight" in message
+@pytest.mark.parametrize("make", [Routed, partial(Routed, loss=by_hand), RoutedSparsely])
+@pytest.mark.parametrize("loss_weight", [None, lambda batch: (batch[1] >= 0).sum()])
+def test_a_parameter_that_only_rows_without_targets_reach_still_decays(make, loss_weight):
+    guard = OOMRecovery(loss_weight=loss_weight)
+    assert_exact_under_cap(make, routed_batches(), guard=guard, max_epochs=2)
+    guard, *_ = compare(make, Limit(3), routed_batches(), OOMRecovery(loss_weight=loss_weight))
+    assert kinds(guard)["unverified_split"] == 1
 
 
 @pytest.mark.parametrize(("phase", "accumulate"), [("forward", 1), ("backward", 2)])
@@ -199,11 +172,10 @@ def test_a_count_is_recognised_by_its_reciprocal_without_a_check():
     assert_exact(make, Limit(1, without_grad=1))
 
 
-def test_a_parameter_that_a_new_zero_may_hide_is_named():
+def test_a_parameter_that_a_new_zero_may_hide():
     make = partial(Routed, loss=returning_early(token_mean, ZEROS["a new tensor"]))
-    guard, *_ = compare(make, Limit(3), routed_batches())
-    (message,) = messages(guard, "unverified_split")
-    assert "expert.weight" in message
+    assert_exact_under_cap(make, routed_batches(), max_epochs=2)
+    assert kinds(compare(make, Limit(3), routed_batches())[0])["unverified_split"] == 1
 
 
 class ZeroOfAll(Net):
@@ -218,11 +190,11 @@ class ZeroOfAll(Net):
 
 
 @pytest.mark.parametrize("loss_weight", [None, lambda batch: (batch[1] >= 0).sum()])
-def test_a_parameter_that_only_an_early_zero_reaches_is_left_alone_and_named(loss_weight):
-    guard = OOMRecovery(loss_weight=loss_weight)
-    assert_exact(ZeroOfAll, Limit(3), without_targets_in(slice(9, 12)), guard)
-    (message,) = messages(guard, "unverified_split")
-    assert "unused.weight" in message
+def test_a_parameter_that_only_an_early_zero_reaches_is_left_alone(loss_weight):
+    data = without_targets_in(slice(6, 12))
+    assert_exact_under_cap(ZeroOfAll, data, guard=OOMRecovery(loss_weight=loss_weight))
+    guard, *_ = assert_exact(ZeroOfAll, Limit(3), data, OOMRecovery(loss_weight=loss_weight))
+    assert kinds(guard)["unverified_split"] == 1
 
 
 class StraightThrough(torch.autograd.Function):
@@ -253,21 +225,16 @@ class LearnsItsWeights(Net):
         self.scale = nn.Parameter(torch.zeros((), dtype=torch.float64))
 
 
-def test_the_nan_of_a_piece_does_not_reach_a_learned_factor():
-    guard, model, _ = compare(LearnsItsWeights, Limit(3), without_targets_in(slice(9, 12)))
-    assert weights(model).isfinite().all()
-    assert messages(guard, "inexact_split")
-
-
-def test_a_mean_over_pairs_that_no_piece_holds_gives_up():
-    def pairs(z, y):
-        return (z[3:] - z[:-3]).square().mean()
-
-    with pytest.raises(torch.OutOfMemoryError, match="not finite on any micro-batch"):
-        fit(Net(Limit(3), pairs), None, OOMRecovery(amp=False))
-
-
-def test_unlabelled_rows_with_a_term_of_their_own_are_not_dropped_in_silence():
-    make = partial(Net, loss=lambda z, y: token_mean(z, y) + z.square().mean())
-    guard, *_ = compare(make, Limit(6), labelled_but_for(slice(6, 12)))
-    assert messages(guard, "inexact_split")
+@pytest.mark.parametrize(
+    "make",
+    [
+        LearnsItsWeights,
+        partial(Net, loss=lambda z, y: (z[3:] - z[:-3]).square().mean()),
+        partial(Net, loss=lambda z, y: token_mean(z, y) + z.square().mean()),
+    ],
+    ids=["a learned factor", "pairs that no micro-batch holds", "a term of their own"],
+)
+def test_rows_without_targets_that_still_add_to_the_loss_are_not_dropped(make):
+    data = labelled_but_for(slice(6, 12))
+    assert_exact_under_cap(make, data)
+    assert_refused(make, Limit(3), data)

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning_memguard.recovery.sizes import SizeSearch
 
 from lightning_memguard import OOMRecovery
+from lightning_memguard.recovery.sizes import SizeSearch
 from tests.support.steps import Limit, Net, as_loader, fit
 
 pytestmark = pytest.mark.slow

@@ -48,18 +48,20 @@ def capped(shape, dtype, headroom_mib, guard, batches=2, **options):
     return distance(guarded, free), kinds(guard), messages(guard, "oom_recovered")
 
 
-@pytest.mark.parametrize(("headroom_mib", "phase"), [(100, "forward"), (165, "backward")])
-def test_a_real_failure_is_survived_with_the_same_weights(headroom_mib, phase):
+@pytest.mark.parametrize("headroom_mib", [100, 165], ids=["forward", "backward"])
+def test_a_real_failure_is_survived_with_the_same_weights(headroom_mib):
     options = {"accumulate_grad_batches": 2}
     gap, counts, texts = run_isolated(
         capped, (16, 1024, 8), torch.float64, headroom_mib, MemGuard(), **options
     )
     assert gap < 1e-10
-    assert set(counts) == {"oom_recovered"}
-    assert f"out of memory in {phase}" in texts[0]
+    assert set(counts) == {"oom_recovered", "offload_enabled"}
+    assert "changes self.losses" in texts[0]
 
 
 def test_a_real_step_fails_in_fp32_and_fits_in_bf16():
-    gap, counts, _ = run_isolated(capped, (1, 32768, 8), torch.float32, 150, OOMRecovery(), 1)
+    gap, counts, _ = run_isolated(
+        capped, (1, 32768, 8), torch.float32, 150, OOMRecovery(offload=False), 1
+    )
     assert counts["amp_enabled"] == 1
     assert 0 < gap < 1e-3

@@ -1,5 +1,6 @@
 """What a step logs, stores and returns counts each row once, and each hook fires once."""
 
+import math
 from collections import Counter, defaultdict, deque
 
 import lightning.pytorch as pl
@@ -11,7 +12,18 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_memguard import OOMRecovery
-from tests.support.steps import Limit, Net, assert_exact, fit, kinds, messages, token_mean
+from tests.support.memory_limit import LimitedSteps
+from tests.support.steps import (
+    Limit,
+    Net,
+    assert_exact,
+    assert_exact_under_cap,
+    fit,
+    kinds,
+    loader,
+    messages,
+    token_mean,
+)
 
 LIMITS = [
     pytest.param({"rows": 3}, id="forward"),
@@ -59,21 +71,70 @@ class Chatty(Net):
         self.returned.append(outputs)
 
 
-@pytest.mark.parametrize("limit", LIMITS)
-def test_logs_metrics_lists_and_outputs(limit, tmp_path):
-    free, model, guard = Chatty(Limit()), Chatty(Limit(**limit)), OOMRecovery()
-    options = {"log_every_n_steps": 1, "max_epochs": 2}
-    fit(free, None, logger=CSVLogger(tmp_path, "free"), **options)
-    fit(model, None, guard, logger=CSVLogger(tmp_path, "split"), **options)
+def logged(model, folder, *callbacks):
+    logger = CSVLogger(folder, str(len(callbacks)), version=0)
+    fit(model, loader(4, 33), *callbacks, logger=logger, log_every_n_steps=1, max_epochs=2)
+    return pd.read_csv(f"{logger.log_dir}/metrics.csv")
 
-    assert "inexact_split" not in kinds(guard)
-    pd.testing.assert_frame_equal(
-        *(pd.read_csv(tmp_path / name / "version_0/metrics.csv") for name in ("split", "free"))
-    )
+
+@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.parametrize("offload", [True, False])
+def test_logs_metrics_lists_and_outputs_under_a_cap(start, offload, tmp_path):
+    """Without offloading, the shortage passes after the first failure."""
+    free, model, meter = Chatty(None), Chatty(None), LimitedSteps()
+    expected = logged(free, tmp_path, meter)
+    limit = LimitedSteps(0.6 * meter.peak_bytes, start, failures=math.inf if offload else 1)
+    found = logged(model, tmp_path, limit, guard := OOMRecovery(offload=offload))
+
+    assert {"oom_recovered"} <= set(kinds(guard)) <= {"oom_recovered", "offload_enabled"}
+    pd.testing.assert_frame_equal(found, expected, check_exact=True)
     for name in ("outputs", "by_name", "recent", "returned", "rows", "total"):
-        torch.testing.assert_close(getattr(model, name), getattr(free, name))
+        torch.testing.assert_close(getattr(model, name), getattr(free, name), rtol=0, atol=0)
     for name in ("scores", "seen_targets"):
         torch.testing.assert_close(getattr(model, name).compute(), getattr(free, name).compute())
+
+
+class Measures(Net):
+    """Logs and returns, and calls metrics that do not add up over rows, but keeps no list."""
+
+    def __init__(self, limit):
+        super().__init__(limit)
+        self.positive = torchmetrics.Accuracy("binary")
+        self.least, self.mean = torchmetrics.MinMetric(), torchmetrics.MeanMetric()
+        self.scores = torchmetrics.MetricCollection(
+            [torchmetrics.Precision("multiclass", num_classes=4, average="macro")], prefix="p/"
+        )
+        self.returned = []
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        z = self(x)
+        loss = token_mean(z, y)
+        # Only one row lies outside 0 to 1, so only its micro-batch would be taken for logits.
+        scores = (0.5 * z[:, 0, 0].sigmoid() + (x[:, 0, 0] > 1.5)).detach()
+        self.log("positive", self.positive(scores, y[:, 0] > 0), on_epoch=True)
+        self.log_dict(self.scores(z[:, 0], y[:, 0]))
+        self.least(loss), self.mean.update(loss)
+        self.log_dict({"least": self.least, "mean": self.mean}, on_step=False, on_epoch=True)
+        self.log("rows", float(len(x)), reduce_fx="sum", on_epoch=True)
+        self.log("loss", loss, on_epoch=True, batch_size=len(x))
+        correct = (z.argmax(-1) == y).sum()
+        return {"loss": loss, "z": z.detach(), "correct": correct, "n": len(x), "id": batch_idx + 9}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.returned.append(outputs)
+
+
+@pytest.mark.parametrize("limit", [None, *LIMITS])
+def test_a_split_step_logs_returns_and_measures_as_the_whole_one(limit, tmp_path):
+    free, model, meter = Measures(None), Measures(limit and Limit(**limit)), LimitedSteps()
+    expected = logged(free, tmp_path, meter)
+    cap = LimitedSteps(math.inf if limit else 0.7 * meter.peak_bytes, 2)
+    found = logged(model, tmp_path, cap, guard := OOMRecovery())
+    assert "micro-batches" in messages(guard, "oom_recovered")[0]
+    assert set(kinds(guard)) <= {"oom_recovered", "unverified_split"}
+    pd.testing.assert_frame_equal(found, expected)
+    torch.testing.assert_close(model.returned, free.returned)
 
 
 class Rows(Net):
@@ -82,14 +143,15 @@ class Rows(Net):
         self.labels = []
 
     def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
         self.labels.extend(batch[1][:, 0].tolist())
-        return super().training_step(batch, batch_idx)
+        return loss
 
 
-@pytest.mark.parametrize("limit", LIMITS[:2])
-def test_a_list_that_gains_an_entry_a_row(limit):
-    _, model, free = assert_exact(Rows, Limit(**limit))
+def test_the_last_resort_fills_a_list_row_by_row_and_says_so():
+    guard, model, free = assert_exact(Rows, Limit(3))
     assert model.labels == free.labels
+    assert "self.labels" in messages(guard, "notice")[0]
 
 
 HOOKS = [
@@ -131,10 +193,12 @@ class Perplexity(Net):
         return loss
 
 
-def test_a_logged_value_that_is_no_mean_is_called_an_estimate():
-    guard, *_ = assert_exact(Perplexity, Limit(3))
+def test_a_logged_value_that_is_no_mean_is_exact_or_left_out():
+    _, model, free = assert_exact_under_cap(Perplexity)
+    assert model.trainer.callback_metrics == free.trainer.callback_metrics
+    guard, model, _ = assert_exact(Perplexity, Limit(3), guard=OOMRecovery(strict=True))
     (notice,) = messages(guard, "notice")
-    assert "'perplexity'" in notice
+    assert ("'perplexity'" in notice, model.trainer.callback_metrics) == (True, {})
 
 
 class RowCounter(nn.Module):

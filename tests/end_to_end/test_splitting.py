@@ -10,16 +10,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning_memguard.recovery.batches.micro_batch import RowRange
-from lightning_memguard.recovery.batches.recorded import cost_of, fresh_copy
-from lightning_memguard.recovery.batches.rows import UnsplittableError, find_rows
-from lightning_memguard.recovery.reductions.merging import Merge
-from lightning_memguard.recovery.reductions.outcomes import Outcome, find_rules
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_memguard import OOMRecovery
 from lightning_memguard.containers import children
+from lightning_memguard.recovery.batch import cost_of, fresh_copy
+from lightning_memguard.recovery.splitting.merging import Merge, Outcome, RuleSearch
+from lightning_memguard.recovery.splitting.micro_batch import RowRange
+from lightning_memguard.recovery.splitting.rows import UnsplittableError, find_rows
 from tests.support.steps import Limit, Net, assert_exact, fit, loader, padded_data
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -80,7 +79,7 @@ def assert_same(a, b):
 
 def whole(batch, expected, min_rows=1):
     rows = find_rows(batch, expected)
-    return RowRange(cost_of(batch), batch, rows, 0, rows.count, min_rows)
+    return RowRange(cost_of(batch), batch, rows, 0, rows.count, min_rows, 1)
 
 
 @pytest.mark.slow
@@ -102,13 +101,15 @@ def test_each_piece_is_the_batch_of_its_rows(layout, rows, count, min_rows):
 @given(layouts, st.integers(5, 12), st.integers(2, 13))
 def test_the_pieces_join_to_the_batch(layout, rows, count):
     def outcome(piece):
-        return Outcome({"output": piece.data()}, size=piece.rows)
+        return Outcome(
+            {"output": piece.data()}, {}, piece.rows, None, {}, (), 0, *[frozenset()] * 2, False
+        )
 
     batch = whole(layout(range(rows)), rows)
-    sample = batch.sample(4)
-    rules = find_rules(outcome(sample), [outcome(half) for half in sample.split(2)], 1e-6, [])
+    sample = batch.head(4)
+    rules = RuleSearch(outcome(sample), list(map(outcome, sample.split(2))), 1e-6, None).rules
     join = Merge([outcome(piece) for piece in batch.split(count)], rules)
-    assert not join.ragged
+    assert not join.differing
     assert_same(join.values["output"], batch.data())
 
 
@@ -155,7 +156,7 @@ def test_targets_that_point_into_the_rows_are_not_passed_on_whole():
 
     x = padded_data(11).tensors[0]
     boxes = torch.stack([torch.arange(17) % 11, torch.arange(17)], 1).double()
-    with pytest.raises(torch.OutOfMemoryError, match=r"batch\[1\].*split_batch"):
+    with pytest.raises(torch.OutOfMemoryError, match="allow_inexact_split"):
         fit(Detects(Limit(3)), DataLoader([(x, boxes)], batch_size=None), OOMRecovery())
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -57,11 +58,10 @@ def resnet():
     return ResNet().double(), DataLoader(data, batch_size=30), None
 
 
-def test_a_resnet_keeps_its_weights_and_running_statistics_by_recomputing():
+def test_a_resnet_keeps_its_weights_and_running_statistics():
     found = compare(resnet, headroom_mib=72)
     assert_same(found)
-    assert "26 blocks such as BasicBlock" in found.said("recompute_enabled")
-    assert "again whole" in found.said("oom_recovered")
+    assert "BatchNorm (stem.0.1)" in found.said("oom_recovered")
 
 
 class CharacterLSTM(Trained):
@@ -122,27 +122,14 @@ class Contrastive(Trained):
 
 
 def contrastive(blocks, log_scale=1.0):
-    points = torch.randn(36, 400 // blocks, 8).double()
+    points = torch.randn(64, 400 // blocks, 8).double()
     data = TensorDataset(points, points + torch.randn_like(points))
     return Contrastive(blocks, log_scale).double(), DataLoader(data, batch_size=32), None
 
 
-def test_a_contrastive_model_keeps_its_negatives_by_recomputing():
-    found = compare(partial(contrastive, blocks=8), headroom_mib=72)
+@pytest.mark.parametrize(("blocks", "log_scale"), [(1, 1.0), (8, -12.0)])
+def test_a_contrastive_model_keeps_its_negatives(blocks, log_scale):
+    """On uniform logits the loss of four rows is log 4, which is also the sum of two pairs'."""
+    found = compare(partial(contrastive, blocks, log_scale), headroom_mib=72)
     assert_same(found)
-    assert "8 blocks such as Residual" in found.said("recompute_enabled")
-
-
-def test_a_contrastive_model_that_must_be_split_is_told_so_once():
-    found = compare(partial(contrastive, blocks=1), headroom_mib=72)
-    assert found.state > 1e-6
-    assert found.kinds["inexact_split"] == 1
-    assert "such as negatives, not 31" in found.said("inexact_split")
-    assert "unchanged" not in found.said("oom_recovered")
-    assert "summed" not in found.said("oom_recovered")
-
-
-def test_a_contrastive_loss_on_uniform_logits_is_not_taken_for_a_sum():
-    """The loss of four rows is then log 4, which is also the sum of two pairs' log 2."""
-    found = compare(partial(contrastive, blocks=8, log_scale=-12.0), headroom_mib=72)
-    assert_same(found)
+    assert "in-batch negatives" in found.said("oom_recovered")

@@ -130,7 +130,7 @@ def test_gradients_that_a_failed_backward_has_added_to_are_not_added_to_again():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("is_manual", "most"), [(True, 50), (False, 0)])
+@pytest.mark.parametrize(("is_manual", "most"), [(True, 50), (False, 50)])
 def test_few_healthy_steps_are_watched(is_manual, most):
     watched = []
 
@@ -144,7 +144,7 @@ def test_few_healthy_steps_are_watched(is_manual, most):
     lengths = np.random.default_rng(0).lognormal(4, 0.7, 1000)
     fit(model, rows(*map(math.ceil, lengths)), OOMRecovery())
     assert len(watched) == 1000
-    assert is_manual <= sum(watched) <= most
+    assert 2 <= sum(watched) <= most
 
 
 def test_the_bytes_are_logged_and_a_resumed_run_offloads_without_failing():

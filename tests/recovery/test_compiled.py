@@ -10,8 +10,7 @@ from torch import nn
 from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard.memory.tracker import MemoryTracker
 from tests.recovery.models import Deep, assert_same_weights, batches, mlp
-from tests.support.plain_loop import compare_loops, run_loop
-from tests.support.steps import Limit
+from tests.support.plain_loop import compare_loops
 from tests.support.torch_features import needs_compile_under_modes
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
@@ -28,7 +27,7 @@ def compiles():
 
 
 @needs_compile_under_modes
-def test_a_model_that_is_one_graph_runs_eagerly_with_offloading():
+def test_a_model_that_is_one_graph_is_offloaded():
     def body():
         return torch.compile(mlp(8, partial(nn.BatchNorm1d, 5)), backend="aot_eager")
 
@@ -36,8 +35,7 @@ def test_a_model_that_is_one_graph_runs_eagerly_with_offloading():
         partial(Deep, body=body), [*batches(2), *batches(1, 4)], share=0.5
     )
     assert_same_weights(limited, free)
-    assert "without torch.compile" in limited.said("oom_recovered")
-    assert limited.results[-1].is_routine
+    assert limited.results[-1] is None
     assert compiles()
 
 
@@ -64,19 +62,17 @@ def test_recoveries_that_overlap_in_two_threads_leave_the_compiler_on(overlappin
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="cond had no gradient for captured tensors")
 def test_a_higher_order_operator_keeps_the_gradient_of_what_it_captures():
     class Captures(Deep):
-        def __init__(self, rows=None):
+        def __init__(self):
             super().__init__(body=nn.Identity)
-            self.limit = Limit(rows)
             self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
 
         def forward(self, x):
-            h = self.limit(self.first(x))
+            h = self.first(x)
             is_big = torch.tensor(True)
             return self.last(
                 torch.cond(is_big, lambda h: h * self.scale, lambda h: h.clone(), (h,))
             )
 
-    free = run_loop(Captures, batches(1, 4), guarded=False)
-    limited = run_loop(partial(Captures, 2), batches(1, 4))
+    limited, free = compare_loops(Captures, batches(3), start=2)
     assert max(limited.gaps(free)) < 1e-10
     assert limited.module.scale != 1

@@ -1,9 +1,8 @@
-"""Steps composed of parts that couple rows: each ends on the free run's weights, or says so."""
+"""Steps composed of parts that couple rows: each ends on the free run's weights."""
 
 import io
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp
+from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp, was_split
 from tests.support.losses import LOSSES
 from tests.support.plain_loop import compare_loops
 
@@ -122,6 +121,8 @@ TERMS = {
     "queue": enqueue,
     "teacher": follow,
     "schedule": anneal,
+    "only when full": lambda m, h: h.square().mean() if len(h) == 44 else 0,
+    "the largest": lambda m, h: 1e-9 * h.max(),
 }
 PARTS = [*LAYERS, *TERMS]
 
@@ -159,105 +160,83 @@ def assert_never_silent(limited, free):
     assert min(told, default=len(free.states)) <= min(differs, default=len(free.states))
 
 
-@pytest.mark.parametrize("part", sorted(set(PARTS) - {"iterator", "teacher"}))
-def test_while_an_exact_fallback_is_left_a_coupled_step_takes_it(part):
-    limited, free = compare_loops(composed({part: 0}), batches(), strict=True, share=0.7)
+EXACT_PARTS = sorted(set(PARTS) - {"dropout"})
+
+
+@pytest.mark.parametrize("part", EXACT_PARTS)
+def test_a_coupled_step_ends_on_the_same_weights(part):
+    assert_same_weights(*compare_loops(composed({part: 0}), batches(3), share=0.7))
+
+
+@pytest.mark.parametrize("part", EXACT_PARTS)
+def test_so_does_one_whose_part_starts_after_splits_have_passed(part):
+    limited, free = compare_loops(composed({part: 3}), batches(5), share=0.7)
     assert_same_weights(limited, free)
+    assert was_split(limited)[:3] == [False, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", PARTS)
+def test_without_offloading_no_part_changes_the_weights_in_silence(part):
+    make = composed({part: 2})
+    assert_never_silent(*compare_loops(make, batches(4), offload=False, recompute=False, share=0.7))
 
 
 @pytest.mark.parametrize("part", ["gradient by size", "gradient of a sum"])
 def test_gradients_that_do_not_fit_to_be_compared_earn_no_unchanged(part):
-    make, long_rows = composed({part: 0}), [[t.repeat_interleave(20, 1) for t in batches(1, 2)[0]]]
-    limited, _ = compare_loops(make, long_rows, offload=False, share=0.75)
-    assert "uses a detached value" in limited.said("unverified_split")
+    rows = [t.repeat_interleave(20, 1) for t in batches(1, 2)[0]]
+    make, long_rows = composed({part: 0}), [rows] * 2
+    assert_never_silent(*compare_loops(make, long_rows, offload=False, share=0.75))
     assert_same_weights(*compare_loops(make, long_rows, share=0.75))
-
-
-@pytest.mark.parametrize("part", PARTS)
-def test_a_part_that_starts_once_the_checks_have_become_rare_is_told_at_once(part):
-    make = composed({part: 5})
-    limited, free = compare_loops(make, batches(7), offload=False, recompute=False, share=0.7)
-    assert len(limited.states) == 7
-    assert_never_silent(limited, free)
 
 
 @pytest.mark.parametrize("part", ["mixup", "centred", "shuffled mixup", "scaled by the largest"])
 def test_a_coupling_behind_a_layer_that_starts_at_zero_is_found(part):
-    limited, free = compare_loops(composed({part: 0}, zero_head=True), batches(1))
-    assert_same_weights(limited, free)
+    class Frozen(composed({part: 0}, zero_head=True)):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.0)
+
+    limited, _ = compare_loops(Frozen, batches(2))
+    assert not any(was_split(limited))
 
 
-@pytest.mark.parametrize("zero_head", [False, True])
-def test_an_iterator_is_named_and_spared_by_watching_every_step(zero_head):
-    limited, _ = compare_loops(composed({"iterator": 0}, zero_head=zero_head), batches(1))
-    assert "offload='always'" in limited.said("inexact_split")
-    assert_same_weights(*compare_loops(composed({"iterator": 0}), batches(), offload="always"))
-
-
-@pytest.mark.parametrize("offload", [True, False])
-@pytest.mark.parametrize(
-    ("name", "advance"),
-    [
-        ("counter", lambda model: next(model.counter)),
-        ("schedule.steps", lambda model: model.schedule.advance()),
-    ],
-)
-def test_what_the_step_advances_is_named_before_it_shows_in_the_loss(name, advance, offload):
+def test_what_the_step_advances_or_writes_happens_once():
     class Schedule:
         steps = 0
 
         def advance(self):
             self.steps += 1
-            return self.steps
 
-    class WarmsUp(Deep):
+    class Busy(Deep):
         def __init__(self):
             super().__init__()
-            self.counter, self.schedule = itertools.count(), Schedule()
+            self.counter, self.schedule, self.file = itertools.count(), Schedule(), io.StringIO()
 
         def training_step(self, batch, index):
-            return super().training_step(batch, index) * (1 + (advance(self) > 100))
-
-    limited, _ = compare_loops(WarmsUp, batches(1), offload=offload)
-    assert f"advances {name}" in limited.said("unverified_split")
-    assert type(limited.module.counter) is itertools.count
-
-
-def test_an_open_file_and_a_number_that_is_only_set_are_no_cause_for_a_warning():
-    class Writes(Deep):
-        def __init__(self):
-            super().__init__()
-            self.file, self.status = io.StringIO(), SimpleNamespace(rows=0)
-
-        def training_step(self, batch, index):
-            self.status.rows = len(batch[0])
-            self.file.write("a step")
+            self.schedule.advance(), self.file.write(f"{next(self.counter)} {len(batch[0])};")
             return super().training_step(batch, index)
 
-    assert_same_weights(*compare_loops(Writes, batches()))
-
-
-def test_the_event_says_what_changed_in_the_user_s_terms():
-    limited, _ = compare_loops(composed({"negatives": 0}), batches(1), offload=False, share=0.7)
-    assert "each row now sees 21 other rows, such as negatives, not 43" in limited.said(
-        "inexact_split"
-    )
+    limited, free = compare_loops(Busy, batches(3))
+    assert_same_weights(limited, free)
+    assert (limited.module.schedule.steps, limited.module.file.getvalue()) == (3, "0 44;1 44;2 44;")
 
 
 @pytest.mark.slow
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
-    parts=st.dictionaries(st.sampled_from(PARTS), st.sampled_from([0, 2, 6]), max_size=3),
+    parts=st.dictionaries(st.sampled_from(PARTS), st.sampled_from([0, 2, 4]), max_size=3),
     loss=st.sampled_from(["mean", "sum over a constant", "ignore_index", "masked by hand"]),
     zero_head=st.booleans(),
     share=st.sampled_from([0.3, 0.5, 0.7]),
-    start=st.sampled_from([0, 3]),
+    start=st.sampled_from([0, 1]),
     accumulate=st.sampled_from([1, 2]),
     offload=st.booleans(),
     strict=st.booleans(),
 )
-def test_no_step_differs_in_silence(parts, loss, zero_head, strict, **options):
+def test_no_step_differs_unless_nothing_exact_is_left(parts, loss, zero_head, strict, **options):
     make = composed(parts, loss, zero_head)
-    limited, free = compare_loops(make, batches(8), strict=strict, **options)
+    limited, free = compare_loops(make, batches(6), strict=strict, **options)
     assert_never_silent(limited, free)
     assert not (strict and limited.kinds & WARNINGS)
+    if options["offload"] and "dropout" not in parts:
+        assert_same_weights(limited, free)

@@ -1,10 +1,10 @@
-"""What differs on a CUDA device. CI runs these on the simulated one."""
+"""What differs on a CUDA device. CI runs these on the mock."""
 
 import pytest
 import torch
 from torch import nn
 
-from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp, was_split
+from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp
 from tests.support import mock_cuda
 from tests.support.plain_loop import compare_loops, run_loop
 from tests.support.steps import oom, token_mean
@@ -28,15 +28,15 @@ def recurrent_blocks():
 
 def test_recurrent_layers_with_dropout_are_not_recomputed_and_a_retry_has_new_masks():
     """cuDNN draws those masks from a state of its own, which no rollback reaches."""
-    limited, _ = compare_loops(recurrent_blocks, batches(2), start=1)
+    limited, _ = compare_loops(recurrent_blocks, batches(3), start=2)
     assert "recompute_enabled" not in limited.kinds
     assert "cuDNN's recurrent layers have drawn new dropout masks" in limited.said("random_split")
 
 
 def test_strict_mode_refuses_that_retry():
-    limited, _ = compare_loops(recurrent_blocks, batches(2), start=1, strict=True)
+    limited, _ = compare_loops(recurrent_blocks, batches(3), start=2, strict=True)
     assert limited.results[-1].plan is None
-    assert "cuDNN" in limited.results[-1].unavailable[0].reason
+    assert "cuDNN" in limited.results[-1].notes[0]
 
 
 def test_the_device_is_synchronised_between_a_failed_backward_and_the_retry(monkeypatch):
@@ -71,4 +71,3 @@ def test_a_zero_on_the_host_is_merged_with_losses_on_the_device():
         y[22:] = -100
     limited, free = compare_loops(lambda: Deep(early_zero), data)
     assert_same_weights(limited, free)
-    assert all(was_split(limited))

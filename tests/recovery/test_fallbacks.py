@@ -1,24 +1,36 @@
 """The retry loop: what a failure leaves behind, the order of fallbacks, strict mode and skips."""
 
+import gc
+import logging
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from lightning_memguard.recovery.fallbacks.fallback import Fallback
 from torch import nn
 
-from lightning_memguard.recovery import engine
-from lightning_memguard.recovery.fallbacks import FALLBACKS
-from lightning_memguard.recovery.result import Cause, Effect
-from tests.recovery.models import Deep, assert_same_weights, batches, mlp
+from lightning_memguard.recovery import engine, errors
+from lightning_memguard.recovery.situation import Situation
+from tests.recovery.models import Deep, assert_same_weights, batches, mlp, was_split
 from tests.recovery.test_composed_steps import composed
 from tests.support.memory_limit import MemoryLimit
 from tests.support.plain_loop import compare_loops, run_loop
-from tests.support.steps import oom
+from tests.support.steps import Limit, oom
+
+
+class Notes(logging.Filter):
+    """As with `Limit`, its base class keeps the notes from being a side effect."""
+
+    def __init__(self):
+        self.notes = []
+
+    def note(self, *values):
+        self.notes.append(values)
+        return len(self.notes)
 
 
 def blocks():
@@ -37,9 +49,8 @@ def test_the_engine_imports_no_lightning():
 
 
 @pytest.mark.parametrize("body", [mlp, blocks])
-@pytest.mark.parametrize("share", [0.12, 0.25, 0.5])
-def test_every_attempt_starts_with_the_same_memory_and_the_same_draws(body, share):
-    starts = []
+def test_every_attempt_starts_with_the_same_memory_and_the_same_draws(body):
+    starts = Notes()
 
     class Hooked(Deep):
         def __init__(self):
@@ -48,30 +59,83 @@ def test_every_attempt_starts_with_the_same_memory_and_the_same_draws(body, shar
                 layer.register_forward_pre_hook(lambda *_: None)
 
         def training_step(self, batch, index):
-            if index == 2 and len(batch[0]) == 44 and torch.is_grad_enabled():
-                starts.append((current_limit().live_bytes, torch.rand(()).item()))
+            starts.note(index, current_limit().live_bytes, torch.rand(()).item())
             self.kept = self(batch[0])
             return self.kept.square().mean()
 
-    limited, _ = compare_loops(Hooked, batches(3), start=2, share=share, min_micro_batch=44)
-    _, first, *later = starts
-    assert len(later) >= 1
-    assert all(draw == first[1] for _, draw in later)
-    # A retry records the buffers of every module, and may hold one more copy of them.
-    assert max(size for size, _ in later) <= first[0] + 2048
-    assert all(
-        failure.error.__traceback__ is None for failure in limited.results[-1].memory_failures
-    )
+    limited, _ = compare_loops(Hooked, batches(3), start=2, share=0.25)
+    _, first, *later = [start for index, *start in starts.notes if index == 2]
+    assert later
+    assert all(draw == first[1] and size <= first[0] + 2048 for size, draw in later)
+    assert all(each.error.__traceback__ is None for each in limited.results[-1].memory_failures)
+
+
+def test_a_failure_collects_garbage_only_if_a_cycle_holds_its_graph(monkeypatch):
+    class Cyclic(Deep):
+        def training_step(self, batch, index):
+            hidden = self.first(batch[0])
+            cycle = [hidden] * (index == 4)
+            cycle.append(cycle)
+            return self.loss(self.last(self.body(hidden)), batch[1])
+
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
+    for count, expected in ((4, 1), (5, 2)):  # The first failure of a run always collects.
+        collections.clear()
+        data = [each for rows in (11, 11, 44, 43, 42)[:count] for each in batches(1, rows)]
+        peak = run_loop(Deep, data, limit_bytes=float("inf"), guarded=False).peak_bytes
+        with mock.patch.object(Situation, "expects_failure", return_value=False):
+            run_loop(Cyclic, data, limit_bytes=0.6 * peak, offload=False)
+        assert len(collections) == expected
+
+
+def test_ctrl_c_during_a_collection_is_not_lost():
+    class Presses:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    garbage = [Presses()]
+    garbage.append(garbage)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            del garbage
+            errors.release_memory(torch.device("cpu"))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("at", range(3, 9))
+def test_ctrl_c_in_any_pass_leaves_the_modes_and_the_statistics(at):
+    passes, modules = Notes(), []
+
+    class Interrupted(Deep):
+        def __init__(self):
+            super().__init__(body=lambda: mlp(1, lambda: nn.BatchNorm1d(5)))
+            self.limit = Limit(22)
+            modules.append(self)
+
+        def training_step(self, batch, index):
+            z = self(batch[0])
+            if passes.note() == at:
+                raise KeyboardInterrupt
+            return self.limit(z).mean()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_loop(Interrupted, [*batches(2, 4), *batches(1)], recompute=False)
+    assert all(module.training for module in modules[0].modules())
+    # As in plain Lightning, the batch's own first pass stays.
+    assert modules[0].body[1].num_batches_tracked == 2 + (at == 3)
 
 
 def test_a_backward_pass_that_fails_on_one_branch_does_not_keep_the_other():
-    starts = []
+    starts = Notes()
 
     class Branches(Deep):
         def training_step(self, batch, index):
-            starts.append(current_limit().live_bytes)
+            count = starts.note(current_limit().live_bytes)
             other, z = self(batch[0]), self(-batch[0])
-            if len(starts) == 1:
+            if count == 1:
                 z.register_hook(fail)
             return other.mean() + z.mean()
 
@@ -79,76 +143,45 @@ def test_a_backward_pass_that_fails_on_one_branch_does_not_keep_the_other():
         raise oom()
 
     run_loop(Branches, batches(1), limit_bytes=2**30)
-    assert starts[1] <= starts[0] + 8192  # The micro-batch's own copy of its rows.
+    assert starts.notes[1][0] <= starts.notes[0][0] + 8192
 
 
 def test_coupled_rows_go_to_activation_checkpointing_and_then_to_offloading():
-    def enabled(share, **options):
-        limited, free = compare_loops(partial(Deep, body=blocks), batches(), share=share, **options)
+    def used(share, **options):
+        make = partial(Deep, body=blocks)
+        limited, free = compare_loops(make, batches(3), share=share, start=2, **options)
         assert_same_weights(limited, free)
-        return limited.results[-1].plan.enabled, limited.kinds - {"oom_recovered"}
+        return limited.results[-1].plan.key, limited.kinds - {"oom_recovered"}
 
-    assert enabled(0.7) == ({"activation checkpointing"}, {"recompute_enabled"})
-    assert enabled(0.7, recompute=False) == ({"offloading"}, {"offload_enabled"})
-    assert "offloading" in enabled(0.33)[0]
+    assert used(0.7) == ("+recompute", {"recompute_enabled"})
+    assert used(0.7, recompute=False) == used(0.1) == ("+offload", {"offload_enabled"})
 
 
 def test_the_faster_of_the_two_is_chosen_by_timing_both():
-    limited, free = compare_loops(partial(Deep, body=blocks), batches(11), share=0.7)
+    limited, free = compare_loops(partial(Deep, body=blocks), batches(8), share=0.7, start=2)
     assert_same_weights(limited, free)
-    plans = [result.plan.enabled for result in limited.results]
-    assert plans[:10] == [{"activation checkpointing"}] * 8 + [{"offloading"}] * 2
+    keys = [result.plan.key for result in limited.results[2:]]
+    assert keys == ["+recompute"] * 4 + ["+offload"] * 2
 
 
 def test_batches_that_fit_do_not_pay_for_offloading():
     data = [*batches(1), *batches(2, 11), *batches(1)]
     limited, free = compare_loops(composed({"negatives": 0}), data)
     assert_same_weights(limited, free)
-    assert [result.is_routine for result in limited.results] == [False, True, True, False]
+    assert [result is None for result in limited.results] == [False, True, True, False]
     assert not limited.results[-1].memory_failures
 
 
+@pytest.mark.cpu_only
 def test_a_folder_that_cannot_be_written_drops_offloading_with_the_reason(tmp_path):
     (tmp_path / "file").touch()
-    make = composed({"negatives": 0})
-    limited, _ = compare_loops(make, batches(), offload_dir=tmp_path / "file" / "folder")
-    if limited.module.first.weight.is_cpu:
-        assert "activations cannot be offloaded" in limited.said("notice")
-        assert "inexact_split" in limited.kinds
-    else:
-        assert limited.kinds == {"oom_recovered", "offload_enabled"}
-
-
-def test_a_new_fallback_needs_only_a_place_in_the_list_and_a_broken_one_is_dropped(monkeypatch):
-    class Lifts(Fallback):
-        name = "lifting the limit"
-
-        def propose(self, situation):
-            return situation.plan.enabling(self.name)
-
-        @contextmanager
-        def around_attempt(self, plan):
-            current_limit().limit_bytes = float("inf")
-            yield
-
-        def effect(self, plan):
-            return Effect("with the limit lifted")
-
-    class Broken(Lifts):
-        name = "something broken"
-
-        def around_attempt(self, plan):
-            raise ValueError("of its own")
-
-    monkeypatch.setattr(engine, "FALLBACKS", [Broken, Lifts, *FALLBACKS])
-    limited, free = compare_loops(Deep, batches(1))
+    limited, free = compare_loops(Deep, batches(), offload_dir=tmp_path / "file" / "folder")
     assert_same_weights(limited, free)
-    assert [f.cause for f in limited.results[0].failures] == [Cause.MEMORY, Cause.ERROR]
-    assert "with the limit lifted" in limited.said("oom_recovered")
+    assert "overflow memory cannot be used" in limited.said("notice")
+    assert all(was_split(limited))
 
 
-@pytest.mark.slow
-def test_earlier_gradients_are_parked_where_two_sets_do_not_fit():
+def test_two_sets_of_gradients_that_do_not_fit_go_to_overflow_memory():
     class Heavy(Deep):
         def __init__(self):
             super().__init__()
@@ -157,11 +190,11 @@ def test_earlier_gradients_are_parked_where_two_sets_do_not_fit():
         def training_step(self, batch, index):
             return super().training_step(batch, index) + sum(table[0] for table in self.tables)
 
-    data, gradient_bytes = [*batches(1, 4), *batches(1, 220)], 16 * 4000 * 8
+    data, gradient_bytes = [*batches(1, 4), *batches(1, 64)], 16 * 4000 * 8
     free = run_loop(Heavy, data, accumulate=2, guarded=False)
-    limited = run_loop(Heavy, data, accumulate=2, limit_bytes=1.6 * gradient_bytes, is_lasting=True)
+    limited = run_loop(Heavy, data, accumulate=2, limit_bytes=1.3 * gradient_bytes, is_lasting=True)
     assert_same_weights(limited, free)
-    assert limited.results[1].plan.parks_gradients
+    assert limited.results[1].offloaded_bytes
 
 
 def test_strict_keeps_the_masks_of_dropout():
@@ -169,10 +202,8 @@ def test_strict_keeps_the_masks_of_dropout():
     assert_same_weights(*compare_loops(make, batches(), strict=True))
 
 
-@pytest.mark.parametrize(
-    ("start", "strict", "is_told"), [(0, False, False), (3, True, False), (3, False, True)]
-)
-def test_numpy_s_draws_are_repeated_too_or_that_is_told(start, strict, is_told):
+@pytest.mark.parametrize(("start", "is_told"), [(0, False), (3, True)])
+def test_numpy_s_draws_are_repeated_too_unless_they_begin_unobserved(start, is_told):
     class Mixes(Deep):
         def forward(self, x):
             return super().forward(x + np.random.rand() * x.flip(0) if self.mixes else x)
@@ -181,7 +212,7 @@ def test_numpy_s_draws_are_repeated_too_or_that_is_told(start, strict, is_told):
             self.mixes = index >= start
             return super().training_step(batch, index)
 
-    limited, free = compare_loops(Mixes, batches(4), start=3, strict=strict)
+    limited, free = compare_loops(Mixes, batches(4), start=3)
     assert ("random_split" in limited.kinds, max(limited.gaps(free)) > 0) == (is_told, is_told)
 
 
@@ -189,7 +220,7 @@ def test_strict_stops_where_only_an_inexact_step_is_left():
     make = composed({"negatives": 0})
     limited, _ = compare_loops(make, batches(), strict=True, offload=False, max_skipped_batches=1)
     assert (limited.states, limited.results[-1].plan) == ([], None)
-    assert any("strict=True" in why.reason for why in limited.results[-1].unavailable)
+    assert any("strict=True" in note for note in limited.results[-1].notes)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

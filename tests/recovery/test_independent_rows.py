@@ -1,11 +1,13 @@
 """Independent rows are split, with no warning, and end on the free run's weights."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from lightning_memguard.recovery.splitting.check import SplitCheck
 from tests.recovery.models import Deep, assert_same_weights, batches, mlp, was_split
 from tests.support.losses import LOSSES
 from tests.support.plain_loop import compare_loops
@@ -14,9 +16,9 @@ from tests.support.steps import token_mean
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_every_kind_of_loss(loss):
-    limited, free = compare_loops(partial(Deep, LOSSES[loss]), batches(), accumulate=2, share=0.7)
+    limited, free = compare_loops(partial(Deep, LOSSES[loss]), batches(4), accumulate=2, share=0.7)
     assert_same_weights(limited, free)
-    assert was_split(limited) == [True, True]
+    assert was_split(limited) == [False, True, True, True]
     assert "The update is unchanged." in limited.said("oom_recovered")
 
 
@@ -78,48 +80,67 @@ class TrimsToLongest(Deep):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("make", [GradientPenalty, Spectral, Reversed, Teacher, Scheduled])
-def test_ways_to_train(make):
-    limited, free = compare_loops(make, batches(4), start=2)
+@pytest.mark.parametrize("make", [GradientPenalty, Reversed])
+@pytest.mark.parametrize("start", [1, 2])
+def test_ways_to_train(make, start):
+    limited, free = compare_loops(make, batches(4), start=start)
     assert_same_weights(limited, free)
-    assert was_split(limited) == [False, False, True, True]
+    assert was_split(limited) == [index >= start for index in range(4)]
 
 
-def test_padding_is_trimmed_for_a_step_that_needs_that():
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    ("make", "name"), [(Spectral, "_u"), (Teacher, "self.teacher.weight"), (Scheduled, "self.")]
+)
+def test_a_step_that_changes_state_runs_whole_and_the_state_is_named(make, name):
+    limited, free = compare_loops(make, batches(4), start=2)
+    assert (max(limited.gaps(free)), any(was_split(limited))) == (0, False)
+    assert name in limited.said("oom_recovered")
+
+
+def test_a_step_that_raises_on_a_micro_batch_runs_whole():
     lengths = torch.tensor([5] + [3] * 43)
     limited, free = compare_loops(TrimsToLongest, [[*batch, lengths] for batch in batches()])
     assert_same_weights(limited, free)
-    assert all(result.plan.trims_padding for result in limited.results)
+    assert not any(was_split(limited))
 
 
 def test_dropout_gives_other_draws_and_says_so():
-    limited, _ = compare_loops(partial(Deep, body=partial(mlp, middle=nn.Dropout)), batches())
+    limited, _ = compare_loops(
+        partial(Deep, body=partial(mlp, middle=nn.Dropout)), batches(), start=1
+    )
     assert limited.kinds == {"oom_recovered", "random_split"}
     assert "same distribution" in limited.said("oom_recovered")
+
+
+def test_any_other_draw_runs_whole_and_keeps_its_values():
+    class Noisy(Deep):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x))
+
+    limited, free = compare_loops(Noisy, batches(3), start=1)
+    assert max(limited.gaps(free)) == 0
 
 
 @pytest.mark.parametrize(
     ("read", "checks"),
     [
-        (lambda mask: False, 5),
-        (lambda mask: mask.sum() == mask.numel(), 5),
-        (lambda mask: mask.sum() > 0, 5),
+        (lambda mask: False, 1),
+        (lambda mask: mask.sum() == mask.numel(), 1),
+        (lambda mask: mask.sum() > 0, 1),
         # A whole batch can pass this threshold where none of its micro-batches does.
-        (lambda mask: mask.sum() > 10_000, 18),
+        (lambda mask: mask.sum() > 10_000, 6),
     ],
     ids=["nothing", "all", "any", "a threshold"],
 )
-def test_under_lasting_pressure_a_sample_is_checked_unless_a_total_steers_the_step(read, checks):
-    checked = set()
-
-    class Notes(Deep):
+def test_one_check_serves_all_batches_unless_a_total_steers_the_step(read, checks, monkeypatch):
+    class Reads(Deep):
         def training_step(self, batch, index):
-            if not torch.is_grad_enabled():
-                checked.add(index)
             bool(read(batch[0] > 0))
             return super().training_step(batch, index)
 
-    limited, free = compare_loops(Notes, batches(18), share=0.7)
+    compare = mock.create_autospec(SplitCheck.compare, side_effect=SplitCheck.compare)
+    monkeypatch.setattr(SplitCheck, "compare", compare)
+    limited, free = compare_loops(Reads, batches(7), share=0.7, start=1)
     assert_same_weights(limited, free)
-    assert {0, 1, 2, 3} < checked
-    assert len(checked) == checks
+    assert (sum(was_split(limited)), compare.call_count) == (6, checks)

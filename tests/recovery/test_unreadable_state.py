@@ -1,4 +1,4 @@
-"""State on the module that cannot be recorded. Recovery is never switched off in silence."""
+"""State on the module that cannot be read."""
 
 from contextlib import suppress
 
@@ -37,20 +37,14 @@ def test_an_output_that_cuda_graphs_have_overwritten_is_passed_over(spoil):
     assert_same_weights(*compare_loops(KeepsOutputs, batches(4), start=2))
 
 
-def test_a_module_that_cannot_be_recorded_gets_one_notice_and_is_watched_instead():
+def test_an_object_that_raises_when_it_is_read_does_no_harm():
     class Sealed(dict):
-        def copy(self):
+        def __iter__(self):
             raise TypeError("sealed")
 
-    class Unrecordable(Deep):
+    class Unreadable(Deep):
         def __init__(self):
             super().__init__()
-            self.table = Sealed()
+            self.table = Sealed(a=1)
 
-    limited, free = compare_loops(Unrecordable, batches(3), start=1)
-    assert_same_weights(limited, free)
-    assert limited.said("notice") == (
-        "a step that runs out of memory cannot be run again: the batch or the module cannot be "
-        "copied (TypeError: sealed)."
-    )
-    assert limited.said("offload_enabled")
+    assert_same_weights(*compare_loops(Unreadable, batches(3), start=1))

@@ -28,8 +28,9 @@ class MemoryLimit(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
-    def __init__(self, limit_bytes=math.inf):
+    def __init__(self, limit_bytes=math.inf, most_failures=math.inf):
         super().__init__()
+        self.most_failures = most_failures
         self.limit_bytes, self.peak_bytes, self.failures = limit_bytes, 0, 0
         self._storages, self._total_bytes = {}, 0
 
@@ -51,7 +52,9 @@ class MemoryLimit(TorchDispatchMode):
                 self._count(given)
         if not (size := sum(storage.nbytes() for storage in new.values())):
             return result
-        if (total := self.live_bytes + size) > self.limit_bytes:
+        if (
+            total := self.live_bytes + size
+        ) > self.limit_bytes and self.failures < self.most_failures:
             self.failures += 1
             del result, new
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
@@ -78,17 +81,20 @@ def _storages(tree):
 class LimitedSteps(pl.Callback):
     """Puts a fresh `MemoryLimit` around each step of a Trainer, from batch number `start` on.
 
-    The optimizer's update is left out, except under manual optimization.
+    The optimizer's update is left out, except under manual optimization. After so many `failures`
+    the shortage has passed.
     """
 
-    def __init__(self, limit_bytes=math.inf, start=0):
+    def __init__(self, limit_bytes=math.inf, start=0, failures=math.inf):
+        self.most_failures = failures
         self.limit_bytes, self.start, self.batches = limit_bytes, start, 0
         self.peak_bytes = self.failures = 0
         self._limit = None
 
     def _enter(self, *_, **__):
         is_due, self.batches = self.batches >= self.start, self.batches + 1
-        self._limit = MemoryLimit(self.limit_bytes if is_due else math.inf).__enter__()
+        limit_bytes = self.limit_bytes if is_due else math.inf
+        self._limit = MemoryLimit(limit_bytes, self.most_failures - self.failures).__enter__()
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if module.automatic_optimization and self._limit is not None:
@@ -101,5 +107,5 @@ class LimitedSteps(pl.Callback):
             self.peak_bytes = max(self.peak_bytes, limit.peak_bytes)
             self.failures += limit.failures
 
-    on_train_batch_start = on_validation_batch_start = _enter
-    on_train_batch_end = on_validation_batch_end = on_exception = _leave
+    on_train_batch_start = on_validation_batch_start = on_predict_batch_start = _enter
+    on_train_batch_end = on_validation_batch_end = on_predict_batch_end = on_exception = _leave

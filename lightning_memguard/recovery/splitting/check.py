@@ -56,12 +56,14 @@ class SplitVerdict:
         is_general: Whether it holds for any batch whose micro-batches take one of ``code_paths``.
             Otherwise the next batch is compared again.
         needs_gradients: Whether equal values say too little about the gradients.
+        is_whole: Whether the whole batch was compared, and not only some of its rows.
     """
 
     rules: Rules
     omitted: set[Path] = field(default_factory=set)
     is_general: bool = False
     needs_gradients: bool = False
+    is_whole: bool = False
     code_paths: set[int] = field(default_factory=set)
     caveats: tuple[Caveat, ...] = ()
 
@@ -112,7 +114,7 @@ class SplitCheck:
         self._tolerance = max(trace.tolerance, small.tolerance)
         is_random = self._judge_effects(small, parts[0], apart[0])
         search = RuleSearch(reference, apart, self._tolerance, passes.options.loss_weight)
-        verdict = SplitVerdict(search.rules)
+        verdict = SplitVerdict(search.rules, is_whole=is_whole)
         mixings = {} if reference is None else self._find_mixing(together, trace, parts[0], small)
         if any(outcome.leaves_torch for outcome in apart):
             mixings[()] = surest([mixings.get(()), READ]) or READ
@@ -121,7 +123,7 @@ class SplitCheck:
             self._judge_difference(verdict, path, mixing, is_random=is_random)
         for path, mixing in mixings.items():
             if path not in search.differing:
-                self._judge_mixing(verdict, path, mixing, is_whole=is_whole)
+                self._judge_mixing(verdict, path, mixing)
         if reference is not None:
             doubt = self._find_doubt(reference, apart, verdict, mixings)
             if doubt and not self._step.runs_backward:
@@ -199,16 +201,14 @@ class SplitCheck:
             caveat = Caveat(Level.OMITTED_LOG, caveat.reason)
         self._passes.note(caveat)
 
-    def _judge_mixing(
-        self, verdict: SplitVerdict, path: Path, mixing: Mixing, *, is_whole: bool
-    ) -> None:
+    def _judge_mixing(self, verdict: SplitVerdict, path: Path, mixing: Mixing) -> None:
         """Rows meet, although the values agree."""
         is_sure = mixing.certainty is Certainty.SURE
-        is_blind = not is_whole or self._tolerance == HALF_TOLERANCE
+        is_blind = not verdict.is_whole or self._tolerance == HALF_TOLERANCE
         if is_sure and path:
             reason = f"{describe(path)} depends on all rows: {mixing.reason}"
             self.note_difference(verdict, path, Caveat(Level.UNVERIFIED, reason))
-        elif mixing.certainty is Certainty.STEERED and not is_whole:
+        elif mixing.certainty is Certainty.STEERED and not verdict.is_whole:
             self._passes.note(Caveat(Level.UNVERIFIED, mixing.reason))
         elif is_blind:
             self._passes.doubt(f"{mixing.reason}, and half precision would hide a difference")

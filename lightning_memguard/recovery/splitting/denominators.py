@@ -72,6 +72,7 @@ class Denominators:
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Terms]] = {}
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
+        self._has_zero_count = False
         self._stack: Callable[[], Tensor | None] = lambda: None
 
     def terms(self, value: Any) -> Terms:
@@ -93,6 +94,7 @@ class Denominators:
             with unobserved():
                 terms = self._after(name, args, result, inherited)
                 if _is_total(result, args, kwargs) and (own := _reduce(name, args, kwargs, result)):
+                    self._has_zero_count |= not own.total and not result.requires_grad
                     own = replace(own, is_of_terms=bool(terms) and args[0] is self._stack())
                     terms = _with_divisors((*terms, own), in_total=True)
             if name == "stack" and result.ndim == 1:
@@ -132,11 +134,10 @@ class Denominators:
         if by is None:
             return terms
         total = _number(numerator)
-        if any(not count.is_linear for count in counts):
-            # A count of zero may be raised to one, if there is nothing to divide.
-            if total != 0 or not all(count.is_clamped and not count.total for count in counts):
-                return None
-            by = 0.0
+        if self._has_zero_count and total == 0 and by == 1:
+            by = 0.0  # It was raised to one, and there is nothing to divide.
+        elif any(not count.is_linear for count in counts):
+            return None
         # A fused kernel's sum has no term, and is a mean all the same once a count divides it.
         terms = terms or (Term(total or 0.0, is_divisor=total is None),)
         return tuple(replace(t, denominator=t.denominator * abs(by), is_mean=True) for t in terms)

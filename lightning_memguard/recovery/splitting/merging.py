@@ -121,6 +121,8 @@ class RuleSearch:
             rules = [Rule("given" if callable(given) else "rows" if given == "mean" else "sum")]
         elif path == LOSS:  # A loss that is the same on each part is still their mean.
             rules = [Rule("rows") if rule.kind == "same" else rule for rule in rules]
+        elif path[0] == "output" and not target and all(map(_is_squeezed_row, parts)):
+            rules.append(Rule("concat"))
         for rule in rules:
             if rule.serves(parts) and (not target or rule.gives(target, parts, self._tolerance)):
                 self.rules[path] = rule
@@ -184,6 +186,10 @@ def describe(path: Path) -> str:
     if path[0] == "output":
         return format_path("the step's output", path[1:])
     return {"loss": "the loss", "logs": "what is logged"}.get(path[0], "the input of a metric")
+
+
+def _is_squeezed_row(sample: Sample) -> bool:
+    return sample.size == 1 and not sample.terms and isinstance(sample.value, Tensor)
 
 
 def _holds_rows(node: Any) -> bool:

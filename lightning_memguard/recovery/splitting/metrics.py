@@ -56,7 +56,7 @@ class HeldMetrics:
 
     @property
     def is_needed_now(self) -> bool:
-        """Whether the step computes with a metric's result or state, or edits what it has passed."""
+        """Whether the step computes with a metric's result or state, or edits its input."""
         values = (value for call in self.calls for value in vars(call.metric).values())
         states = {id(value) for value in values if isinstance(value, torch.Tensor)}
         is_edited = any(version_of(tensor) != version for tensor, version in self._versions)

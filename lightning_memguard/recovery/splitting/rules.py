@@ -166,8 +166,11 @@ def candidates(whole: Sample | None, parts: Sequence[Sample]) -> Iterator[Rule]:
             sizes = zip(shape, first, strict=False)
             yield Rule("concat", dim=next((d for d, (a, b) in enumerate(sizes) if a != b), 0))
             return
-    elif all(v.shape[:1] == (part.size,) for v, part in zip(values, parts, strict=True)):
-        yield Rule("concat")
+    else:
+        pairs = list(zip(values, parts, strict=True))
+        for dim in range(values[0].ndim):
+            if all(value.shape[dim : dim + 1] == (part.size,) for value, part in pairs):
+                yield Rule("concat", dim=dim)
     is_float = any(value.is_floating_point() for value in values)
     if is_float and (counted := _counted_terms(whole, parts)):
         lengths = {len(each.terms) for each in (whole or parts[0], *parts) if not each.is_blank}
@@ -193,9 +196,11 @@ def _counted_terms(whole: Sample | None, parts: Sequence[Sample]) -> tuple[int, 
     if not parts or 0 in lengths:
         return ()
     # A loop over the rows makes a term for each, and the last is divided like all of them.
-    positions = range(-lengths.pop(), 0) if len(lengths) == 1 else [-1]
+    positions = list(range(-lengths.pop(), 0)) if len(lengths) == 1 else [-1]
     if whole is None:
         return tuple(index for index in positions if parts[0].terms[index].is_mean)[:1]
+    # With one part, a sum's denominator adds up too.
+    positions = [index for index in positions if len(parts) > 1 or whole.terms[index].is_mean]
     totals = {index: sum(part.terms[index].denominator for part in parts) for index in positions}
     return tuple(i for i, n in totals.items() if n and _are_alike([n, whole.terms[i].denominator]))
 

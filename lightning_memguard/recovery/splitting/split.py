@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_memguard._compat.modules import is_uninitialised
 from lightning_memguard._compat.tensors import has_gradient_hook, is_custom_function
 from lightning_memguard.containers import map_leaves
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
@@ -19,6 +20,7 @@ from lightning_memguard.recovery.splitting.loss_weights import RunningWeights
 from lightning_memguard.recovery.splitting.merging import Merge, Outcome, describe
 from lightning_memguard.recovery.splitting.metrics import MetricResult
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
+from lightning_memguard.recovery.splitting.operators import OperatorTrace
 from lightning_memguard.recovery.splitting.passes import MetricNeededNow, Passes
 from lightning_memguard.recovery.splitting.rules import Rule, are_close
 from lightning_memguard.snapshot.observer import SideEffect
@@ -76,6 +78,11 @@ class SplitRun:
             passes.doubt(f"{step.backward_hook} runs between the forward and the backward pass")
         if not step.runs_backward and any(map(_may_skip_padding, step.module.modules())):
             passes.doubt("nn.TransformerEncoder's fast path depends on the whole batch's padding")
+        if any(map(is_uninitialised, step.module.modules())):
+            # In a dry run it would get equal draws for its weights.
+            with torch.no_grad():
+                passes.run(self.parts[0], self.around_forward(), OperatorTrace())
+            self.undo()
         random = RandomState(step.device, only_torch=True)
         try:
             return self._run(random)
@@ -134,6 +141,9 @@ class SplitRun:
         for path in done.merge.differing:
             reason = f"{describe(path)} is no sum or mean over the rows"
             check.note_difference(verdict, path, Caveat(Level.DIFFERENT, reason))
+        if not verdict.is_whole and len({each.instructions for each in done.outcomes}) > 1:
+            reason = "micro-batches take different branches, and the whole batch does not fit"
+            passes.note(Caveat(Level.UNVERIFIED, reason))
         if random.has_moved() or has_cudnn_dropout(passes.step.module):
             passes.note(_DROPOUT)
             if self.gradient.received:
@@ -175,11 +185,10 @@ class SplitRun:
             if is_new and (verdict.needs_gradients or _has_custom_backward(loss)):
                 unchecked = part if len(part.split(2)) > 1 else self.whole
             gradient.rescale(factor)
-            # A mean over no targets is NaN. Another loss without weight still gives zeros.
-            if loss.requires_grad and (weight or loss.isfinite().all()):
+            if weight and loss.requires_grad:
                 gradient.backward(step.prepare_loss(loss, hooks=False), weight * self.loss_scale)
                 reached |= outcome.parameters
-            else:
+            else:  # A mean over no targets is NaN, and so may its gradient be.
                 left_out |= outcome.parameters
             del loss
         gradient.rescale(weights.last_factor() / self.loss_scale)
