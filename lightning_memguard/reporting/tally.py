@@ -24,8 +24,7 @@ class StepRecord:
         methods: What the attempt that succeeded used. Empty if the step needed no help.
         micro_batches: How many parts the batch ran in.
         micro_batch_rows: The rows of the largest part.
-        micro_batch_cost: The cost of the largest part.
-        fitting_cost: The largest cost of a whole batch that is known to fit without help.
+        fitting_cost: The largest cost of a batch or micro-batch that is known to fit.
         splittable: Whether micro-batches are known to give the whole batch's result.
         equal_weights: Whether the loss is a mean over rows, as ``accumulate_grad_batches``
             assumes. False for a sum, or for a mean over tokens whose number varies.
@@ -43,7 +42,6 @@ class StepRecord:
     cost: float | None = None
     micro_batches: int = 1
     micro_batch_rows: int | None = None
-    micro_batch_cost: float | None = None
     fitting_cost: float | None = None
     splittable: bool | None = None
     equal_weights: bool | None = None
@@ -64,7 +62,7 @@ class LoaderTally:
         accumulation: The Trainer's ``accumulate_grad_batches``.
         rows: The most rows of a recovered batch.
         split_steps: How many steps fitted as micro-batches, with no slower memory.
-        fitting_rows: The smallest micro-batch that one of those steps came down to.
+        fitting_rows: The size of a micro-batch that is known to fit in each of those steps.
         split_row_cost: The highest cost of a row in those steps.
         is_unproven: Whether one of them was not known to give the whole batch's result.
         is_unequal: Whether one of them had a loss that is no mean over rows.
@@ -102,7 +100,10 @@ class LoaderTally:
         is_moved = "offloaded" in methods
         if "split" in methods and step.rows and step.micro_batch_rows and not is_moved:
             one.split_steps, one.split_row_cost = 1, row_cost
-            one.fitting_rows = step.micro_batch_rows
+            # Recovery may use smaller parts than it needs to, as while it searches for their size.
+            still_fits = 0 < self.fitting_rows * row_cost <= (step.fitting_cost or 0)
+            if not still_fits or row_cost > self.split_row_cost:
+                one.fitting_rows = step.micro_batch_rows
             one.is_unproven, one.is_unequal = not step.splittable, step.equal_weights is False
             one.needs_more = "recomputed" in methods
         elif "split" in methods:

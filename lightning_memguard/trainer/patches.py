@@ -262,7 +262,6 @@ class TrainerPatches:
             cost=context.profile.shapes[-1][0],
             micro_batches=len(split.rows) if split else 1,
             micro_batch_rows=max(rows, default=None),
-            micro_batch_cost=split and split.largest_cost,
             fitting_cost=self._state.search(stage).fits or None,
             splittable=result.is_splittable,
             equal_weights=split and split.weighting and split.weighting == "rows",

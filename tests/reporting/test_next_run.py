@@ -37,6 +37,9 @@ def code_of(tally):
     ("steps", "batch_size", "accumulation", "expected"),
     [
         ([split(16, 8), split(16, 4), split(16, 8)], 16, 1, (4, 4)),
+        ([split(16, 4, cost=32), split(16, 3, cost=32, fitting_cost=8)], 16, 1, (4, 4)),
+        ([split(16, 4, cost=32), split(16, 3, cost=32, fitting_cost=6)], 16, 1, (2, 8)),
+        ([split(16, 4, cost=32), split(16, 3, cost=64, fitting_cost=16)], 16, 1, (2, 8)),
         ([split(16, 8)], 16, 3, (8, 6)),
         ([split(12, 5)], 12, 1, (4, 3)),
         ([split(17, 9)], 17, 1, (1, 17)),
