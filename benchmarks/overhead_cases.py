@@ -119,7 +119,9 @@ def fit(case, variant, turns, rank, port, accelerator):
     model = Model(case, turns)
     sizes = range(case.rows - 8, case.rows + 9, 4) if case.ragged else [case.rows]
     batches = cycle([(torch.randn(n, case.width), torch.randn(n, case.width)) for n in sizes])
-    data = DataLoader([*islice(batches, case.warm_up + case.steps + 1)], None, num_workers=case.workers)
+    data = DataLoader(
+        [*islice(batches, case.warm_up + case.steps + 1)], None, num_workers=case.workers
+    )
     with tempfile.TemporaryDirectory() as folder:
         pl.Trainer(
             accelerator=accelerator,

@@ -1,4 +1,4 @@
-"""Sizes in bytes, to and from the way that people write them."""
+"""Sizes in bytes, to and from text."""
 
 import re
 

@@ -66,6 +66,11 @@ def side_effect(model, rows, index, loss):
     fail_if(index == 2 and rows > 4)
 
 
+def new_key(model, rows, index, loss):
+    model.cache[f"{SECRET}/{index}"] = {SECRET: rows}
+    fail_if(index >= 2 and rows > 4)
+
+
 def output_that_does_not_merge(model, rows, index, loss):
     fail_if(index == 2 and rows > 4)
     return {"loss": loss, SECRET: torch.tensor(float(rows)).sqrt()}
@@ -91,6 +96,7 @@ def shared_bytes():
         fatal_error_with_data,
         unsplittable_batch,
         side_effect,
+        new_key,
         output_that_does_not_merge,
         leak,
     ],

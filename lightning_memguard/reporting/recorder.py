@@ -203,7 +203,7 @@ def _stage(trainer: Trainer) -> str:
 
 
 def _claim_run_folder(trainer: Trainer) -> Path:
-    """Create a folder that no other run has. Only one rank may call this; it then tells the others.
+    """Create a folder that no other run has. Only one rank may call this.
 
     ``trainer.log_dir`` is of no use here: it is a collective, and for most loggers it is the same
     for every run. A folder that cannot be created is returned too, for the writer to warn about.
