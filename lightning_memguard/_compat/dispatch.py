@@ -226,7 +226,7 @@ def open_kernel(
         return None
     for key in (*keys, "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
         if _has_kernel(operator, key):
-            return functools.partial(operator._op_dk, torch._C._parse_dispatch_key(key))
+            return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
     return None
 
 

@@ -51,7 +51,7 @@ def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
     one[:], other[:] = other[:], one[:]
 
 
-def _memory_of(storage: UntypedStorage) -> "ctypes.Array[ctypes.c_uint64]":
+def _memory_of(storage: UntypedStorage) -> Any:
     memory = _Memory.from_address(storage._cdata + _HEADER_BYTES)
     if (storage.data_ptr(), storage.nbytes()) != (memory[0], memory[-1]):
         raise OSError(f"tensors cannot be moved in torch {torch.__version__}")
@@ -91,9 +91,9 @@ def installed(hooks: StorageHooks) -> Iterator[None]:
     """Apply the hooks, in every thread."""
     with _lock:
         _installed.append(hooks)
-        UntypedStorage.resize_ = _hooked_resize  # type: ignore[method-assign]
-        Tensor.data_ptr = _hooked_data_ptr  # type: ignore[method-assign]
-        Tensor.__dlpack__ = _hooked_dlpack  # type: ignore[method-assign]
+        UntypedStorage.resize_ = _hooked_resize  # type: ignore[method-assign, assignment]
+        Tensor.data_ptr = _hooked_data_ptr  # type: ignore[method-assign, assignment]
+        Tensor.__dlpack__ = _hooked_dlpack  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:

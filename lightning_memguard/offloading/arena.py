@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import dataclass, field
 
 import torch
@@ -53,7 +54,7 @@ class Arena(ABC):
         self.device = device
         self._segments: list[Segment] = []
         # A finalizer can run in the middle of `allocate`, so it only appends here.
-        self._freed: list[tuple[Segment, int, int, int]] = []
+        self._freed: deque[tuple[Segment, int, int, int]] = deque()
         self._lock = threading.Lock()
         self._used_bytes = 0
 
@@ -104,7 +105,7 @@ class Arena(ABC):
         if count := len(self._freed):
             self._wait()
         for _ in range(count):
-            segment, start, end, forks = self._freed.pop(0)
+            segment, start, end, forks = self._freed.popleft()
             segment.blocks -= 1
             self._used_bytes -= end - start
             # A DataLoader worker that was forked meanwhile may still read the block.

@@ -80,9 +80,9 @@ class Headroom:
     def _host_has_enough(self) -> bool:
         """Only trying tells, since ``malloc`` may have free blocks that count as used."""
         try:
-            UntypedStorage(HOST_BYTES, device=CPU)
+            UntypedStorage(HOST_BYTES, device=CPU)  # type: ignore[no-untyped-call]
             if self.spare is None:
-                self.spare = UntypedStorage(MIB, device=CPU)
+                self.spare = UntypedStorage(MIB, device=CPU)  # type: ignore[no-untyped-call]
         except RuntimeError:
             self.spare = None
         return self.spare is not None

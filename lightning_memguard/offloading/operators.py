@@ -139,7 +139,7 @@ def _make_rule(operator: Any) -> RetryRule:
         is_declared=is_declared,
         is_pure=is_pure,
         runs_once=schema.takes_tensors and not (is_declared and is_simple),
-        is_foreach=is_declared and name.startswith(("_foreach", "_fused")),
+        is_foreach=is_declared and ("foreach" in name or name.startswith("_fused")),
         rereads=bool(_REREADS.fullmatch(name)),
         may_move_others=schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name),
         # An extension seldom declares that it is random.

@@ -103,7 +103,9 @@ def _computes_correctly(arena: PinnedMemory) -> bool:
 
     def place(values: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty(0, dtype=values.dtype, device=arena.device)
-        return tensor.set_(arena.allocate(values.nbytes), 0, values.shape).copy_(values)
+        return tensor.set_(arena.allocate(values.nbytes), 0, values.shape, values.stride()).copy_(
+            values
+        )
 
     steps = torch.arange(64 * 64, device="cpu")
     matrix, bins = (steps % 7).float().view(64, 64), steps % 3

@@ -22,9 +22,10 @@ ROWS = 4096
 def at_a_quarter(run, cases):
     prepare_host()
     found = {}
+    run(cases[0], DataPeak())  # A first dispatch mode imports more of torch.
     with quick_collections():
         for make in cases:
-            expected = run(make, DataPeak())
+            expected = run(make)
             run(make, free := DataPeak())
             actual = run(make, host_cap(free.peak // 4), offloading := offload_on_oom())
             found[make] = torch.equal(actual, expected), offloading.offloaded_bytes > free.peak / 2

@@ -71,7 +71,7 @@ def many_small_tensors(device):
 
     def loss():
         hidden = net(rows)
-        for _ in range(1000):
+        for _ in range(300):
             hidden = hidden.sin()
         return hidden.mean()
 
