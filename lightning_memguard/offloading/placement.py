@@ -185,12 +185,13 @@ class Placement:
     def _candidates(self) -> Iterator[UntypedStorage]:
         yield from _in_place(self._recent)
         if not self._knows_long_lived:
+            self._knows_long_lived = True
             with contextlib.suppress(MemoryError):
                 # The optimizer's state, which comes last, is needed least often.
                 known = worth_moving(list(self._long_lived()))
                 first = {id(storage): weakref.ref(storage) for storage in reversed(known)}
                 self._file.checkpoint_bytes = sum(map(len, known))
-                self._earlier, self._knows_long_lived = first | _alive(self._earlier), True
+                self._earlier = first | _alive(self._earlier)
         yield from _in_place(self._earlier)
 
     def _arena(self, device: torch.device) -> Arena:

@@ -117,6 +117,17 @@ def test_garbage_is_collected_before_anything_moves():
     assert (usage.failures, usage.offloaded_bytes) == (1, 0)
 
 
+def test_a_search_for_long_lived_tensors_that_runs_out_of_memory_is_not_repeated():
+    def search():
+        searches.append(1)
+        raise MemoryError
+
+    searches, row = [], torch.ones(SIZE)
+    with MemoryLimit(0), Offloader(long_lived=search).watch():
+        assert row.neg().neg().neg().sum() == -SIZE
+    assert searches == [1]
+
+
 def test_garbage_is_not_collected_at_every_failure(monkeypatch):
     offloader, collections = Offloader(), []
     monkeypatch.setattr(gc, "collect", lambda: collections.append(sum(range(10**6))))
