@@ -1,8 +1,8 @@
 """Runs the attempts at one batch, and leaves nothing behind of those that fail."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,10 +18,18 @@ from lightning_memguard.probes.free_memory import free_bytes
 from lightning_memguard.recovery import errors
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.options import Options
-from lightning_memguard.recovery.plan import Plan
+from lightning_memguard.recovery.plan import AS_USUAL, Plan
 from lightning_memguard.recovery.profile import BATCH, StepProfile
 from lightning_memguard.recovery.recompute import recomputing
-from lightning_memguard.recovery.result import Caveat, Completed, Failure, Level, Refusal, worst
+from lightning_memguard.recovery.result import (
+    Caveat,
+    Completed,
+    Failure,
+    Level,
+    Refusal,
+    UnknownCode,
+    worst,
+)
 from lightning_memguard.recovery.rollback import Rollback
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch, whole_batch
 from lightning_memguard.recovery.splitting.passes import Passes, caveat_of
@@ -30,6 +38,7 @@ from lightning_memguard.recovery.splitting.split import SplitRun
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.observer import Observer, output_effect
+from lightning_memguard.snapshot.user_code import Tracer
 from lightning_memguard.units import MIB
 
 # A healthy step's copies take at most this, and at most this share of the free memory.
@@ -86,6 +95,7 @@ class Attempts:
     count = 0
     _is_alone = False
     _output: Any = None
+    _tracer: Tracer
 
     def __init__(self, context: StepContext, batch: Any) -> None:
         self._context, self._step, self._batch = context, context.step, batch
@@ -125,8 +135,7 @@ class Attempts:
         if plan.skip:
             return self._skip()
         completed: Completed | None
-        is_guarded = plan.is_split or plan.recompute
-        observer = self._observer() if observes or is_guarded else None
+        observer = self._observer() if observes or plan.is_split or plan.recompute else None
         usage: Usage | None = None
         try:
             with ExitStack() as stack:
@@ -141,8 +150,7 @@ class Attempts:
                 if observer is None:
                     completed = self._run_whole(plan)
                 else:
-                    if is_guarded and not plan.is_last_resort:
-                        observer.tracer.stop_outside(profile.harmless, _refuse)
+                    self._tracer = observer.tracer
                     run = self._run_split if plan.is_split else self._run_observed
                     completed = run(plan, observer)
             self._judge(plan, completed)
@@ -215,7 +223,7 @@ class Attempts:
         step = self._step
         with step.logs.passing():
             # Its graph shows DDP how far a failed backward pass has come.
-            output = self._output = self._forward(plan) if plan.amp else step.forward(self._batch)
+            output = self._output = step.forward(self._batch) if plan is AS_USUAL else self._forward(plan)
         if not step.runs_backward or (loss := self._run_hooks(step.loss(output))) is None:
             return Completed(output)
         if self._context.options.max_skipped_batches and not step.sync.is_reducing():
@@ -241,8 +249,24 @@ class Attempts:
         return Completed(output, loss, is_finite=plan.loss_scale == 1 or gradient.is_finite())
 
     def _forward(self, plan: Plan) -> Any:
-        with _autocast(self._step.device, plan):
+        with self._around_forward(plan):
             return self._step.forward(self._batch)
+
+    @contextmanager
+    def _around_forward(self, plan: Plan, *, autocast: bool = True) -> Iterator[None]:
+        """What will run again, or on a part of the batch, may take only known code paths."""
+        with ExitStack() as stack:
+            if (plan.is_split or plan.recompute) and not plan.is_last_resort:
+                known = self._context.profile.harmless
+                stack.enter_context(self._tracer.stopping_outside(known, UnknownCode.stop))
+            if not autocast:
+                stack.enter_context(self._step.full_precision())
+            elif plan.amp is not None:
+                dtype = torch.bfloat16 if plan.amp == "bf16" else torch.float16
+                # The cache would keep a half-precision copy of every weight.
+                device = self._step.device.type
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            yield
 
     def _run_hooks(self, loss: Tensor | None) -> Tensor | None:
         """What the loop does between forward and backward, once a batch. Gives the scaled loss."""
@@ -295,7 +319,7 @@ class Attempts:
                 whole,
                 whole.within(plan.max_cost),
                 plan.loss_scale,
-                partial(_autocast, step.device, plan),
+                partial(self._around_forward, plan),
                 nullcontext if context.offloader is None else context.offloader.watch,
                 undo,
             ).run()
@@ -388,15 +412,3 @@ class Attempts:
                 step.sync.reduce(step.parameters())
         if completed.loss is not None:
             step.after_backward(completed.loss)
-
-
-def _autocast(device: torch.device, plan: Plan) -> AbstractContextManager[object]:
-    if plan.amp is None:
-        return nullcontext()
-    dtype = torch.bfloat16 if plan.amp == "bf16" else torch.float16
-    # The cache would keep a half-precision copy of every weight.
-    return torch.autocast(device.type, dtype, cache_enabled=False)
-
-
-def _refuse(place: str) -> None:
-    raise Refusal(f"the code at {place} has not been seen to be free of side effects")

@@ -13,8 +13,12 @@ import torch
 from lightning_memguard.recovery.attempts import GRADIENT_OVERFLOW, Attempts, StepContext
 from lightning_memguard.recovery.batch import cost_of
 from lightning_memguard.recovery.errors import release_memory
-from lightning_memguard.recovery.fallbacks import FALLBACKS, switch_to_expandable_segments
-from lightning_memguard.recovery.plan import Plan
+from lightning_memguard.recovery.fallbacks import (
+    FALLBACKS,
+    NOT_YET_SEEN,
+    switch_to_expandable_segments,
+)
+from lightning_memguard.recovery.plan import AS_USUAL, Plan
 from lightning_memguard.recovery.result import (
     Caveat,
     Completed,
@@ -27,7 +31,6 @@ from lightning_memguard.recovery.situation import Situation
 from lightning_memguard.recovery.sizes import FittedBatches
 from lightning_memguard.recovery.splitting.passes import caveat_of
 
-_AS_USUAL = Plan()
 # The first often takes lines of its own, and makes what is made lazily.
 _FIRST_OBSERVED_RUNS = 2
 # Later runs of a healthy step are observed only within this time, and this share of the run's.
@@ -50,7 +53,7 @@ class Engine:
         self._fitted = FittedBatches(context.step.device)
         self._started, self._observing_s = time.perf_counter(), 0.0
         self._batches = self._good_amp_steps = 0
-        self._has_collected = False
+        self._has_collected = self._owes_reason = False
 
     def new_epoch(self) -> None:
         """The step may do other things now, and need other memory."""
@@ -79,7 +82,8 @@ class Engine:
             profile.shapes.append((cost, saved.shape))
             if attempts.rollback.has_new_modes:
                 self._fitted.forget()
-            may_fail = self._fitted.may_fail(cost) or has_overflow
+            is_fragile = profile.must_run_once or not step.can_split or step.sync.why_run_once()
+            may_fail = self._fitted.may_fail(cost, is_fragile=bool(is_fragile)) or has_overflow
             self._batches += 1
             if (
                 may_fail
@@ -92,16 +96,16 @@ class Engine:
                 return self._run_with_care(Situation(context, attempts, self._usual()), may_fail)
             is_timed = self._batches & (self._batches - 1) == 0  # Each power of two.
             started = self._now() if is_timed else time.perf_counter()
-            outcome = attempts.run_as_usual(_AS_USUAL)
+            outcome = attempts.run_as_usual(AS_USUAL)
             if isinstance(outcome, Failure):
-                situation = Situation(context, attempts, _AS_USUAL)
+                situation = Situation(context, attempts, AS_USUAL)
                 self._note_failure(situation, outcome)
                 return self._recover(situation, started)
             if is_timed:
                 profile.usual_seconds = (self._now() - started) / cost
             if cost > search.fits:
                 search.fits = cost
-            attempts.commit(_AS_USUAL, outcome)
+            attempts.commit(AS_USUAL, outcome)
             return outcome.output, None
         finally:
             profile.known.release()
@@ -110,7 +114,7 @@ class Engine:
     def _usual(self) -> Plan:
         step, state = self.context.step, self.context.state
         if state.amp is None or not step.runs_backward:
-            return _AS_USUAL
+            return AS_USUAL
         return Plan(amp=state.amp, loss_scale=state.loss_scale if state.amp == "fp16" else 1.0)
 
     def _run_with_care(self, batch: Situation, may_fail: bool) -> tuple[Any, RecoveryResult | None]:
@@ -154,7 +158,7 @@ class Engine:
 
         def on_draw(drawn: Any) -> None:
             costs.append(cost_of(drawn))
-            if offloader is not None and not usages and fitted.may_fail(sum(costs)):
+            if offloader is not None and not usages and fitted.may_fail(sum(costs), is_fragile=True):
                 usages.append(stack.enter_context(offloader.watch()))
 
         with ExitStack() as stack, self.context.step.on_draw(on_draw):
@@ -257,7 +261,7 @@ class Engine:
         if not plan.skip:
             size = completed.split.largest_cost if completed.split else cost
             batch.search(plan).fitted(size, whole=not plan.is_split)
-        if plan == _AS_USUAL and not batch.failures:
+        if plan == AS_USUAL and not batch.failures:
             return completed.output, None
         if needed_help:
             switch_to_expandable_segments(batch)
@@ -282,6 +286,10 @@ class Engine:
         elif profile.is_refused:
             is_splittable = False
         is_whole = context.step.can_split and not plan.is_split and plan != usual
+        why_whole = self._why_whole() if is_whole else None
+        has_new_reason = self._owes_reason and why_whole not in (None, NOT_YET_SEEN)
+        if has_recovered or has_new_reason:
+            self._owes_reason = why_whole == NOT_YET_SEEN
         return completed.output, RecoveryResult(
             plan,
             completed.split,
@@ -289,7 +297,8 @@ class Engine:
             completed.usage,
             tuple(batch.failures),
             has_recovered,
-            self._why_whole() if is_whole else None,
+            why_whole,
+            has_new_reason,
             tuple(dict.fromkeys([*_problems(batch), *batch.notes])),
             tuple(batch.switched_on),
             now - started,
@@ -305,7 +314,7 @@ class Engine:
         reason = self.context.step.sync.why_run_once() or (
             profile.refusal and profile.refusal.reason
         )
-        return reason or "the step had not yet been seen to be free of side effects"
+        return reason or NOT_YET_SEEN
 
     def _switch_on(self, batch: Situation, plan: Plan, has_offloaded: bool) -> Iterator[Caveat]:
         """Note in the run's state what a plan has used, and announce it the first time."""

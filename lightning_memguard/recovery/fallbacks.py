@@ -20,6 +20,7 @@ from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.randomness import has_cudnn_dropout
 
 WAIT_S = 0.5
+NOT_YET_SEEN = "the step had not yet been seen to be free of side effects"
 # How many batches use activation checkpointing before offloading is timed against it.
 _TIMED_BATCHES = 4
 
@@ -55,7 +56,7 @@ def micro_batches(batch: Situation) -> Iterator[Plan]:
     if effect is not None:
         refusal = Refusal((caveat := caveat_of(effect)).reason, caveat.remedy)
     elif not profile.observed_runs:
-        refusal = Refusal("the step had not yet been seen to be free of side effects")
+        refusal = Refusal(NOT_YET_SEEN)
     if refusal is None and isinstance(whole, MicroBatch):
         count = len(batch.failures)
         yield from _halve(batch, whole, batch.usual, always_tries=False)

@@ -35,16 +35,11 @@ _RECOMPUTE = (
 
 
 class EventText(NamedTuple):
-    """An event to emit. Of those with one ``topic``, only the first in a run is emitted.
-
-    Attributes:
-        covers: Further topics that need no event after this one.
-    """
+    """An event to emit. Of those with one ``topic``, only the first in a run is emitted."""
 
     kind: EventKind
     text: str
     topic: object = None
-    covers: tuple[object, ...] = ()
 
 
 def events_of(result: RecoveryResult, stage: Stage, shapes: str, index: int) -> Iterator[EventText]:
@@ -81,9 +76,8 @@ def events_of(result: RecoveryResult, stage: Stage, shapes: str, index: int) -> 
     )
     if result.why_whole is not None:
         text += f" It was not split, since {result.why_whole}."
-    if result.has_recovered or result.why_whole is not None:
-        reason = stage, result.why_whole
-        yield EventText("oom_recovered", text, None if result.has_recovered else reason, (reason,))
+    if result.has_recovered or result.has_new_reason:
+        yield EventText("oom_recovered", text)
 
 
 def describe_attempts(result: RecoveryResult) -> list[str]:

@@ -41,3 +41,6 @@ class Plan:
         flags = self.recompute, self.offload, self.eager, self.amp
         names = "+recompute", "+offload", "+eager", "+amp"
         return "".join(name for name, flag in zip(names, flags, strict=True) if flag)
+
+
+AS_USUAL = Plan()

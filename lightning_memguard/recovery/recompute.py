@@ -66,7 +66,6 @@ def recomputing(root: nn.Module, profile: StepProfile, observer: Observer) -> It
         """What the second runs change is put back when the backward pass ends."""
         if after_forward:
             return
-        tracer.stop_outside(None)  # A second run ends early, by an exception of torch's.
         effects = observer.effects()
         profile.learn_state(observer, effects)
         if reason := why_not_twice(effects, profile):

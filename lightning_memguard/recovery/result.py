@@ -56,6 +56,15 @@ class Refusal(BaseException):
         self.reason, self.remedy = reason, remedy
 
 
+class UnknownCode(Refusal):
+    """The step was about to run code that has not been seen to be free of side effects."""
+
+    @classmethod
+    def stop(cls, place: str) -> None:
+        """For ``Tracer.stop_outside``."""
+        raise cls(f"the code at {place} has not been seen to be free of side effects")
+
+
 @dataclass(frozen=True)
 class Failure:
     """An attempt that did not finish the batch. It holds no tensor.
@@ -112,6 +121,7 @@ class RecoveryResult(NamedTuple):
         failures: The attempts that came before, in order.
         has_recovered: Whether memory ran out where it was not expected to, and the batch was done.
         why_whole: Why it did not run as micro-batches.
+        has_new_reason: Whether that was unknown when the user was last told.
         notes: Why fallbacks could not help.
         switched_on: The fallbacks that it was the first to use.
         seconds: The time of all attempts.
@@ -126,6 +136,7 @@ class RecoveryResult(NamedTuple):
     failures: tuple[Failure, ...] = ()
     has_recovered: bool = False
     why_whole: str | None = None
+    has_new_reason: bool = False
     notes: tuple[str, ...] = ()
     switched_on: tuple[Switch, ...] = ()
     seconds: float = 0.0

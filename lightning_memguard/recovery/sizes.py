@@ -83,7 +83,6 @@ class FittedBatches:
     Such records grow rare, so the share of batches that may fail tends to zero.
 
     Attributes:
-        can_run_out: False on a CPU without a ulimit, where no allocation raises.
         has_new_limit: Whether the process's own limit has changed since the last batch.
     """
 
@@ -94,16 +93,22 @@ class FittedBatches:
         self._free = math.inf
         # Pairs of a cost and the free bytes, none of which follows from another.
         self._fitted: list[tuple[int, float]] = []
-        self.can_run_out = self.has_new_limit = False
+        self.has_new_limit = False
 
-    def may_fail(self, cost: int) -> bool:
-        """Ask once, before the batch runs."""
+    def may_fail(self, cost: int, *, is_fragile: bool) -> bool:
+        """Ask once, before the batch runs.
+
+        On a CPU without a ulimit only an absurd request raises. That risk counts only for a step
+        that ``is_fragile``, since it cannot simply run again.
+        """
         before, self._limits = self._limits, own_limits(self._device)
         self.has_new_limit = self._limits != before
-        self.can_run_out = bool(self._limits) or not self._is_cpu
-        if not self.can_run_out:
+        if self._limits or not self._is_cpu:
+            self._free = self._read_free(fresh=self.has_new_limit)
+        elif is_fragile:
+            self._free = math.inf
+        else:
             return False
-        self._free = self._read_free(fresh=self.has_new_limit)
         enough = self._free / _TOLERANCE
         return not any(size >= cost and free <= enough for size, free in self._fitted)
 

@@ -163,11 +163,14 @@ class Tracer:
         """The line that the outermost function of the user's is on, while it runs."""
         return None if self._outermost is None else self._outermost.f_lineno
 
-    def stop_outside(
-        self, known: set[int] | None, stop: Callable[[str], None] | None = None
-    ) -> None:
-        """Before any other instruction runs, call ``stop`` with its place. ``None`` allows all."""
-        self._known, self._on_unknown = known, stop or _ignore
+    @contextmanager
+    def stopping_outside(self, known: set[int], stop: Callable[[str], None]) -> Iterator[None]:
+        """Before any other instruction runs, call ``stop`` with its place. It should raise."""
+        self._known, self._on_unknown = known, stop
+        try:
+            yield
+        finally:
+            self._known = None
 
     @contextmanager
     def running(self) -> Iterator[None]:

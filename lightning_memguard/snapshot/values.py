@@ -21,6 +21,7 @@ VARS: Any = object()
 CONTAINERS = (dict, list, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_COMPARED = PLAIN | {torch.device, torch.Size}
 
 
 class Location(NamedTuple):
@@ -59,7 +60,7 @@ class Saved(NamedTuple):
 
 def is_same(a: Any, b: Any) -> bool:
     """Whether binding a name to ``b`` in place of ``a`` changes nothing."""
-    return a is b or (type(a) is type(b) and type(a) in PLAIN and a == b)
+    return a is b or (type(a) is type(b) and type(a) in _COMPARED and a == b)
 
 
 def bind(holder: Any, key: Any, value: Any) -> None:

@@ -66,7 +66,6 @@ class TrainerPatches:
         self._not_retried: dict[str, str] = {}
         self._topics: set[object] = set()
         self._closure_calls = 0
-        self._had_grad = False
         self._step_memory: StepMemory | None = None
         self.latest: RecoveryResult | None = None
         device = trainer.strategy.root_device
@@ -230,7 +229,6 @@ class TrainerPatches:
         if "expandable_segments" in result.switched_on:
             self._undo.callback(disable_expandable_segments)
         if result.plan is None:
-            self._had_grad = torch.is_grad_enabled()
             raise _last_error(result)
         shapes, index = engine.context.profile.describe_shapes(), loops.batch_index(self._trainer)
         for event in events_of(result, stage, shapes, index):
@@ -240,7 +238,7 @@ class TrainerPatches:
     def _emit_once(self, event: EventText) -> None:
         if event.topic is None or event.topic not in self._topics:
             self._emit(event.kind, event.text)
-        self._topics.update([event.topic, *event.covers])
+            self._topics.add(event.topic)
 
     def _record(self, context: StepContext, loader: int, result: RecoveryResult) -> StepRecord:
         plan, split, usage, stage = result.plan, result.split, result.usage, context.step.stage
@@ -332,7 +330,6 @@ class TrainerPatches:
             step_memory=self._step_memory,
             offloaded_bytes=usage.overflow_bytes if usage else 0,
             has_longer_rows=has_longer_rows,
-            grad_in_eval=stage != "train" and self._had_grad,
         )
 
 

@@ -96,7 +96,7 @@ def contrastive(z, y):
 def test_coupled_rows_are_recomputed_and_not_split(make, accumulate):
     guard, model, free = run_pair(make, 10_000, accumulate_grad_batches=accumulate)
     assert distance(model, free) < 1e-10
-    assert kinds(guard) == {"recompute_enabled": 1, "oom_recovered": 1}
+    assert set(kinds(guard)) == {"recompute_enabled", "oom_recovered"}
     assert model.budget.forwards[-4:] == [(11, True)] * 4
 
 

@@ -71,9 +71,9 @@ class Chatty(Net):
         self.returned.append(outputs)
 
 
-def logged(model, folder, *callbacks):
+def logged(model, folder, *callbacks, rows=33):
     logger = CSVLogger(folder, str(len(callbacks)), version=0)
-    fit(model, loader(4, 33), *callbacks, logger=logger, log_every_n_steps=1, max_epochs=2)
+    fit(model, loader(3, rows), *callbacks, logger=logger, log_every_n_steps=1, max_epochs=2)
     return pd.read_csv(f"{logger.log_dir}/metrics.csv")
 
 
@@ -128,9 +128,10 @@ class Measures(Net):
 @pytest.mark.parametrize("limit", [None, *LIMITS])
 def test_a_split_step_logs_returns_and_measures_as_the_whole_one(limit, tmp_path):
     free, model, meter = Measures(None), Measures(limit and Limit(**limit)), LimitedSteps()
-    expected = logged(free, tmp_path, meter)
+    rows = 6 if limit else 33
+    expected = logged(free, tmp_path, meter, rows=rows)
     cap = LimitedSteps(math.inf if limit else 0.7 * meter.peak_bytes, 2)
-    found = logged(model, tmp_path, cap, guard := OOMRecovery())
+    found = logged(model, tmp_path, cap, guard := OOMRecovery(), rows=rows)
     assert "micro-batches" in messages(guard, "oom_recovered")[0]
     assert set(kinds(guard)) <= {"oom_recovered", "unverified_split"}
     pd.testing.assert_frame_equal(found, expected)

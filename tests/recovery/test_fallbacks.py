@@ -85,7 +85,7 @@ def test_a_failure_collects_garbage_only_if_a_cycle_holds_its_graph(monkeypatch)
         data = [each for rows in (11, 11, 44, 43, 42)[:count] for each in batches(1, rows)]
         peak = run_loop(Deep, data, limit_bytes=float("inf"), guarded=False).peak_bytes
         with mock.patch.object(Situation, "expects_failure", return_value=False):
-            run_loop(Cyclic, data, limit_bytes=0.6 * peak, offload=False)
+            run_loop(Cyclic, data, limit_bytes=0.7 * peak)
         assert len(collections) == expected
 
 

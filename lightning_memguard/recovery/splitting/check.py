@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from lightning_memguard._compat.precision import without_tf32
 from lightning_memguard.containers import Path
 from lightning_memguard.recovery.errors import can_retry, detach_traceback, release_memory
 from lightning_memguard.recovery.gradients.ledgers import intercepting
-from lightning_memguard.recovery.result import Caveat, Level
+from lightning_memguard.recovery.result import Caveat, Level, UnknownCode
 from lightning_memguard.recovery.sizes import SizeSearch
 from lightning_memguard.recovery.splitting.merging import LOSS, Outcome, Rules, RuleSearch, describe
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
@@ -85,7 +86,7 @@ class SplitCheck:
     def __init__(
         self,
         passes: Passes,
-        around_forward: Callable[[], AbstractContextManager[object]],
+        around_forward: Callable[..., AbstractContextManager[object]],
         sizes: SizeSearch,
         undo: Callable[[], None],
     ) -> None:
@@ -317,9 +318,13 @@ class SplitCheck:
             grad, autocast = self._settings[0]
             try:
                 with self._conditions(grad=grad):
-                    result = run(self._around_forward if autocast else step.full_precision)
+                    result = run(partial(self._around_forward, autocast=autocast))
                 self._effects += self._passes.observer.effects()
                 return result
+            except UnknownCode:
+                if grad or len(self._settings) <= 2:
+                    raise
+                self._settings = self._settings[-2:]  # It may branch on `requires_grad`.
             except Exception as error:
                 if can_retry(error) and not must_fit:
                     detach_traceback(error)

@@ -66,7 +66,7 @@ class HeldMetrics:
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Around the pass."""
-        methods = ("update", "forward", "compute", "reset")
+        methods = ("update", "forward", "compute", "reset", "to")
         slots = [(metric, name) for metric in self._metrics for name in methods]
         originals = [vars(metric).get(name, ABSENT) for metric, name in slots]
         try:
@@ -78,6 +78,8 @@ class HeldMetrics:
                 bind(vars(metric), name, original)
 
     def _hold(self, metric: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method == "to":  # `self.log` moves it to where it is, which rebinds its states.
+            return metric
         self._reads_state |= method in ("compute", "reset")
         self.calls.append(MetricCall(metric, method, len(self._logs)))
         self._versions += [(each, version_of(each)) for each in tensors_in((args, kwargs))]

@@ -40,14 +40,14 @@ class Call(NamedTuple):
         name: Such as ``cumsum``.
         inputs: Its tensor arguments, the main one first.
         dims: The dimensions of the main input that it works along or indexes.
-        number: Its second argument, if that is a Python integer.
+        numbers: Its arguments that are Python numbers, or the one that it turns into a tensor.
     """
 
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     dims: tuple[int, ...]
-    number: int | None
+    numbers: tuple[float, ...]
     is_random: bool
 
 
@@ -97,8 +97,10 @@ class OperatorTrace:
         result = run(*args, **kwargs)
         outputs = tuple(map(self._new_value, tensors_in([result, *bases])))
         dims = _dims(name, named_arguments(run, args, kwargs))
-        number = args[1] if len(args) > 1 and type(args[1]) is int else None
-        self.calls.append(Call(name.rstrip("_"), inputs, outputs, dims, number, schema.is_random))
+        numbers = tuple(arg for arg in args if type(arg) in (int, float))
+        if name == "lift_fresh" and args[0].numel() == 1:
+            numbers = (args[0].item(),)
+        self.calls.append(Call(name.rstrip("_"), inputs, outputs, dims, numbers, schema.is_random))
         for output in outputs:
             if output.dtype.is_floating_point and output.shape:
                 self.tolerance = max(self.tolerance, TOLERANCES.get(output.dtype, HALF_TOLERANCE))

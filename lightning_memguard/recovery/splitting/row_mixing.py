@@ -26,6 +26,9 @@ _INDEXING = frozenset(
 )
 _SUMS = _VIEWS | _SLICES | {"add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat"}
 _PRODUCTS = frozenset({"mul", "div", "mm", "addmm", "mv", "dot", "bmm"})
+_ARITHMETIC = frozenset(
+    {"mul", "div", "add", "sub", "rsub", "pow", "fill", "full", "scalar_tensor", "lift_fresh"}
+)
 # Reductions that are a sum or a mean over rows. So is any operator whose name has "loss" in it.
 _ADDITIVE = _SUMS | _PRODUCTS | {"nansum", "count_nonzero", "bincount", "any", "all"}
 
@@ -49,6 +52,7 @@ class Mixing(NamedTuple):
 _UNKNOWN = Mixing(Certainty.MOVED, "the step runs other operators on fewer rows")
 _INDEXED = Mixing(Certainty.MOVED, "the step picks rows by index")
 _POSITIONED = Mixing(Certainty.MOVED, "the step computes with each row's position")
+_BY_SIZE = Mixing(Certainty.MOVED, "the step computes with the size of its batch")
 _PAIRS = Mixing(Certainty.SURE, "each row is compared with the others, as with in-batch negatives")
 _STATISTIC = Mixing(Certainty.SURE, "the step uses a statistic of the whole batch")
 _SCALED = _STATISTIC._replace(certainty=Certainty.MOVED)
@@ -123,14 +127,16 @@ class _Flow:
             self._add_read(call.inputs if has_rows else totals)
             return
         inherited = [self.mixed.get(value.number) for value in call.inputs]
+        is_by_size = call.numbers != other.numbers and call.name in _ARITHMETIC
         own = self._along_rows(call, other) if has_rows else None
         for output, smaller in zip(call.outputs, other.outputs, strict=True):
             if output.shape != smaller.shape:
                 found = self._in_two_dims(output, smaller) or self._by_totals(call, totals)
+                found = found or (_BY_SIZE if is_by_size else None)
                 found = found or self._by_position(call, output)
             else:
                 found = self._of_totals(call, output, totals, has_rows=has_rows)
-                if has_rows or totals:
+                if has_rows or totals or is_by_size:
                     self._totals.add(output.number)
             if mixing := surest([*inherited, own, found]):
                 self.mixed[output.number] = mixing
@@ -152,7 +158,7 @@ class _Flow:
     def _is_any_or_all(self, call: Call, other: Call) -> bool:
         """Also as ``mask.sum() > 0``, or as Hugging Face's ``mask.sum() == mask.numel()``."""
         if call.name in ("eq", "ne", "gt", "lt") and call.inputs[0].number in self._counts:
-            return (call.number, other.number) in ((0, 0), self._counts[call.inputs[0].number])
+            return (*call.numbers, *other.numbers) in ((0, 0), self._counts[call.inputs[0].number])
         return call.name in ("any", "all")
 
     def _by_totals(self, call: Call, totals: list[Value]) -> Mixing | None:

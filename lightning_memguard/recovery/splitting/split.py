@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_memguard._compat.modules import is_uninitialised
@@ -54,7 +55,7 @@ class SplitRun:
     """Raises ``Refusal`` if the split may not be used.
 
     Attributes:
-        around_forward: What the plan puts around each forward pass.
+        around_forward: What the plan puts around each forward pass, with or without ``autocast``.
         offloading: Lets operators use overflow memory. The check and the merge run in it.
         undo: Puts back all that the passes have changed.
     """
@@ -65,7 +66,7 @@ class SplitRun:
     whole: MicroBatch
     parts: Sequence[MicroBatch]
     loss_scale: float
-    around_forward: Context
+    around_forward: Callable[..., AbstractContextManager[object]]
     offloading: Context
     undo: Callable[[], None]
 
@@ -211,13 +212,12 @@ class SplitRun:
                 if call.logs_before <= logs_before:
                     arguments, method = resolve(values["metrics"][index]), call.method
                     function = call.metric if method == "forward" else getattr(call.metric, method)
-                    with step.precision(), self.around_forward(), self.passes.observer.running():
+                    with step.precision(), self.passes.observer.running():
                         results.append(function(*arguments["args"], **arguments["kwargs"]))
 
         omitted = {path[1] for path in verdict.omitted}
         if any(first.logs[key].is_synced for key in omitted & first.logs.keys()):
             raise Refusal("a logged value does not merge, and the other ranks wait for it")
-        self.passes.observer.tracer.stop_outside(None)  # A metric's own code runs once.
         step.sync.before_logs()
         for index, (key, call) in enumerate(first.logs.items()):
             call_metrics(index)

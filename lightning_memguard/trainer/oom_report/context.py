@@ -29,7 +29,6 @@ class FailureContext:
         in_update: Whether the optimizer may have changed some of the weights.
         not_retried: Why this stage's steps are not retried, if they are not.
         leak: The message of a leak that has been found.
-        grad_in_eval: Whether gradients were enabled in an evaluation step that failed.
         has_longer_rows: Whether the step's rows are larger than those of all recent batches.
     """
 
@@ -44,5 +43,4 @@ class FailureContext:
     in_update: bool = False
     not_retried: str | None = None
     leak: str | None = None
-    grad_in_eval: bool = False
     has_longer_rows: bool = False
