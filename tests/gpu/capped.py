@@ -9,9 +9,11 @@ import torch
 from lightning_memguard.probes.data_cap import cuda_cap
 from lightning_memguard.units import MIB
 from tests.support import mock_cuda
-from tests.support.steps import fit
+from tests.support.steps import fit, kinds, messages
 
 CUDA = {"accelerator": "cuda", "devices": 1}
+# The events of a run that has lost only time.
+_EXACT = {"oom_recovered", "offload_enabled", "recompute_enabled", "notice"}
 _PAGE_BYTES = 2 * MIB
 
 
@@ -50,6 +52,15 @@ def ballast(headroom_bytes):
     finally:
         for block in blocks:
             runtime.cudaFree(block)
+
+
+def assert_recovered(guard, *also):
+    """Memory ran out, and no event but those named says that the result has changed."""
+    assert {"oom_recovered", *also} <= set(kinds(guard)) <= {*_EXACT, *also}, guard.events
+
+
+def was_split(guard):
+    return any("micro-batches of" in message for message in messages(guard, "oom_recovered"))
 
 
 def free_and_capped(make, data, guard, *callbacks, share=0.5, limit=cap, **options):

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_memguard import OOMRecovery
-from tests.gpu.capped import free_and_capped, sized
+from tests.gpu.capped import assert_recovered, free_and_capped, sized, was_split
 from tests.support import mock_cuda
 from tests.support.isolation import run_isolated
-from tests.support.steps import as_loader, distance, kinds, messages
+from tests.support.steps import as_loader, distance
 
 pytestmark = pytest.mark.gpu
 WIDTH = 64
@@ -20,11 +20,7 @@ WIDTH = 64
 
 def random_batches(*shape):
     generator = torch.Generator().manual_seed(0)
-    return as_loader([torch.randn(shape, generator=generator) for _ in range(2)])
-
-
-def was_split(guard):
-    return any("micro-batches" in message for message in messages(guard, "oom_recovered"))
+    return as_loader([torch.randn(shape, generator=generator) for _ in range(3)])
 
 
 class Trained(pl.LightningModule):
@@ -69,31 +65,30 @@ def new_switch(*_):
 
 
 def under_tf32(switch):
-    """For each loss: whether it was split, its events, and its error as a share of the update."""
-    data, found = random_batches(32, 4, sized(real=1024, mock=4), WIDTH), []
+    """For each loss: whether it was split, and its error as a share of the update."""
+    data, found = random_batches(32, 4, sized(real=1024, mock=32), WIDTH), []
     # Lightning's set-up reads the old switch once, which raises after a new one has been set.
     tf32 = LambdaCallback(on_train_start=switch)
     for loss in (own_negatives, in_batch_negatives, small_balance_loss):
         guard = OOMRecovery()
         free, model = free_and_capped(lambda loss=loss: Encoder(loss), data, guard, tf32)
         error = distance(model, free) / distance(free, Encoder(loss))
-        found.append((was_split(guard), set(kinds(guard)), error))
+        assert_recovered(guard)
+        found.append((was_split(guard), error))
     matmul = torch.backends.cuda.matmul
     return found, matmul.allow_tf32 if switch is old_switch else matmul.fp32_precision == "tf32"
 
 
-@pytest.mark.real_gpu
 @pytest.mark.parametrize("switch", [old_switch, new_switch])
 def test_tf32_gives_no_false_alarm_and_hides_no_small_term(switch):
     if switch is new_switch and torch.__version__ < "2.9":
         pytest.skip("the new switches came with torch 2.9")
     # In a process of its own, since the two sets of switches must not meet.
-    ((is_split, events, error), *coupled), is_still_on = run_isolated(under_tf32, switch)
-    assert (is_split, events) == (True, {"oom_recovered"})
+    ((is_split, error), *coupled), is_still_on = run_isolated(under_tf32, switch)
+    assert is_split
     assert error < 0.02
-    for is_split, events, error in coupled:
+    for is_split, error in coupled:
         assert not is_split
-        assert events <= {"oom_recovered", "recompute_enabled", "offload_enabled"}
         assert error == 0
     assert is_still_on
 
@@ -121,11 +116,10 @@ class Flex(Trained):
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.real_gpu)])
 def test_a_parameter_that_flex_attention_captures_gets_its_gradient(is_compiled):
     attend = torch.compile(flex_attention) if is_compiled else flex_attention
-    data = random_batches(*sized(real=(1024, 128), mock=(32, 16)), WIDTH)
+    data = random_batches(*sized(real=(1024, 128), mock=(64, 32)), WIDTH)
     guard = OOMRecovery()
     free, model = free_and_capped(lambda: Flex(attend), data, guard)
-    assert "oom_recovered" in kinds(guard)
-    assert set(kinds(guard)) <= {"oom_recovered", "recompute_enabled", "offload_enabled"}
+    assert_recovered(guard)
     moved = (free.slopes - 0.01).abs().max()
     assert (model.slopes - free.slopes).abs().max() < 0.01 * moved
     assert distance(model, free) < 0.01 * distance(free, Flex(attend))
@@ -135,7 +129,7 @@ def test_a_hugging_face_model_under_bf16_is_split_with_no_warning():
     transformers = pytest.importorskip("transformers")
     if not (mock_cuda.is_loaded() or torch.cuda.is_bf16_supported(including_emulation=False)):
         pytest.skip("needs a GPU with bf16")
-    rows, length, words = sized(real=(64, 256, 8192), mock=(16, 16, 256))
+    rows, length, words = sized(real=(64, 256, 8192), mock=(16, 64, 4096))
 
     class Llama(Trained):
         def __init__(self):
@@ -149,8 +143,8 @@ def test_a_hugging_face_model_under_bf16_is_split_with_no_warning():
             return self.model(**batch).loss
 
     torch.manual_seed(0)
-    tokens = torch.randint(words, (2, rows, length))
-    masks = torch.arange(length) < torch.randint(2, length + 1, (2, rows, 1))
+    tokens = torch.randint(words, (3, rows, length))
+    masks = torch.arange(length) < torch.randint(2, length + 1, (3, rows, 1))
     data = [
         {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
         for ids, mask in zip(tokens, masks, strict=True)
@@ -158,5 +152,5 @@ def test_a_hugging_face_model_under_bf16_is_split_with_no_warning():
     guard = OOMRecovery()
     free, model = free_and_capped(Llama, as_loader(data), guard, precision="bf16-mixed")
     assert was_split(guard)
-    assert set(kinds(guard)) == {"oom_recovered"}
+    assert_recovered(guard)
     assert distance(model, free) < 0.05 * distance(free, Llama())
