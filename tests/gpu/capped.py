@@ -9,7 +9,7 @@ import torch
 from lightning_memguard.probes.data_cap import cuda_cap
 from lightning_memguard.units import MIB
 from tests.support import mock_cuda
-from tests.support.steps import fit, kinds, messages
+from tests.support.steps import fit, kinds
 
 CUDA = {"accelerator": "cuda", "devices": 1}
 # The events of a run that has lost only time.
@@ -60,7 +60,7 @@ def assert_recovered(guard, *also):
 
 
 def was_split(guard):
-    return any("micro-batches of" in message for message in messages(guard, "oom_recovered"))
+    return any("split" in loader.methods for loader in guard._tally.loaders)
 
 
 def free_and_capped(make, data, guard, *callbacks, share=0.5, limit=cap, **options):

@@ -14,7 +14,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
-TESTS = ["tests/gpu", "tests/diagnosis/test_doctor.py", "tests/test_demo.py"]
+# Only these are collected, since others import packages that may be missing.
+TESTS = [
+    path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes()
+]
 BENCHMARKS = {
     "overhead": ["--rounds", "3", "--case", "100 tensors", "--case", "short step"],
     "offloading": [],
