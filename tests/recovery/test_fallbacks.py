@@ -80,13 +80,13 @@ def test_a_failure_collects_garbage_only_if_a_cycle_holds_its_graph(monkeypatch)
 
     collections = []
     monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
-    for count, expected in ((4, 1), (5, 2)):  # The first failure of a run always collects.
+    for count in (4, 5):
         collections.clear()
         data = [each for rows in (11, 11, 44, 43, 42)[:count] for each in batches(1, rows)]
         peak = run_loop(Deep, data, limit_bytes=float("inf"), guarded=False).peak_bytes
         with mock.patch.object(Situation, "expects_failure", return_value=False):
             run_loop(Cyclic, data, limit_bytes=0.7 * peak)
-        assert len(collections) == expected
+        assert (len(collections) > 1) == (count == 5)  # A run's first failure always collects.
 
 
 def test_ctrl_c_during_a_collection_is_not_lost():

@@ -57,8 +57,8 @@ class HeldMetrics:
     @property
     def is_needed_now(self) -> bool:
         """Whether the step computes with a metric's result or state, or edits its input."""
-        values = (value for call in self.calls for value in vars(call.metric).values())
-        states = {id(value) for value in values if isinstance(value, torch.Tensor)}
+        values = [getattr(call.metric, "metric_state", None) for call in self.calls]
+        states = set(map(id, tensors_in(values)))
         is_edited = any(version_of(tensor) != version for tensor, version in self._versions)
         is_read = self._reads_state or bool(states & self._trace.read)
         return is_read or is_edited or self._trace.misuses_stand_in
