@@ -32,26 +32,27 @@ _OF_ONE_RUN = ("_patches", "_outside_step", "_offloader")
 
 
 class OOMRecovery(GuardCallback):
-    """Retries a step that runs out of memory, so that the run ends on the same weights.
+    """Carries a run through out-of-memory errors, to the results that enough memory would give.
 
-    The batch runs as micro-batches, if a check against the whole batch passes. Otherwise it runs
-    whole, with activation checkpointing or with its activations offloaded. What changes the result
-    comes last, with an event. If nothing fits, the last completed step is saved, and the error is
-    raised with an OOM report.
+    A batch runs as micro-batches if its step is known to be splittable. Otherwise it runs whole,
+    with activation checkpointing or with tensors in slower memory, which also serves the optimizer,
+    hooks and checkpoints. What changes the result comes last, with an event. If nothing fits, a
+    checkpoint is saved, and the error is raised with an OOM report.
 
     Args:
         amp: Whether mixed precision may be switched on when nothing exact is left.
         recompute: Whether activation checkpointing may be used.
-        offload: Whether saved activations may be moved to host memory or a file. ``"always"``
-            watches every training step's operators, so that no step has to run twice.
-        offload_dir: Where activations go when host memory is what has run out. The default is the
+        offload: Whether tensors that do not fit may go to host memory or a file. ``"always"``
+            watches the operators of every step and hook, so that none has to fail first.
+        offload_dir: Where tensors go when host memory is what has run out. The default is the
             system's temporary folder.
         strict: Take no step that differs from a run with enough memory by more than rounding: no
             new random draws, no unverified or inexact split, no mixed precision and no skip. Stop
             with a checkpoint instead.
         allow_inexact_split: When no whole batch can run, allow micro-batches even though their
             loss, logged values or outputs are seen to differ, or the step writes files.
-        max_skipped_batches: How many training batches that nothing can fit may be left out.
+        max_skipped_batches: How many batches of training or prediction that nothing can fit may
+            be left out.
         min_micro_batch: The fewest rows that a micro-batch may have.
         split_batch: For batches whose rows cannot be found, such as time-first ones: a function
             from ``(batch, count)`` to a list of at most ``count`` batches, in order.

@@ -32,7 +32,9 @@ def as_generator(value: object) -> Generator | None:
     source: Any = value
     if issubclass(kind, torch.Generator):
         return Generator(source.get_state, source.set_state)
-    if value is random or (issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)):
+    if value is random or (
+        issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
+    ):
         return Generator(source.getstate, source.setstate)
     if value is np.random or issubclass(kind, np.random.RandomState):
         return Generator(lambda: _with_lists(source.get_state(legacy=False)), source.set_state)

@@ -14,15 +14,16 @@ from torch import Tensor, UntypedStorage
 
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.failure_phase import places_of
-from lightning_memguard._compat.mode_stack import tolerating_other_modes
 from lightning_memguard._compat.outside_step import (
     Method,
     has_transfer_hooks,
     lightning_methods,
+    tolerating_other_modes,
     update_method,
     user_hooks,
 )
 from lightning_memguard._compat.patch import Patch
+from lightning_memguard.diagnosis.advice.tensors import for_overflow
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.events import EventKind
 from lightning_memguard.offloading.offloader import Offloader, Usage
@@ -34,14 +35,6 @@ from lightning_memguard.trainer.oom_report.context import FailureContext
 from lightning_memguard.trainer.strategies import can_be_watched
 from lightning_memguard.trainer.watch_policy import CallHistory, WatchPolicy
 from lightning_memguard.units import format_bytes
-
-_CURES = {
-    "optimizer": "An optimizer with less state (SGD, Adafactor, 8-bit Adam), foreach=False or "
-    "weights in bf16 would avoid that.",
-    "model": "Weights in bf16, or sharding them over several devices, would avoid that.",
-    "checkpoint": "More memory, or an optimizer with less state, would avoid that.",
-}
-_HOOK_CURE = "Working on less data at a time there would avoid that."
 
 
 class OutsideStep:
@@ -64,7 +57,7 @@ class OutsideStep:
         self._trainer, self._options, self._offloader = trainer, options, offloader
         self._emit, self._tally = emit, tally
         self._policy = WatchPolicy(trainer.strategy.root_device, is_short)
-        self._undo = ExitStack()
+        self._undo, self._update_watch = ExitStack(), ExitStack()
         self._emitted: set[str] = set()
         self._is_watching = self._is_past_backward = False
         self._update_history, self._gradient_count = CallHistory(is_steady=True), 0
@@ -122,20 +115,24 @@ class OutsideStep:
 
     def _update(self, step: Any, batch_idx: int, closure: Callable[[], Any]) -> None:
         """Watch ``optimizer_step``, less its closure, which runs the forward and backward."""
-        watch = ExitStack()
-
-        def run_closure() -> Any:
-            watch.close()  # LBFGS calls it again.
-            loss = closure()
-            self._is_past_backward = True
-            if self._watches and self._policy.can_fail() and self._should_watch_update():
-                history = self._update_history
-                watch.enter_context(self._watch("optimizer", "the optimizer's update", history))
-            return loss
-
-        with watch:
-            step(batch_idx, run_closure)
+        try:
+            step(batch_idx, partial(self._run_closure, closure))
+        except BaseException:
+            self._update_watch.__exit__(*sys.exc_info())
+            raise
+        if self._is_watching:
+            self._update_watch.close()
         self._is_past_backward = False
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        if self._is_watching:  # LBFGS calls it again.
+            self._update_watch.close()
+        loss = closure()
+        self._is_past_backward = True
+        if self._watches and self._policy.can_fail() and self._should_watch_update():
+            watch = self._watch("optimizer", "the optimizer's update", self._update_history)
+            self._update_watch.enter_context(watch)
+        return loss
 
     def _should_watch_update(self) -> bool:
         if not self._is_free_to_watch():
@@ -180,7 +177,7 @@ class OutsideStep:
 
         def spill(storage: UntypedStorage, location: str) -> UntypedStorage:
             sizes.append(storage.nbytes())
-            return file.allocate(sizes[-1]).copy_(storage) if sizes[-1] else storage  # type: ignore[no-any-return]
+            return file.allocate(sizes[-1]).copy_(storage) if sizes[-1] else storage
 
         checkpoint = load(path, **{**options, "map_location": spill})
         total = sum(sizes)
@@ -212,14 +209,16 @@ class OutsideStep:
             remedy = f"Went on with {size} in slower memory"
             lost_s = 0.0 if usual_s is None else max(0.0, seconds - usual_s)
             self._tally.add_overflow(key, usage.overflow_bytes, lost_s)
+            optimizer = "".join(type(each).__name__ for each in self._trainer.optimizers[:1])
+            cure = for_overflow(key, optimizer, can_shard=self._trainer.num_devices > 1)
             # An idle call of a hook is nothing to compare with.
-            compares = usual_s and key == "optimizer"
-            slowdown = f", and it took {seconds / usual_s:.1f} times as long" if compares else ""  # type: ignore[operator]
+            ratio = seconds / usual_s if usual_s and key == "optimizer" else None
+            slowdown = f", and it took {ratio:.1f} times as long" if ratio else ""
             self._emit_once(
                 "offload_enabled",
                 "offload",
                 f"tensors now move to slower memory when they do not fit. For {description} that "
-                f"was {size}{slowdown}. {_CURES.get(key, _HOOK_CURE)}",
+                f"was {size}{slowdown}. {cure}",
             )
         text = f"out of memory in {description}. {remedy}. The result is unchanged."
         self._emit_once("oom_recovered", description, text)

@@ -4,17 +4,21 @@ import os
 import random
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
 from lightning_memguard import HostGuard, MemGuard, OOMRecovery
-from lightning_memguard.trainer.checkpoint import save_checkpoint
+from lightning_memguard.recovery import fallbacks
+from lightning_memguard.trainer.checkpoint import save_checkpoint, save_checkpoint_on_all_ranks
 from tests.support.ranks import run_ranks
 from tests.support.steps import quick_collections
 from tests.support.trainers import quiet_trainer
@@ -25,7 +29,7 @@ ROWS, BATCH_SIZE, EPOCHS = 28, 4, 3
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick():
-    with quick_collections():
+    with quick_collections(), mock.patch.object(fallbacks, "WAIT_S", 0):
         yield
 
 
@@ -354,6 +358,33 @@ def resume_on_each_rank(seeds):
 @pytest.mark.parametrize(("seeds", "expected"), [((0, 0), (True, [])), ((0, 1), (False, [1]))])
 def test_ranks_resume_exactly_if_they_share_a_seed_and_else_say_so(seeds, expected):
     assert run_ranks(resume_on_each_rank, seeds) == [expected] * 2
+
+
+class Sharded(Stochastic):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_batch_end(self, *args):
+        super().on_train_batch_end(*args)
+        if self.trainer.fit_loop.total_batch_idx == 5:
+            save_checkpoint_on_all_ranks(self.trainer, "rescue")
+
+
+def resume_sharded():
+    def run(**options):
+        model, strategy = {"kind": Sharded, "normalized": False}, ModelParallelStrategy(2, 1)
+        return fit(model, shuffled, OOMRecovery(), strategy=strategy, devices=2, **options)
+
+    free, resumed = run(), run(ckpt_path="rescue-step=6.ckpt")
+    assert resumed.stepped == free.stepped[6:]
+    for model in (free, resumed):
+        model.net.reshard()
+    pairs = zip(free.parameters(), resumed.parameters(), strict=True)
+    return all(torch.equal(one.to_local(), other.to_local()) for one, other in pairs)
+
+
+def test_sharded_ranks_save_together_and_resume_exactly():
+    assert run_ranks(resume_sharded) == [True, True]
 
 
 def test_a_run_that_fails_before_it_has_resumed_saves_nothing():

@@ -67,6 +67,16 @@ def less_state(optimizer_name: str, *, can_shard: bool) -> str:
     return f"Use an optimizer with less state ({choices}), or train fewer parameters{sharding}."
 
 
+def for_overflow(place: str, optimizer_name: str, *, can_shard: bool) -> str:
+    """What avoids overflow memory in the ``optimizer``, ``model``, ``checkpoint`` or a hook."""
+    if place == "optimizer":
+        lighter = less_state(optimizer_name, can_shard=can_shard)
+        return f"{lighter} Weights in bf16 need half of what float32 does, and so does their state."
+    if place in ("model", "checkpoint"):
+        return "Weights in bf16, a smaller model or more memory would avoid that."
+    return "Working on less data at a time there would avoid that."
+
+
 def for_weights(
     weight_bytes: int, gradient_bytes: int, *, is_float32: bool, can_shard: bool, is_moving: bool
 ) -> Iterator[Advice]:
