@@ -58,7 +58,8 @@ def test_plain_lightning_dies_and_the_guarded_run_ends_on_the_same_weights(
         _, free, plain, guarded, closing = re.split(r"^(?:\d\.|Largest) ", text, flags=re.MULTILINE)
         assert f"Died at step {step}" in plain
         assert error in plain
-        assert re.search(f"step {step}: out of memory .*{how}.* is unchanged", guarded)
+        remedy = "" if options.get("cuda") else how  # Expandable segments may be enough there.
+        assert re.search(f"step {step}: out of memory .*{remedy}.* is unchanged", guarded)
         assert guarded.splitlines()[-1] == free.splitlines()[-1]
         assert float(re.search(r"weights: (\S+)", closing)[1]) < 1e-10
     assert "Peak memory" not in output

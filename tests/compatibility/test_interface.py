@@ -16,6 +16,8 @@ from tests.compatibility import interface
 from tests.compatibility.runs import RELEASES, RUNS
 
 HERE = Path(__file__).parent
+# Defaults that were changed on purpose. The changelog has an upgrade step for each.
+CHANGED = {"HostGuard": ["reduce_workers"]}
 pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")
 
 
@@ -39,12 +41,12 @@ def each_release(key):
     return pytest.mark.parametrize(("entries", "name"), cases)
 
 
-def assert_same_calls_work(released, current):
+def assert_same_calls_work(released, current, changed=()):
     positional = [each for each in released if each["positional"]]
     assert current[: len(positional)] == positional
     defaults = {each["name"]: each["default"] for each in current}
     for each in released:
-        assert defaults.pop(each["name"]) == each["default"]
+        assert defaults.pop(each["name"]) == each["default"] or each["name"] in changed
     assert None not in defaults.values(), "a new parameter has no default"
 
 
@@ -54,7 +56,7 @@ def test_an_exported_name_keeps_its_module_arguments_and_attributes(entries, nam
     assert name in lightning_memguard.__all__
     assert getattr(import_module(released["module"]), name) is thing
     current = interface.describe(thing)
-    assert_same_calls_work(released["parameters"], current["parameters"])
+    assert_same_calls_work(released["parameters"], current["parameters"], CHANGED.get(name, ()))
     for attribute, parameters in released.get("attributes", {}).items():
         assert_same_calls_work(parameters, current["attributes"][attribute])
 

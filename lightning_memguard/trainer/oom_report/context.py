@@ -37,7 +37,7 @@ class FailureContext:
     batch_index: int | None = None
     shapes: str = ""
     attempts: tuple[str, ...] = ()
-    failed_operator: tuple[str, tuple[int, ...] | None, str | None, int | None] | None = None
+    failed_operator: tuple[str, tuple[int, ...] | None, object, int | None] | None = None
     step_memory: StepMemory | None = None
     offloaded_bytes: int = 0
     in_update: bool = False

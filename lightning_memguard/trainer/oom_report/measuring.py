@@ -110,8 +110,9 @@ def measure_run(
     breakdown = Breakdown(tuple(allocations))
     process_bytes = rss_bytes() - _LIBRARY_BYTES if device.type == "cpu" else 0
     operator, shape, dtype, size_bytes = context.failed_operator or ("", None, None, None)
+    dtype_name = str(dtype or "").removeprefix("torch.")
     request = Allocation(
-        Kind.OTHER, size_bytes or requested_bytes, step.layer, operator, shape, dtype or ""
+        Kind.OTHER, size_bytes or requested_bytes, step.layer, operator, shape, dtype_name
     )
     in_use_bytes = max(breakdown.total_bytes, process_bytes)
     return MemoryAtFailure(
