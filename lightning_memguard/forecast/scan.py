@@ -129,7 +129,7 @@ def _scannable(loader: Iterable[Any], *, is_distributed: bool) -> tuple[Iterable
     sampler = batcher.sampler
     if isinstance(sampler, data.SequentialSampler) and not is_distributed:
         return twin, False
-    if isinstance(sampler, _SAMPLERS_OF_ANY_ROW):
+    if isinstance(sampler, _SAMPLERS_OF_ANY_ROW) and sized_len(loader.dataset):
         sampler = data.RandomSampler(loader.dataset)  # type: ignore[arg-type]
     whole = data.BatchSampler(sampler, batcher.batch_size, drop_last=False)
     vars(twin).update(batch_sampler=whole, drop_last=False)

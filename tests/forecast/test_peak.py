@@ -201,6 +201,20 @@ def under_a_real_cap(family, model_options, loader_options, share):
     return result.peak_bytes / peak, str(result)
 
 
+def with_a_checkpoint_under_a_cap():
+    return_freed_memory()
+    model, trainer = Mlp(2048), quiet_trainer(enable_checkpointing=True)
+    weights = sum(each.nbytes for each in model.parameters())
+    preflight(trainer, Mlp(), Mlp.loader(2))
+    with host_cap(weights):
+        result = preflight(trainer, model, Mlp.loader(8))
+    return result.fits, result.peak_bytes / weights
+
+
+def test_the_checkpoint_also_counts_when_only_shapes_can_run():
+    assert run_isolated(with_a_checkpoint_under_a_cap) == (False, pytest.approx(7.375, rel=0.01))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "model_options", "loader_options", "method"),

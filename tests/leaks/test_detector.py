@@ -17,7 +17,8 @@ from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_h
 from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.units import GIB, MIB
-from tests.support.isolation import run_isolated
+from tests.support import mock_cuda
+from tests.support.isolation import run_isolated, run_on_mock_cuda
 from tests.support.trainers import quiet_trainer
 
 
@@ -134,6 +135,26 @@ def test_a_leak_does_not_hide_in_overflow_memory(tmp_path):
     assert "Late.outputs holds" in leak.message
     assert events[-1].kind == "oom_fatal"
     assert list(tmp_path.glob(f"*step={events[-1].step}.ckpt"))
+
+
+def leak_beyond_the_card():
+    class OnCard(Lit):
+        def training_step(self, batch):
+            self.outputs.append(torch.ones(MIB, dtype=torch.uint8, device=self.device))
+            overflowed.append(overflow_bytes(self.device))
+            return self.layer(batch).mean()
+
+    guard, overflowed = MemGuard(leaks=LeakDetector(patience=60), stall=False), []
+    with mock_cuda.headroom(8 * MIB):
+        quiet_trainer(guard).fit(OnCard(0), DataLoader(torch.randn(80, 2)))
+    return next(event for event in guard.events if event.kind == "leak"), overflowed
+
+
+def test_a_leak_on_a_card_that_is_full_is_found_in_overflow_memory():
+    leak, overflowed = run_on_mock_cuda(leak_beyond_the_card)
+    assert overflowed[leak.step] > 16 * MIB
+    assert "device memory has grown" in leak.message
+    assert "OnCard.outputs holds" in leak.message
 
 
 def fit_briefly():
