@@ -32,12 +32,11 @@ def run_scenario(name, seed):
     from leaks_scenarios import SCENARIOS
 
     from lightning_memguard import LeakDetector
-    from lightning_memguard.leaks import trainer_view
-    from lightning_memguard.probes import process
+    from lightning_memguard.probes import host, process
 
     # What will fit must not depend on the machine, or on what else runs there.
-    process.machine_memory = lambda: process.MachineMemory(24 << 30, 20 << 30)
-    trainer_view.job_memory = lambda: None
+    host.machine_memory = lambda: process.MachineMemory(24 << 30, 20 << 30)
+    host.job_memory = lambda: None
 
     class Timed(LeakDetector):
         first_batch = None

@@ -128,7 +128,7 @@ class LeakDetector(GuardCallback):
                 previous_epoch_start=self._previous_epoch_start,
                 done=done,
                 ending=ending,
-                host_limits=lambda: _host_limits(trainer),
+                own_limit_bytes=lambda: _own_limit_bytes(trainer),
             )
             leaks = tracker.check(run, stage, running_worker_pools(trainer))
         except Exception as error:
@@ -144,6 +144,6 @@ class LeakDetector(GuardCallback):
             self._emit(trainer, "leak", describe_leak(leak, training=training))
 
 
-def _host_limits(trainer: Trainer) -> list[float]:
+def _own_limit_bytes(trainer: Trainer) -> int | None:
     limits_mib = (guard._gauges().get("host_limit_mib") for guard in guards_of(trainer))
-    return [limit * MIB for limit in limits_mib if limit]
+    return min((int(limit * MIB) for limit in limits_mib if limit), default=None)

@@ -18,11 +18,9 @@ from lightning_memguard.leaks.holders import HeapSnapshot, Holder
 from lightning_memguard.leaks.trend import Resource, ResourceLimit
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory, pinned_bytes
-from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes, inherited_bytes
+from lightning_memguard.probes.host import HostProbe
 from lightning_memguard.probes.overflow import overflow_bytes
-from lightning_memguard.probes.ulimit import enforced_ulimits
-from lightning_memguard.probes.workers import worker_memory
 
 
 @dataclass
@@ -38,7 +36,7 @@ class TrainerView:
         previous_epoch_start: The same for the epoch before.
         done: The batches so far in this stage's epoch.
         ending: Whether training is over.
-        host_limits: Gives the limits in bytes that the user set on this process and its workers.
+        own_limit_bytes: Gives the limit that the user set on this process and its workers.
     """
 
     trainer: Trainer
@@ -50,7 +48,7 @@ class TrainerView:
     previous_epoch_start: int
     done: int
     ending: bool
-    host_limits: Callable[[], list[float]]
+    own_limit_bytes: Callable[[], int | None]
 
     def read(self, resource: Resource) -> float | None:
         """How much is in use; for ``free_heap``, with what is freed but still resident.
@@ -88,14 +86,10 @@ class TrainerView:
             # As many as host memory holds, if each is like the newest few.
             pids = sorted(other_children(self.trainer))
             each = memory_share_bytes(pids[-4:]) / max(1, len(pids[-4:]))
-            more = self._host_headroom.free / each if each else None
+            more = self._host_limit(with_ulimits=False).free / each if each else None
             return None if more is None else ResourceLimit(len(pids) + more, more)
         # A ulimit binds each process alone, so this one's says nothing about the workers.
-        ulimits = [] if resource == "workers" else enforced_ulimits()
-        own = [
-            ResourceLimit(each.limit_bytes, each.limit_bytes - each.used_bytes) for each in ulimits
-        ]
-        return min([self._host_headroom, *own], key=lambda headroom: headroom.free)
+        return self._host_limit(with_ulimits=resource != "workers")
 
     def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
         """What the run's objects hold."""
@@ -169,17 +163,13 @@ class TrainerView:
     def _flushed(self) -> set[str]:
         return bytecode.emptied_in_steps(self._hook_owners)
 
-    @cached_property
-    def _host_headroom(self) -> ResourceLimit:
-        machine = process.machine_memory()
-        headrooms = [ResourceLimit(machine.total_bytes, machine.available_bytes)]
-        if (job := job_memory()) is not None:
-            headrooms.append(ResourceLimit(job.limit_bytes, job.limit_bytes - job.used_bytes))
-        for limit in self.host_limits():
-            workers = worker_memory()
-            used = process.rss_bytes() + ((workers and workers.private_bytes) or 0)
-            headrooms.append(ResourceLimit(limit, limit - used))
-        return min(headrooms, key=lambda headroom: headroom.free)
+    def _host_limit(self, *, with_ulimits: bool) -> ResourceLimit:
+        limits = [
+            ResourceLimit(each.limit_bytes, each.limit_bytes - each.used_bytes)
+            for each in HostProbe(self.own_limit_bytes()).read().limits
+            if with_ulimits or not each.is_per_process
+        ]
+        return min(limits, key=lambda limit: limit.free)
 
     def _epoch_length(self) -> float:
         trainer = self.trainer
