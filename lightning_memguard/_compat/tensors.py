@@ -47,6 +47,13 @@ def alias_of(parameter: Tensor) -> nn.Parameter:
     return alias
 
 
+def is_alias(value: object, parameter: object) -> bool:
+    """Whether one parameter is another under a second name, as from ``alias_of``."""
+    if type(value) is not nn.Parameter or not isinstance(parameter, nn.Parameter):
+        return False
+    return value.requires_grad == parameter.requires_grad and value.is_set_to(parameter)
+
+
 def identity_of(tensor: Tensor) -> int:
     """Stands for a tensor as long as it lives, whichever Python object wraps it."""
     return tensor._cdata
@@ -54,7 +61,7 @@ def identity_of(tensor: Tensor) -> int:
 
 def storage_identity(storage: torch.UntypedStorage) -> int:
     """The same for a storage, also after it has moved to overflow memory."""
-    return storage._cdata
+    return int(storage._cdata)
 
 
 def reserve_identity(tensor: Tensor) -> object:

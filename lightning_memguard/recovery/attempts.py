@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -111,15 +111,15 @@ class Attempts:
         except UnsplittableError as error:
             return Refusal(f"the batch's rows are unclear, since {error}", _SPLIT_ADVICE)
 
-    def run_as_usual(self, plan: Plan) -> Completed | Failure:
+    def run_as_usual(self) -> Completed | Failure:
         """The only attempt of a healthy step."""
         self.count = 1
         try:
-            return self._run_with_ranks(plan)
+            return self._run_with_ranks(AS_USUAL)
         except Exception as error:
             if not errors.can_retry(error):
                 raise
-            clean_up = self._note_failure(plan, error, None, None)
+            clean_up = self._note_failure(AS_USUAL, error, None, None)
         return clean_up()
 
     def run(self, plan: Plan, *, observes: bool, may_abandon: bool = False) -> Completed | Failure:
@@ -133,7 +133,7 @@ class Attempts:
         self._is_alone = self.count > 0 or plan.is_split or plan.skip or plan.loss_scale != 1
         self.count += 1
         if plan.skip:
-            return self._skip()
+            return self._skip(plan)
         completed: Completed | None
         observer = self._observer() if observes or plan.is_split or plan.recompute else None
         usage: Usage | None = None
@@ -175,14 +175,10 @@ class Attempts:
         caveat, loss = worst(completed.caveats), completed.loss
         if self._context.options.strict and caveat and caveat.level > Level.OMITTED_LOG:
             raise Forbidden(f"strict=True forbids going on, since {caveat.reason}")
-        if (
-            plan.amp
-            and not self._context.state.amp
-            and loss is not None
-            and not loss.isfinite().all()
-        ):
+        is_on_trial = plan.amp is not None and self._context.state.amp is None
+        if is_on_trial and loss is not None and not loss.isfinite().all():
             raise Refusal("the loss is not finite")
-        if not completed.is_finite:
+        if plan.loss_scale != 1 and not self._gradient.is_finite():
             raise Refusal(GRADIENT_OVERFLOW)
 
     def _observer(self) -> Observer:
@@ -205,11 +201,10 @@ class Attempts:
             asked.append(True)
             # What a backward pass has added to earlier gradients, or sent, cannot be taken back.
             is_shared = step.sync.is_reducing() or not step.clears_all_gradients
-            if (
-                self._gradient.has_begun and is_shared
-            ) or not observer.tracer.path <= profile.harmless:
+            if self._gradient.has_begun and is_shared:
                 return
-            if all(effect.kind == "metric" for effect in observer.effects()):
+            is_known = observer.tracer.path <= profile.harmless
+            if is_known and all(effect.kind == "metric" for effect in observer.effects()):
                 whole = self.whole
                 if isinstance(whole, MicroBatch) and len(whole.split(2)) > 1:
                     raise _Abandoned(error)
@@ -223,16 +218,18 @@ class Attempts:
         step = self._step
         with step.logs.passing():
             # Its graph shows DDP how far a failed backward pass has come.
-            output = self._output = step.forward(self._batch) if plan is AS_USUAL else self._forward(plan)
+            output = self._output = (
+                step.forward(self._batch) if plan is AS_USUAL else self._forward(plan)
+            )
         if not step.runs_backward or (loss := self._run_hooks(step.loss(output))) is None:
-            return Completed(output)
+            return Completed(plan, output)
         if self._context.options.max_skipped_batches and not step.sync.is_reducing():
             # Should the batch be skipped, no part of its gradient may be among the earlier ones.
             with self._gradient.apart(step.parameters()):
                 step.backward(loss)
         else:
             self._gradient.backward_in_place(loss)
-        return Completed(output, loss)
+        return Completed(plan, output, loss)
 
     def _run_alone(self, plan: Plan) -> Completed:
         step, gradient = self._step, self._gradient
@@ -242,11 +239,11 @@ class Attempts:
             step.sync.before_logs()
             step.logs.send(logs)
             if not step.runs_backward or (loss := self._run_hooks(step.loss(output))) is None:
-                return Completed(output)
+                return Completed(plan, output)
             with gradient.apart(parameters):
                 gradient.backward(loss, plan.loss_scale)
                 gradient.rescale(1 / plan.loss_scale)
-        return Completed(output, loss, is_finite=plan.loss_scale == 1 or gradient.is_finite())
+        return Completed(plan, output, loss)
 
     def _forward(self, plan: Plan) -> Any:
         with self._around_forward(plan):
@@ -318,7 +315,7 @@ class Attempts:
                 context.profile.verdicts,
                 whole,
                 whole.within(plan.max_cost),
-                plan.loss_scale,
+                plan,
                 partial(self._around_forward, plan),
                 nullcontext if context.offloader is None else context.offloader.watch,
                 undo,
@@ -331,14 +328,13 @@ class Attempts:
         scaled = self._run_hooks(loss)
         if any(version_of(t) or has_gradient_hook(t) for t in (loss, scaled) if t is not None):
             passes.note(_EDITED_LOSS)
-        is_finite = plan.loss_scale == 1 or gradient.is_finite()
-        return completed._replace(loss=scaled, caveats=tuple(passes.caveats), is_finite=is_finite)
+        return completed._replace(loss=scaled, caveats=tuple(passes.caveats))
 
-    def _skip(self) -> Completed:
+    def _skip(self, plan: Plan) -> Completed:
         self._step.sync.skip()
         if self._step.runs_backward:
             self._run_hooks(None)
-        return Completed(None, caveats=(_PARTLY_SKIPPED,) * bool(self._gradient.received))
+        return Completed(plan, None, caveats=(_PARTLY_SKIPPED,) * bool(self._gradient.received))
 
     def _is_the_steps_own(self, error: BaseException, plan: Plan) -> bool:
         """Otherwise it may be a fallback's doing, and the next one gets its turn."""
@@ -355,19 +351,17 @@ class Attempts:
     ) -> Callable[[], Failure]:
         """Look at an error while its graph is alive. Call the result once it is out of scope."""
         step, gradient, output = self._step, self._gradient, self._output
-        error = (
-            raised.error.with_traceback(raised.__traceback__)
-            if isinstance(raised, _Abandoned)
-            else raised
-        )
+        error, by_hand = raised, errors.is_raised_by_hand(raised) and errors.can_retry(raised)
+        if isinstance(raised, _Abandoned):
+            error, plan = (
+                raised.error.with_traceback(raised.__traceback__),
+                replace(plan, offload=False),
+            )
         is_oom, in_backward = errors.can_retry(error), gradient.has_begun or output is not None
         obstacle = step.sync.interrupt(error, output, step.parameters(), gradient.ledger)
         is_final = step.unrepeatable or step.why_not_again()
-        is_abandoned = raised is not error
-        by_hand = is_oom and not is_abandoned and errors.is_raised_by_hand(error)
-        if is_oom and (
-            self.count > 1 or is_final or obstacle
-        ):  # Otherwise another attempt follows.
+        # A first failure is followed by another attempt, as a rule.
+        if is_oom and (self.count > 1 or is_final or obstacle):
             self._context.on_memory_error(error)
         tensors, self._output = errors.graph_tensors(error), None
         stack = errors.detach_traceback(error)
@@ -386,24 +380,14 @@ class Attempts:
             errors.release_memory(
                 step.device, collect=lambda: any(ref() is not None for ref in tensors)
             )
-            phase = "backward" if in_backward else "forward"
-            return Failure(
-                plan,
-                phase,
-                error if is_oom else None,
-                stack,
-                reason,
-                obstacle or undone,
-                usage,
-                remedy,
-                is_abandoned,
-            )
+            kept = error if is_oom else None
+            return Failure(plan, in_backward, kept, stack, reason, obstacle or undone, usage, remedy)
 
         return clean_up
 
-    def commit(self, plan: Plan, completed: Completed) -> None:
+    def commit(self, completed: Completed) -> None:
         """Put the gradient on the parameters, and run the loop's hooks after backward."""
-        step, self._output = self._step, None
+        step, plan, self._output = self._step, completed.plan, None
         self._gradient.commit()
         if self._is_alone and step.runs_backward:
             if plan.skip and step.sync.is_reducing():

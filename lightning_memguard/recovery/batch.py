@@ -37,7 +37,8 @@ class SavedBatch:
     def __init__(self, batch: Any, copy_bytes: float = 0) -> None:
         arrays: list[Array] = []
         containers: list[tuple[Any, Any]] = []
-        cost, largest, shape = 0, 0, ()
+        cost = largest = 0
+        shape: tuple[int, ...] = ()
         pending = [(batch, _DEPTH)]
         seen = set()
         for node, depth in pending:  # It grows meanwhile.

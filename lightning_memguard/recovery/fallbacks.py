@@ -1,7 +1,7 @@
 """Ways to need less memory, in their order. Each yields plans until one finishes the batch."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 import torch
@@ -10,17 +10,15 @@ from lightning_memguard._compat import allocator_settings
 from lightning_memguard.recovery.errors import can_retry, describe, release_memory
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.plan import Amp, Plan
-from lightning_memguard.recovery.profile import are_harmless
+from lightning_memguard.recovery.profile import NOT_YET_SEEN, are_harmless
 from lightning_memguard.recovery.recompute import find_blocks, why_not_twice
-from lightning_memguard.recovery.result import Refusal
+from lightning_memguard.recovery.result import Failure, Refusal
 from lightning_memguard.recovery.situation import Situation
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch, RowRange
-from lightning_memguard.recovery.splitting.passes import caveat_of
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.randomness import has_cudnn_dropout
 
 WAIT_S = 0.5
-NOT_YET_SEEN = "the step had not yet been seen to be free of side effects"
 # How many batches use activation checkpointing before offloading is timed against it.
 _TIMED_BATCHES = 4
 
@@ -51,20 +49,16 @@ def micro_batches(batch: Situation) -> Iterator[Plan]:
     profile, step = batch.context.profile, batch.context.step
     if not step.can_split or not profile.count_down():
         return
-    whole, effect = batch.attempts.whole, profile.obstacle_to_splitting
-    refusal = whole if isinstance(whole, Refusal) else None
-    if effect is not None:
-        refusal = Refusal((caveat := caveat_of(effect)).reason, caveat.remedy)
-    elif not profile.observed_runs:
-        refusal = Refusal(NOT_YET_SEEN)
-    if refusal is None and isinstance(whole, MicroBatch):
-        count = len(batch.failures)
-        yield from _halve(batch, whole, batch.usual, always_tries=False)
-        if len(batch.failures) == count or (last := batch.failures[-1]).reason is None:
-            profile.refusal = Refusal(_why_no_smaller(whole))
-            return
-        refusal = Refusal(last.reason, last.remedy)
-    assert refusal is not None
+    whole, obstacle = batch.attempts.whole, profile.obstacle_to_splitting
+    if obstacle is not None or not profile.harmless:
+        refusal = Refusal(obstacle.reason if obstacle else NOT_YET_SEEN)
+    elif isinstance(whole, Refusal):
+        refusal = whole
+    elif failure := (yield from _halve(batch, whole, batch.usual, tries_smallest=False)):
+        refusal = Refusal(failure.reason or "")
+    else:
+        profile.refusal = Refusal(_why_no_smaller(whole))
+        return
     profile.note_refusal(refusal)
     batch.should_observe = True
 
@@ -72,7 +66,7 @@ def micro_batches(batch: Situation) -> Iterator[Plan]:
 def whole_batch(batch: Situation) -> Iterator[Plan]:
     """Activation checkpointing or overflow memory, whichever is measured to be faster."""
     for plan in _whole_plans(batch):
-        if not batch.has_tried(plan) and not batch.expects_failure(plan):
+        if not batch.expects_failure(plan):
             yield plan
             if plan.recompute and (reason := batch.failures[-1].reason):
                 batch.should_observe = True
@@ -97,22 +91,24 @@ def last_resort(batch: Situation) -> Iterator[Plan]:
     """Micro-batches, as a smaller batch size with accumulation would run them."""
     if not batch.context.step.can_split:
         return
-    whole, count = batch.attempts.whole, len(batch.failures)
-    if isinstance(whole, Refusal):
+    if isinstance(whole := batch.attempts.whole, Refusal):
         batch.notes.append(f"{whole.reason}. {whole.remedy}".rstrip(". "))
         return
     plan = replace(batch.usual, is_last_resort=True)
-    yield from _halve(batch, whole, plan, always_tries=True)
-    frugal = replace(_most_frugal(batch), max_cost=0, is_last_resort=True, eager=False)
-    if len(batch.failures) > count and batch.failures[-1].reason is None and frugal.key != plan.key:
-        yield frugal
-    if len(batch.failures) == count or (last := batch.failures[-1]).reason is None:
+    last = yield from _halve(batch, whole, plan, tries_smallest=True)
+    frugal, smallest = (
+        replace(_most_frugal(batch), is_last_resort=True, eager=False),
+        whole.within(0),
+    )
+    if last is None and frugal.key != plan.key and len(smallest) > 1:
+        yield replace(frugal, max_cost=max(part.cost for part in smallest))
+    if last is None or last.reason is None:
         batch.notes.append(_why_no_smaller(whole))
         return
     options = batch.context.options
     note = f"micro-batches would not give the same result, since {last.reason}. {last.remedy}"
     if last.reason.startswith("the step raised"):
-        note = f"on a micro-batch {last.reason}. If it needs them laid out in some way, pass split_batch"
+        note = f"on a micro-batch {last.reason}. If it needs a certain layout, pass split_batch"
     elif not (options.allow_inexact_split or options.strict):
         note = f"{note.rstrip()} OOMRecovery(allow_inexact_split=True) accepts that"
     batch.notes.append(note.rstrip(". "))
@@ -197,22 +193,21 @@ def why_no_amp(step: Step, options: Options, amp: Amp) -> str | None:
 
 
 def _halve(
-    batch: Situation, whole: MicroBatch, plan: Plan, *, always_tries: bool
-) -> Iterator[Plan]:
-    """Ever smaller micro-batches, without the sizes that are known to fail."""
-    search, largest = batch.search(plan), whole
-    limit = batch.max_cost(plan)
+    batch: Situation, whole: MicroBatch, plan: Plan, *, tries_smallest: bool
+) -> Generator[Plan, None, Failure | None]:
+    """Ever smaller micro-batches. Returns the attempt that was refused, if one was."""
+    largest, limit = whole, batch.max_cost(plan)
     while len(halves := largest.split(2)) > 1:
-        if largest.cost <= limit or batch.has_run(plan, largest.cost):
+        if largest.cost <= limit or batch.has_failed_at(plan, largest.cost):
             limit = min(limit, halves[0].cost)
         largest = max(whole.within(limit), key=lambda part: part.cost)
-        is_smallest = len(largest.split(2)) == 1
-        is_futile = batch.has_run(plan, largest.cost) or largest.cost > batch.max_cost(plan) * 1.001
-        if is_futile and largest.cost >= search.fails and not (always_tries and is_smallest):
-            continue
-        yield replace(plan, max_cost=largest.cost)
-        if batch.failures[-1].reason is not None:
-            return
+        is_unlikely = largest.cost > batch.max_cost(plan) or batch.has_failed_at(plan, largest.cost)
+        is_futile = is_unlikely and largest.cost >= batch.search(plan).fails
+        if not is_futile or (tries_smallest and len(largest.split(2)) == 1):
+            yield replace(plan, max_cost=largest.cost)
+            if batch.failures[-1].reason is not None:
+                return batch.failures[-1]
+    return None
 
 
 def _why_no_smaller(whole: MicroBatch) -> str:

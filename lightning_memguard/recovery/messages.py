@@ -76,7 +76,7 @@ def events_of(result: RecoveryResult, stage: Stage, shapes: str, index: int) -> 
     )
     if result.why_whole is not None:
         text += f" It was not split, since {result.why_whole}."
-    if result.has_recovered or result.has_new_reason:
+    if result.is_news:
         yield EventText("oom_recovered", text)
 
 

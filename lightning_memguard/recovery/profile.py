@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from lightning_memguard._compat.modules import is_compiled
-from lightning_memguard.recovery.result import Refusal
+from lightning_memguard.recovery.result import Caveat, Completed, Level, Refusal
+from lightning_memguard.recovery.splitting.passes import caveat_of
 from lightning_memguard.recovery.splitting.split import Verdicts
 from lightning_memguard.snapshot.known_state import KnownState, ModeFlags
 from lightning_memguard.snapshot.observer import Observer, SideEffect
@@ -14,7 +15,9 @@ from lightning_memguard.snapshot.user_code import UserCode
 
 # The name under which a snapshot has the batch's tensors.
 BATCH = "its batch"
+NOT_YET_SEEN = "the step had not yet been seen to be free of side effects"
 _LONGEST_WAIT = 1024
+_TIMINGS_KEPT = 16
 
 
 class StepProfile:
@@ -22,8 +25,7 @@ class StepProfile:
 
     Attributes:
         known: The state that is saved before each batch.
-        observed_runs: How many whole runs have been observed.
-        effects: The side effects of the latest, without their objects.
+        effects: The side effects of the latest observed run, without their objects.
         harmless: The user's instructions that have run with no side effect but on metrics and on
             norm layers' statistics. Only these may run twice, or on a part of the batch.
         must_run_once: Whether the step has been seen to do what a healthy run cannot save.
@@ -41,7 +43,7 @@ class StepProfile:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self.code, self.known, self.verdicts = UserCode(module), KnownState(), Verdicts()
-        self.observed_runs, self.batch_copy_bytes = 0, 0.0
+        self.batch_copy_bytes = 0.0
         self.effects: Sequence[SideEffect] = ()
         self.harmless: set[int] = set()
         self.must_run_once = self.sets_layers = self.is_inexact = self.has_split = False
@@ -67,11 +69,10 @@ class StepProfile:
         self.must_run_once |= not known.is_complete or not all(
             effect.change and known.covers(effect.change, by_hand=False) for effect in effects
         )
-        self.observed_runs += 1
         self.effects = [effect._replace(change=None) for effect in effects]
         if observer.tracer.is_complete and are_harmless(effects) and not path <= self.harmless:
             self.harmless |= path
-            self.note_split()
+            self._refusals = self._wait = 0
 
     def learn_state(self, observer: Observer, effects: Sequence[SideEffect]) -> None:
         """Save from now on what a pass has changed."""
@@ -81,9 +82,15 @@ class StepProfile:
         self.sets_layers |= any(c.is_on_submodule and c.owner == "module" for c in assigned)
 
     @property
-    def obstacle_to_splitting(self) -> SideEffect | None:
-        """The first side effect of the latest observed run, unless it is a metric's update."""
-        return next((effect for effect in self.effects if effect.kind != "metric"), None)
+    def obstacle_to_splitting(self) -> Caveat | None:
+        """For the first side effect of the latest observed run, unless it is a metric's update."""
+        return next((caveat_of(each) for each in self.effects if each.kind != "metric"), None)
+
+    @property
+    def why_whole(self) -> str:
+        """Why the latest batch was not split."""
+        found = self.obstacle_to_splitting or self.refusal
+        return found.reason if found else NOT_YET_SEEN
 
     @property
     def may_split(self) -> bool:
@@ -91,9 +98,9 @@ class StepProfile:
         return bool(self.harmless) and not self._wait and not self.obstacle_to_splitting
 
     @property
-    def is_refused(self) -> bool:
-        """Whether the latest tries at a split were refused, and not for one batch alone."""
-        return self._refusals > 1
+    def is_unsplittable(self) -> bool:
+        """Whether splits have been refused, and not for one batch alone."""
+        return self._refusals > 1 or self.obstacle_to_splitting is not None
 
     def count_down(self) -> bool:
         """For a batch that does not fit: whether it is time to try a split, or to look again."""
@@ -102,13 +109,22 @@ class StepProfile:
 
     def note_refusal(self, refusal: Refusal) -> None:
         """The cause may be in this batch alone, so try again, ever more rarely."""
-        self.refusal = Refusal(refusal.reason, refusal.remedy)
+        self.refusal = refusal
         self._wait = min(4**self._refusals - 1, _LONGEST_WAIT)
         self._refusals += 1
 
-    def note_split(self) -> None:
-        """A split has passed, or now has a new chance."""
-        self._refusals = self._wait = 0
+    def note_result(self, completed: Completed, seconds: float) -> None:
+        """Take in a batch that has needed a fallback, and its time for each element."""
+        plan = completed.plan
+        self.has_split = plan.is_split
+        if not plan.is_split:
+            self.seconds.setdefault(plan.key, deque(maxlen=_TIMINGS_KEPT)).append(seconds)
+        elif plan.is_last_resort:
+            self.is_inexact = any(
+                each.level >= Level.BATCH_STATISTICS for each in completed.caveats
+            )
+        else:
+            self._refusals = self._wait = 0
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -74,18 +74,21 @@ class Failure:
         stack: That traceback's lines.
         reason: Why it failed, if not for lack of memory.
         obstacle: Why no other attempt can follow.
-        is_abandoned: Whether overflow memory was left unused, in favour of micro-batches.
     """
 
     plan: Plan
-    phase: Literal["forward", "backward"] = "forward"
+    in_backward: bool = False
     error: BaseException | None = None
     stack: StackSummary | None = None
     reason: str | None = None
     obstacle: str | None = None
     usage: Usage | None = None
     remedy: str = ""
-    is_abandoned: bool = False
+
+    @property
+    def phase(self) -> Literal["forward", "backward"]:
+        """Where the error was raised."""
+        return "backward" if self.in_backward else "forward"
 
 
 class Split(NamedTuple):
@@ -101,15 +104,19 @@ class Completed(NamedTuple):
 
     Attributes:
         loss: The scaled loss, if a backward pass has run.
-        is_finite: False if a gradient has overflowed under the plan's ``loss_scale``.
     """
 
+    plan: Plan
     output: Any
     loss: Tensor | None = None
     split: Split | None = None
     caveats: tuple[Caveat, ...] = ()
-    is_finite: bool = True
     usage: Usage | None = None
+
+    @property
+    def needed_help(self) -> bool:
+        """Whether a watched operator has failed, or a tensor has gone to overflow memory."""
+        return self.usage is not None and bool(self.usage.failures or self.usage.offloaded_bytes)
 
 
 class RecoveryResult(NamedTuple):
@@ -117,32 +124,28 @@ class RecoveryResult(NamedTuple):
 
     Attributes:
         plan: The plan that finished the batch. ``None`` if none did.
-        usage: What that attempt needed of overflow memory.
         failures: The attempts that came before, in order.
-        has_recovered: Whether memory ran out where it was not expected to, and the batch was done.
-        why_whole: Why it did not run as micro-batches.
-        has_new_reason: Whether that was unknown when the user was last told.
         notes: Why fallbacks could not help.
         switched_on: The fallbacks that it was the first to use.
-        seconds: The time of all attempts.
-        lost_seconds: The part of it that went to recovery.
-        usual_seconds: What the batch would have taken with enough memory, if that is known.
+        has_recovered: Whether memory ran out where it was not expected to.
+        is_news: That, or ``why_whole`` was unknown when the user was last told.
+        why_whole: Why it did not run as micro-batches.
+        usual_seconds: What it would have taken with enough memory, if that is known.
     """
 
     plan: Plan | None
+    failures: tuple[Failure, ...]
+    notes: tuple[str, ...]
+    switched_on: tuple[Switch, ...]
     split: Split | None = None
     caveats: tuple[Caveat, ...] = ()
     usage: Usage | None = None
-    failures: tuple[Failure, ...] = ()
     has_recovered: bool = False
+    is_news: bool = False
     why_whole: str | None = None
-    has_new_reason: bool = False
-    notes: tuple[str, ...] = ()
-    switched_on: tuple[Switch, ...] = ()
     seconds: float = 0.0
     lost_seconds: float = 0.0
     usual_seconds: float | None = None
-    is_splittable: bool | None = None
 
     @property
     def memory_failures(self) -> list[Failure]:

@@ -50,6 +50,7 @@ _SERVICE_PACKAGES = frozenset(
 _SERVICE_CLASSES = frozenset(
     {"Trainer", "Fabric", "Strategy", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
 )
+_UNINITIALISED = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
 
 Owner = Literal["metric", "statistics", "module", "other"]
@@ -291,7 +292,7 @@ class Snapshot:
         if names & _SERVICE_CLASSES or packages & _SERVICE_PACKAGES:
             return _no_children
         for kinds, visit in (
-            ((types.ModuleType, random.SystemRandom, nn.parameter.UninitializedTensorMixin), None),
+            ((types.ModuleType, random.SystemRandom, *_UNINITIALISED), None),
             (Tensor, self._visit_tensor),
             ((*CONTAINERS, tuple), self._visit_container),
             ((np.ndarray, *GENERATORS), self._visit_array_or_generator),

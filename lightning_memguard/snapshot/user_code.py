@@ -153,7 +153,7 @@ class Tracer:
         self.is_complete = True
         self._tracers: dict[int, TraceFunction] = {}
         self._roles: dict[str, Callable[[FrameType], TraceFunction | None] | None] = {}
-        self._previous: TraceFunction | None = None
+        self._previous: Any = None
         self._outermost: FrameType | None = None
         self._is_suspended = False
         self._written = 0

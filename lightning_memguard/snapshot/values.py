@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.dispatch import unobserved
+from lightning_memguard._compat.tensors import is_alias
 from lightning_memguard.snapshot.generators import as_generator
 
 ABSENT: Any = object()
@@ -60,7 +61,7 @@ class Saved(NamedTuple):
 
 def is_same(a: Any, b: Any) -> bool:
     """Whether binding a name to ``b`` in place of ``a`` changes nothing."""
-    return a is b or (type(a) is type(b) and type(a) in _COMPARED and a == b)
+    return a is b or (type(a) is type(b) and type(a) in _COMPARED and a == b) or is_alias(b, a)
 
 
 def bind(holder: Any, key: Any, value: Any) -> None:

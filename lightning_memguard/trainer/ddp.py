@@ -70,6 +70,9 @@ class DDPSync(GradientSync):
         self._has_entered_wrapper = not self._is_training
         self._is_alone = False
         self._is_recording = self._is_training and ddp.is_recording_static_graph(self._wrapper)
+        self.why_run_once = "the step runs a collective" if self._has_collectives else None
+        if self._is_recording:
+            self.why_run_once = "DDP's static_graph is recording its first step"
         # How often an armed reducer still expects each parameter's hook.
         self._awaited: Counts | None = None
 
@@ -96,12 +99,6 @@ class DDPSync(GradientSync):
     @override
     def is_reducing(self) -> bool:
         return self._is_training and bool(self._wrapper.require_backward_grad_sync)
-
-    @override
-    def why_run_once(self) -> str | None:
-        if self._is_recording:
-            return "DDP's static_graph is recording its first step"
-        return "the step runs a collective" if self._has_collectives else None
 
     @override
     @contextmanager

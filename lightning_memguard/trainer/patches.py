@@ -26,7 +26,7 @@ from lightning_memguard.recovery.fallbacks import why_no_amp
 from lightning_memguard.recovery.messages import EventText, describe_attempts, events_of
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.profile import StepProfile
-from lightning_memguard.recovery.result import RecoveryResult
+from lightning_memguard.recovery.result import Level, RecoveryResult
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.tally import RecoveryMethod, RecoveryTally, StepRecord
@@ -252,6 +252,9 @@ class TrainerPatches:
         }
         methods: list[RecoveryMethod] = [method for method, is_used in used.items() if is_used]
         rows = [each for each in split.rows if each] if split else []
+        is_splittable = False if context.profile.is_unsplittable else None
+        if split is not None:
+            is_splittable = all(caveat.level <= Level.DROPOUT for caveat in result.caveats)
         return StepRecord(
             stage=stage,
             loader=loader,
@@ -261,7 +264,7 @@ class TrainerPatches:
             micro_batches=len(split.rows) if split else 1,
             micro_batch_rows=max(rows, default=None),
             fitting_cost=self._state.search(stage).fits or None,
-            splittable=result.is_splittable,
+            splittable=is_splittable,
             equal_weights=split and split.weighting and split.weighting == "rows",
             precision=plan.amp and {"bf16": "bf16-mixed", "fp16": "16-mixed"}[plan.amp],
             offloaded_bytes=result.offloaded_bytes,
@@ -289,7 +292,7 @@ class TrainerPatches:
         """How many rows ran together in the latest step."""
         if self.latest is not None and self.latest.split is not None:
             return max(rows or 0 for rows in self.latest.split.rows) or None
-        return self._engine and self._rows(self._engine.context.profile)
+        return self._rows(self._engine.context.profile) if self._engine else None
 
     def _rows(self, profile: StepProfile) -> int | None:
         return loops.loader_batch_size(self._trainer) or profile.shape[0] if profile.shape else None
@@ -326,7 +329,7 @@ class TrainerPatches:
             phase=failures[-1].phase if failures else "forward",
             attempts=tuple(attempts),
             batch_index=loops.batch_index(trainer),
-            failed_operator=usage and usage.failed_operator,
+            failed_operator=usage.failed_operator if usage else None,
             step_memory=self._step_memory,
             offloaded_bytes=usage.overflow_bytes if usage else 0,
             has_longer_rows=has_longer_rows,

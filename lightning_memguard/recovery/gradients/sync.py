@@ -13,7 +13,12 @@ class GradientSync:
     """A batch's first whole attempt runs *with* the other ranks, and any other runs *alone*.
 
     This class serves a single process. ``trainer/ddp.py`` overrides it for DDP.
+
+    Attributes:
+        why_run_once: Why the first attempt at this batch must be whole, and cannot be repeated.
     """
+
+    why_run_once: str | None = None
 
     def begin_batch(self) -> None:
         """Do what the ranks do together before a step, so that a rollback does not undo it."""
@@ -21,10 +26,6 @@ class GradientSync:
     def is_reducing(self) -> bool:
         """Whether this batch's gradients go to the other ranks."""
         return False
-
-    def why_run_once(self) -> str | None:
-        """Why the first attempt at this batch must be whole, and cannot be repeated."""
-        return None
 
     def observing(self) -> AbstractContextManager[object]:
         """The context of a training step's forward pass, in which its collectives are noted."""

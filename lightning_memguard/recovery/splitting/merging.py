@@ -115,7 +115,7 @@ class RuleSearch:
 
     def _find_rule(self, path: Path, whole: Any, nodes: list[Any]) -> None:
         parts = [part.sample(path, node) for part, node in zip(self._parts, nodes, strict=True)]
-        target = self._whole and self._whole.sample(path, whole)
+        target = self._whole.sample(path, whole) if self._whole else None
         rules, given = list(candidates(target, parts)), self._loss_weight
         if path == LOSS and given is not None:
             rules = [Rule("given" if callable(given) else "rows" if given == "mean" else "sum")]

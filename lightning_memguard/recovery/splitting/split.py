@@ -13,17 +13,17 @@ from lightning_memguard._compat.tensors import has_gradient_hook, is_custom_func
 from lightning_memguard.containers import map_leaves
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.gradients.ledgers import nodes_behind
+from lightning_memguard.recovery.plan import Plan
 from lightning_memguard.recovery.result import Caveat, Completed, Level, Refusal, Split, Weighting
 from lightning_memguard.recovery.sizes import SizeSearch
 from lightning_memguard.recovery.splitting.check import SplitCheck, SplitVerdict
 from lightning_memguard.recovery.splitting.forward_trace import HOOK_CAVEAT
-from lightning_memguard.recovery.splitting.loss_weights import RunningWeights
 from lightning_memguard.recovery.splitting.merging import Merge, Outcome, describe
 from lightning_memguard.recovery.splitting.metrics import MetricResult
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
 from lightning_memguard.recovery.splitting.operators import OperatorTrace
 from lightning_memguard.recovery.splitting.passes import MetricNeededNow, Passes
-from lightning_memguard.recovery.splitting.rules import Rule, are_close
+from lightning_memguard.recovery.splitting.rules import Rule, RunningWeights, are_close
 from lightning_memguard.snapshot.observer import SideEffect
 from lightning_memguard.snapshot.randomness import RandomState, has_cudnn_dropout
 
@@ -65,7 +65,7 @@ class SplitRun:
     verdicts: Verdicts
     whole: MicroBatch
     parts: Sequence[MicroBatch]
-    loss_scale: float
+    plan: Plan
     around_forward: Callable[..., AbstractContextManager[object]]
     offloading: Context
     undo: Callable[[], None]
@@ -128,7 +128,7 @@ class SplitRun:
         rows = tuple(part.rows for part in self.parts)
         weighting = _weighting(verdict.loss_rule, done.outcomes) if step.runs_backward else None
         split = Split(rows, self.parts[0].cost, weighting)
-        return Completed(output, split=split, caveats=tuple(passes.caveats))
+        return Completed(self.plan, output, split=split, caveats=tuple(passes.caveats))
 
     def _judge(
         self, done: "_Accumulated", verdict: SplitVerdict, check: SplitCheck, random: RandomState
@@ -187,12 +187,14 @@ class SplitRun:
                 unchecked = part if len(part.split(2)) > 1 else self.whole
             gradient.rescale(factor)
             if weight and loss.requires_grad:
-                gradient.backward(step.prepare_loss(loss, hooks=False), weight * self.loss_scale)
+                gradient.backward(
+                    step.prepare_loss(loss, hooks=False), weight * self.plan.loss_scale
+                )
                 reached |= outcome.parameters
             else:  # A mean over no targets is NaN, and so may its gradient be.
                 left_out |= outcome.parameters
             del loss
-        gradient.rescale(weights.last_factor() / self.loss_scale)
+        gradient.rescale(weights.last_factor() / self.plan.loss_scale)
         if left_out - reached:
             reason = "some parameters are reached only by rows without targets"
             passes.note(Caveat(Level.UNVERIFIED, reason))
