@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.worker_errors import is_worker_death
+from lightning_memguard._compat.workers import is_worker_death
 
 T = TypeVar("T")
 

@@ -81,3 +81,17 @@ class _MemoryOnly:
     profiler_kind = _autograd.ProfilerState.CPU
     profile_memory = True
     record_shapes = with_stack = with_flops = with_modules = False
+
+
+def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """The plain tensors that hold this rank's data: of a DTensor, the local shard."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(part := getattr(tensor, name), Tensor):
+                yield from dense_parts(part)
+    elif tensor.layout == torch.sparse_coo:
+        # The public accessors refuse the uncoalesced gradient of a sparse embedding.
+        yield tensor._indices()
+        yield tensor._values()
+    elif tensor.layout == torch.strided:
+        yield tensor

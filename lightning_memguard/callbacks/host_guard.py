@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard._compat.worker_errors import find_worker_death
+from lightning_memguard._compat.workers import find_worker_death
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.host.watch import HostWatch
 from lightning_memguard.options import check_choice, parse_limit

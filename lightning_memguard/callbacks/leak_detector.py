@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat.running_loop import running_worker_pools
 from lightning_memguard._compat.steps import logged_step
-from lightning_memguard._compat.worker_errors import is_worker_death
+from lightning_memguard._compat.workers import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.leaks.messages import describe_leak
 from lightning_memguard.leaks.tracker import LeakTracker

@@ -25,7 +25,7 @@ from lightning_memguard.forecast.state import (
 )
 from lightning_memguard.memory.breakdown import Breakdown, Kind
 from lightning_memguard.memory.owners import training_state
-from lightning_memguard.memory.workspace import has_cuda_statistics
+from lightning_memguard.memory.tracker import has_cuda_statistics
 from lightning_memguard.options import parse_limit
 from lightning_memguard.probes.free_memory import device_capacity_bytes, free_host_bytes
 from lightning_memguard.probes.overflow import is_in_overflow

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard._compat.tracking import dense_parts
 from lightning_memguard.containers import children, leaves, rebuild
 from lightning_memguard.memory.owners import tensors_within
 

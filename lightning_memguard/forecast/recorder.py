@@ -16,8 +16,7 @@ from lightning_memguard.memory.owners import (
     training_state,
 )
 from lightning_memguard.memory.timeline import Site, StepPhase
-from lightning_memguard.memory.tracker import MemoryTracker
-from lightning_memguard.memory.workspace import untracked_bytes
+from lightning_memguard.memory.tracker import MemoryTracker, untracked_bytes
 
 # The second step is the first that has the optimizer's state, and the gradients of a step before.
 _STEPS = 2

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import store
 from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
-from lightning_memguard._compat.worker_errors import is_worker_death, worker_exit_code
+from lightning_memguard._compat.workers import is_worker_death, worker_exit_code
 from lightning_memguard.diagnosis.advice import host as advice
 from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER, holder_cure
 from lightning_memguard.events import EventKind

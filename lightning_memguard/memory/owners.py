@@ -1,18 +1,18 @@
 """Finds the tensors that have an owner: the model, an optimizer or the batch."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.graphs import storage_of
+from lightning_memguard._compat.graphs import node_of, saved_fields, saved_values, storage_of
 from lightning_memguard._compat.modules import BUILT_IN_ATTRIBUTES
-from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard._compat.tracking import dense_parts
 from lightning_memguard.containers import children
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 
@@ -96,3 +96,41 @@ def tensors_within(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
         items = children(list(value) if isinstance(value, deque) else value)
         for item in list((getattr(value, "__dict__", {}) if items is None else items).values()):
             yield from tensors_within(item, depth - 1)
+
+
+_MOST_NODES = 100_000
+
+
+def running_layer(frames: Sequence[FrameType], module: nn.Module) -> str:
+    """The name of the innermost layer of a model that has a method among the frames."""
+    names = {id(layer): name for name, layer in module.named_modules()}
+    found = (names.get(id(frame.f_locals.get("self"))) for frame in reversed(frames))
+    return next(filter(None, found), "")
+
+
+def local_tensors(frames: Sequence[FrameType]) -> Iterator[Owned]:
+    """What the graphs of the frames' tensors have saved, and then those tensors themselves."""
+    variables = [
+        Owned(tensor, Kind.OTHER, source=f"{name} in {frame.f_code.co_name}")
+        for frame in frames
+        for name, value in list(frame.f_locals.items())
+        if name != "self"
+        for tensor in tensors_within(value, depth=2)
+    ]
+    yield from _saved_for([each.tensor for each in variables])
+    yield from variables
+
+
+def _saved_for(tensors: Sequence[Tensor]) -> Iterator[Owned]:
+    pending = [node_of(tensor) for tensor in tensors]
+    seen: set[Any] = {None}
+    fields: dict[type, list[str]] = {}
+    while pending and len(seen) < _MOST_NODES:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if type(node) not in fields:
+                fields[type(node)] = saved_fields(type(node))
+            for saved in saved_values(node, fields[type(node)]):
+                if isinstance(saved, Tensor):
+                    yield Owned(saved, Kind.ACTIVATIONS, source=f"saved for {node.name()}")

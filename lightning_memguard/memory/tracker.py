@@ -2,10 +2,11 @@
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.eager import forced_eager
 from lightning_memguard._compat.tracking import (
+    host_allocations,
     next_node_number,
     operator_name,
     real_and_fake_operators,
@@ -23,7 +25,7 @@ from lightning_memguard._compat.tracking import (
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.owners import Owned
 from lightning_memguard.memory.timeline import Lifetime, Site, StepPhase, Timeline
-from lightning_memguard.memory.workspace import run_measured
+from lightning_memguard.probes.allocator import device_memory
 
 
 @dataclass
@@ -175,3 +177,35 @@ class _LayerTracker:
         if running_node_number() is None:
             self._first_nodes.append(next_node_number())
             self._layers.append(self._open[-1] if self._open else "")
+
+
+def run_measured(call: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+    """An operator's result, and the most that it took beyond that. It resets CUDA's peak."""
+    if device.type == "cpu":
+        with host_allocations() as changes:
+            result = call()
+        return result, max(accumulate(changes, initial=0)) - sum(changes)
+    if not has_cuda_statistics(device):
+        return call(), 0
+    torch.cuda.reset_peak_memory_stats(device)
+    result = call()
+    requested = _requested(device)
+    return result, requested["peak"] - requested["current"]
+
+
+def untracked_bytes(device: torch.device, tracked_bytes: int) -> int:
+    """What else CUDA's allocator has handed out, such as cuBLAS's workspaces."""
+    is_known = has_cuda_statistics(device)
+    return max(0, _requested(device)["current"] - tracked_bytes) if is_known else 0
+
+
+def has_cuda_statistics(device: torch.device) -> bool:
+    """Whether it is a CUDA device without a pluggable allocator such as RMM."""
+    return device.type == "cuda" and device_memory(device) is not None
+
+
+def _requested(device: torch.device) -> dict[str, int]:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    # cudaMallocAsync counts only what is allocated, which it does not round up.
+    name = "requested_bytes" if stats["requested_bytes"]["all"]["peak"] else "allocated_bytes"
+    return dict(stats[name]["all"])

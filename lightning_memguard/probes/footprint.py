@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard._compat.tracking import dense_parts
 from lightning_memguard.containers import leaves
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes

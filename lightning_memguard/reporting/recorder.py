@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from lightning.pytorch import Trainer
 
 from lightning_memguard._compat.store import from_rank_zero
-from lightning_memguard._compat.worker_errors import is_worker_death
+from lightning_memguard._compat.workers import is_worker_death
 from lightning_memguard.events import Event, EventKind
 from lightning_memguard.probes.sampler import Columns, column_readers
 from lightning_memguard.reporting.dashboards import Outbox, log_events

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import frames, store
 from lightning_memguard._compat.frames import Stack
-from lightning_memguard._compat.progress import BatchCounter, Batches, batch_totals
+from lightning_memguard._compat.steps import BatchCounter, Batches, batch_totals
 from lightning_memguard.events import EventKind
 from lightning_memguard.probes.process import shared_memory
 from lightning_memguard.probes.worker_stacks import WorkerStacks

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_memguard._compat import frames, store, worker_errors
-from lightning_memguard._compat.progress import BatchCounter
-from lightning_memguard._compat.steps import optimizer_steps
+from lightning_memguard._compat import frames, store, workers
+from lightning_memguard._compat.steps import BatchCounter, optimizer_steps
 from lightning_memguard._compat.workers import ChildHook, ResizedLoader
 from tests.host.data import Rows, leave_trace
 from tests.host.tools import Model, Validated
@@ -116,5 +115,5 @@ def test_frames_of_loading_and_backward():
 def test_a_worker_death_is_found_behind_another_error(text, exit_code):
     death, wrapper = RuntimeError(f"DataLoader worker {text}"), ValueError()
     wrapper.__cause__ = death
-    assert worker_errors.find_worker_death(wrapper) is death
-    assert worker_errors.worker_exit_code(death) == exit_code
+    assert workers.find_worker_death(wrapper) is death
+    assert workers.worker_exit_code(death) == exit_code

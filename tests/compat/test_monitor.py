@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_memguard._compat.steps import is_accumulating, logged_step
-from lightning_memguard._compat.tensor_parts import dense_parts
+from lightning_memguard._compat.tracking import dense_parts
 from tests.callbacks.models import Model, loader
 from tests.support.trainers import quiet_trainer
 

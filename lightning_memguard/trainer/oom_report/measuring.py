@@ -13,12 +13,13 @@ from lightning.pytorch import Trainer
 from lightning_memguard._compat.failure_phase import reading_locals, running_batch, running_hook
 from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
-from lightning_memguard.memory.frames import local_tensors, running_layer
 from lightning_memguard.memory.owners import (
     Owned,
     batch_tensors,
     breakdown_of,
     kept_tensors,
+    local_tensors,
+    running_layer,
     training_state,
 )
 from lightning_memguard.probes.allocator import device_memory
