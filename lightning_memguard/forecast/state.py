@@ -85,7 +85,7 @@ def global_state_restored(device: torch.device) -> Iterator[None]:
 
 def _snapshot(roots: Iterable[object], *skipped: object) -> Snapshot:
     """A snapshot that also enters loaders, optimizers, closures, lazy layers and tensors."""
-    snapshot, done = Snapshot({}, skipped=skipped, largest_kept=-1), 0
+    snapshot, done = Snapshot({}, skipped=skipped, largest_kept=-1, longest_entered=10_000), 0
     pending = list(roots)
     # The weights come first, since a snapshot stops at some number of objects.
     pending[:0] = [w for each in pending if isinstance(each, nn.Module) for w in each.parameters()]

@@ -39,8 +39,6 @@ from lightning_memguard.snapshot.values import (
 from lightning_memguard.units import MIB
 
 _MOST_OBJECTS = 100_000
-# The entries of a longer container are compared by identity, and not entered.
-_LONGEST_ENTERED = 2048
 _LARGEST_ARRAY_BYTES = MIB
 # Other threads change these, or they lead to the whole program. Their state is never wound back.
 _SERVICE_PACKAGES = frozenset(
@@ -138,6 +136,7 @@ class Snapshot:
         skipped: Objects to leave out.
         largest_kept: The elements of the largest tensor whose memory is held on to, in case the
             tensor gets other ``data``.
+        longest_entered: The entries of a longer container are only compared by identity.
 
     Attributes:
         is_complete: False if there were too many objects.
@@ -150,11 +149,12 @@ class Snapshot:
         save_tensor: Callable[[Tensor], Undo | None] | None = None,
         skipped: Iterable[object] = (),
         largest_kept: float = math.inf,
+        longest_entered: int = 2048,
     ) -> None:
         self.is_complete = True
         self.functions: dict[int, list[Any]] = {}
         self._save_tensor, self._skipped = save_tensor, set(map(id, skipped))
-        self._largest_kept = largest_kept
+        self._largest_kept, self._longest_entered = largest_kept, longest_entered
         self._seen: dict[int, _Reference] = {}
         self._visitors: dict[type, Callable[[_Reference], Iterable[_Reference]]] = {}
         self._attributes: list[tuple[_Reference, dict[Any, Any]]] = []
@@ -354,7 +354,7 @@ class Snapshot:
             return self._note_unsaved(reference)
         if not isinstance(value, tuple):
             self._contents.append((reference, save(value), len(value)))
-        if isinstance(value, set) or len(value) > _LONGEST_ENTERED:
+        if isinstance(value, set) or len(value) > self._longest_entered:
             return ()
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
         return [_Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]

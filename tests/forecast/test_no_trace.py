@@ -175,6 +175,18 @@ def test_closures_large_arrays_and_the_user_s_own_iterator_are_put_back():
     assert (calls, model.table.max(), model.counter.position) == (0, 0, 0)
 
 
+def test_the_items_of_a_long_container_are_put_back():
+    def count(*_):
+        model.tallies[-1]["seen"] += 1
+        model.tallies[-1]["sum"].add_(1)
+
+    model = Plain()
+    model.tallies = [*range(9_999), {"seen": 0, "sum": torch.zeros(())}]
+    model.net.register_forward_hook(count)
+    preflight(quiet_trainer(), model, loader())
+    assert model.tallies[-1] == {"seen": 0, "sum": 0}
+
+
 def test_an_optimizer_that_the_model_owns_keeps_its_state():
     model = Plain()
     model.optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
