@@ -54,7 +54,7 @@ def make_job(steps, folder):
     import transformers
     from recovery_contenders import ROWS, Job
 
-    from lightning_memguard.cli.demo_text import paragraphs
+    from lightning_memguard.cli.demo_model import paragraphs
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 import torch
 
-from lightning_memguard.cli import demo_caps
+from lightning_memguard.cli import demo as demo_command
 from lightning_memguard.cli.main import main
 from lightning_memguard.probes import data_cap
 from lightning_memguard.units import GIB, MIB
@@ -23,7 +23,7 @@ def demo(folder, *, cuda=False, can_cap=True):
     if not cuda:
         torch.cuda.is_available = lambda: False
     if not can_cap:
-        demo_caps.can_cap_host = lambda: False
+        demo_command.can_cap_host = lambda: False
     with (
         contextlib.redirect_stdout(io.StringIO()) as output,
         contextlib.redirect_stderr(output),
@@ -68,8 +68,8 @@ def test_plain_lightning_dies_and_the_guarded_run_ends_on_the_same_weights(
 
 def test_a_cap_that_the_system_ignores_is_simulated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(demo_caps, "host_cap", lambda _: contextlib.nullcontext())
-    assert "simulates one" in demo_caps.choose_cap().description
+    monkeypatch.setattr(demo_command, "host_cap", lambda _: contextlib.nullcontext())
+    assert "simulates one" in demo_command.choose_cap()[1]
 
 
 def limits_around_a_cap():

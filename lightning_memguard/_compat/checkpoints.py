@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -11,63 +12,24 @@ from lightning_memguard._compat.namespaces import lightning_module
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
-def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """What ``Trainer.save_checkpoint`` would write, without its barrier."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-
-
-def rewind_to_last_step(checkpoint: dict[str, Any], accumulation: int, *, in_batch: bool) -> None:
-    """Have plain Lightning run again the batches whose gradients have not reached the weights."""
-    loop = checkpoint["loops"]["fit_loop"]
-    progress, epoch = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
-    current = progress["current"]
-    if epoch["ready"] > epoch["started"]:
-        # The counts are still those of the epoch before.
-        current.update(dict.fromkeys(current, 0))
-        progress["is_last_batch"] = False
-    pending = current["processed"] % accumulation
-    if in_batch or (pending and not progress["is_last_batch"]):
-        for tracker in (current, progress["total"]):
-            tracker.update(dict.fromkeys(tracker, tracker["processed"] - pending))
-        progress["is_last_batch"] = False
-    elif checkpoint["pytorch-lightning_version"].startswith("2.4."):
-        # Later versions count by themselves the batch whose hooks were running.
-        for tracker in (current, progress["total"]):
-            tracker["completed"] = tracker["processed"]
-
-
 def was_last_requested(trainer: Trainer) -> bool:
     """Whether the running ``fit`` got ``ckpt_path="last"``. Lightning keeps only its find."""
     source = trainer._run.__code__.co_filename
-    frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "fit" and code.co_filename == source:
-            return bool(frame.f_locals.get("ckpt_path") == "last")
-        frame = frame.f_back
-    return False
+    codes = ((frame, frame.f_code) for frame, _ in walk_stack(inspect.currentframe()))
+    fits = (frame for frame, code in codes if (code.co_filename, code.co_name) == (source, "fit"))
+    return any(frame.f_locals.get("ckpt_path") == "last" for frame in fits)
 
 
 class Progress(NamedTuple):
-    """Where training goes on.
+    """Where training goes on."""
 
-    Attributes:
-        in_epoch: False if an epoch's start is next.
-        batches: The finished batches of the epoch.
-        total_batches: Those of the run.
-        is_last_batch: Whether the epoch has no more.
-        after_batch: Whether what follows the latest batch, such as validation, is still to run.
-        logged_steps: The loggers' step.
-        loaders_epoch: When ``train_dataloader`` was last called.
-    """
-
-    in_epoch: bool
+    in_epoch: bool  # False if an epoch's start is next.
     batches: int
     total_batches: int
     is_last_batch: bool
-    after_batch: bool
+    after_batch: bool  # Whether what follows a batch, such as validation, is still to run.
     logged_steps: int
-    loaders_epoch: float | None
+    loaders_epoch: float | None  # When `train_dataloader` was last called.
 
 
 def progress_in(checkpoint: dict[str, Any], batches: int) -> Progress:
@@ -88,11 +50,7 @@ def progress_in(checkpoint: dict[str, Any], batches: int) -> Progress:
 
 
 class FitLoop:
-    """The training loop's counters, and the methods that mark its turning points.
-
-    Attributes:
-        points: By a name of ours, the owner and the name of a method to patch.
-    """
+    """The training loop's counters, and as ``points`` the methods to patch to follow it."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -110,6 +68,20 @@ class FitLoop:
             "validation": (self._epoch.val_loop, "run"),
             "teardown": (trainer, "_teardown"),
         }
+
+    def dump(self, *, in_batch: bool) -> dict[str, Any]:
+        """A checkpoint from which plain Lightning runs an open accumulation window again."""
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        now = self.progress(in_batch=in_batch)
+        pending = 0 if now.is_last_batch else now.batches % self._trainer.accumulate_grad_batches
+        # From 2.5 on, Lightning itself counts the batch whose last hooks were running.
+        if pending or not now.after_batch or not hasattr(self._fit, "update_restart_stage"):
+            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"] = {
+                "current": dict.fromkeys(_COUNTERS, now.batches - pending),
+                "total": dict.fromkeys(_COUNTERS, now.total_batches - pending),
+                "is_last_batch": now.is_last_batch,
+            }
+        return checkpoint
 
     def loaded_checkpoint(self) -> dict[str, Any]:
         """Empty unless a checkpoint is being restored."""

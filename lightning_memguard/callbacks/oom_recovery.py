@@ -156,9 +156,7 @@ class OOMRecovery(GuardCallback):
                 host_limit_bytes=options.host_limit_bytes,
                 long_lived=partial(long_lived_tensors, trainer),
             )
-        self._outside_step = OutsideStep(
-            trainer, options, self._offloader, emit, self._tally, self._is_short
-        )
+        self._outside_step = OutsideStep(trainer, options, self._offloader, emit, self._tally)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -217,13 +215,10 @@ class OOMRecovery(GuardCallback):
                 gauges["micro_batch_rows"] = rows
         return gauges
 
-    def _is_short(self) -> bool:
-        return self._state.recoveries > 0 or self._options.offload == "always"
-
     @override
     def _on_event(self, trainer: Trainer, event: Event) -> None:
         if event.kind == "oom_recovered" and self._outside_step is not None:
-            self._outside_step.name_earlier_run()
+            self._outside_step.note_recovery()
 
     def _begin(self, trainer: Trainer, stage: Stage) -> None:
         if self._patches is None:

@@ -1,6 +1,7 @@
 """The demo's models and batches. They know nothing of MemGuard."""
 
 import random
+from pydoc_data.topics import topics
 
 import torch
 from lightning.pytorch import LightningModule
@@ -8,14 +9,21 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from typing_extensions import override
 
-from lightning_memguard.cli.demo_text import paragraphs
-
 STEPS, ROWS = 12, 16
 _LONG_STEPS = (7, 10)
 _USUAL_CHARACTERS, _MOST_CHARACTERS = 96, 768
 _PADDING, _ALPHABET, _WIDTH = 0, 128, 64
 _CONTEXT, _DEPTH = 4, 16
 _TABLE_ROWS = 120_011
+
+
+def paragraphs(shortest: int, longest: int) -> list[str]:
+    """Real text of uneven length that comes with Python: the prose of its help topics."""
+    found = (
+        " ".join(text.split()) for name in sorted(topics) for text in topics[name].split("\n\n")
+    )
+    prose = (text for text in found if text[:1].isupper() and text.endswith("."))
+    return [text for text in dict.fromkeys(prose) if shortest <= len(text) <= longest]
 
 
 def make_batches() -> list[Tensor]:

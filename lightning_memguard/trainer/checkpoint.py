@@ -1,81 +1,40 @@
 """Rescue checkpoints: saved in the middle of a fit, and found by ``ckpt_path="last"``."""
 
-import contextlib
 import os
 import re
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.checkpoints import (
-    FitLoop,
-    dump_checkpoint,
-    rewind_to_last_step,
-    was_last_requested,
-)
-from lightning_memguard._compat.patch import Patch
-from lightning_memguard.events import EventKind
+from lightning_memguard._compat.checkpoints import was_last_requested
 from lightning_memguard.recovery.gradients.collectives import on_collective, refuse_collective
-from lightning_memguard.trainer.resume import KEY, PositionTracker
+from lightning_memguard.trainer.resume import Emit, PositionTracker
 from lightning_memguard.trainer.strategies import is_sharded
 
 _RESCUE_NAME = re.compile(r"(memguard-oom|host_pressure)-step=\d+.*\.ckpt")
+# By the Trainer's identity. A tracker lives in its patches, until the Trainer's teardown.
+_TRACKERS: weakref.WeakValueDictionary[int, PositionTracker] = weakref.WeakValueDictionary()
 
 
-class _RescuedFit:
-    """Lives in its patches on the Trainer, until the Trainer's teardown."""
-
-    def __init__(self, trainer: Trainer, emit: Callable[[EventKind, str], None]) -> None:
-        self._trainer, self._emit = trainer, emit
-        self.tracker = PositionTracker(trainer, emit)
-        self.saved: tuple[str, int] | None = None
-        points = FitLoop(trainer).points
-        self._patches = [Patch(*points["load"], self._load), Patch(*points["teardown"], self._end)]
-
-    def close(self) -> None:
-        self.tracker.close()
-        while self._patches:
-            self._patches.pop().remove()
-
-    def _load(self, load: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
-        # With `save_last`, Lightning has looked in this experiment's own folder, at our link too.
-        # The root folder may hold other experiments' checkpoints.
-        trainer = self._trainer
-        is_lost = path is None and not _keepers_of_last(trainer) and was_last_requested(trainer)
-        if is_lost and (path := _newest_rescue(trainer.default_root_dir)):
-            self._emit("notice", f'ckpt_path="last" resumes from {path}.')
-        load(path, *args, **kwargs)
-
-    def _end(self, teardown: Callable[[], None]) -> None:
-        self.close()
-        # As the run stopped, Lightning may have saved the same step as if the epoch were complete.
-        if self.saved is not None and self.saved[1] == self._trainer.global_step:
-            with contextlib.suppress(OSError):
-                os.utime(self.saved[0], (time.time(), time.time()))  # The default clock is coarse.
-        teardown()
-
-
-_FITS: weakref.WeakValueDictionary[int, _RescuedFit] = weakref.WeakValueDictionary()
-
-
-def track_fit(trainer: Trainer, emit: Callable[[EventKind, str], None]) -> None:
+def track_fit(trainer: Trainer, emit: Emit) -> None:
     """Prepare to save a rescue checkpoint, and to resume from one. Call it in ``setup``."""
-    if (earlier := _FITS.pop(id(trainer), None)) is not None:
+    if earlier := _TRACKERS.pop(id(trainer), None):
         earlier.close()
     if trainer.state.fn == "fit":
-        _FITS[id(trainer)] = _RescuedFit(trainer, emit)
+        tracker = _TRACKERS[id(trainer)] = PositionTracker(trainer, emit)
+        tracker.patch("load", partial(_load_last, trainer, emit))
 
 
 def has_trained(trainer: Trainer) -> bool:
     """Whether this fit has come as far as training, so that there may be something to save."""
-    fit = _FITS.get(id(trainer))
-    return fit is not None and fit.tracker.has_started
+    return (tracker := _TRACKERS.get(id(trainer))) is not None and tracker.has_started
 
 
 def can_save_alone(trainer: Trainer) -> bool:
@@ -86,14 +45,9 @@ def can_save_alone(trainer: Trainer) -> bool:
 
 
 def save_checkpoint(trainer: Trainer, name: str) -> str:
-    """Save the finished batches' work under the Trainer's root folder, and return the path.
-
-    Args:
-        trainer: A Trainer in the middle of ``fit``.
-        name: The start of the file's name. The step, and the rank if there are several, follow.
-    """
-    with on_collective(refuse_collective) if trainer.world_size > 1 else contextlib.nullcontext():
-        checkpoint = _with_position(trainer, dump_checkpoint(trainer))
+    """Save the finished batches' work in the Trainer's root folder, and return the path."""
+    with on_collective(refuse_collective) if trainer.world_size > 1 else nullcontext():
+        checkpoint = _TRACKERS[id(trainer)].checkpoint()
     rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""
     stem = os.path.join(trainer.default_root_dir, f"{name}-step={trainer.global_step}{rank}")
     path, version = f"{stem}.ckpt", 0
@@ -108,7 +62,7 @@ def save_checkpoint(trainer: Trainer, name: str) -> str:
 def save_checkpoint_on_all_ranks(trainer: Trainer, name: str) -> str:
     """The same where no rank can save alone. It is a collective."""
     path = os.path.join(trainer.default_root_dir, f"{name}-step={trainer.global_step}.ckpt")
-    trainer.strategy.save_checkpoint(_with_position(trainer, dump_checkpoint(trainer)), path)
+    trainer.strategy.save_checkpoint(_TRACKERS[id(trainer)].checkpoint(), path)
     trainer.strategy.barrier()
     if trainer.is_global_zero:
         _make_last(trainer, path)
@@ -117,52 +71,55 @@ def save_checkpoint_on_all_ranks(trainer: Trainer, name: str) -> str:
 
 def stream_checkpoint(checkpoint: dict[str, Any], path: str) -> None:
     """Write a file atomically. Lightning's own writer first builds all of it in memory."""
-    files, partial = url_to_fs(path)[0], f"{path}.partial"
+    files, unfinished = url_to_fs(path)[0], f"{path}.partial"
     try:
         files.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with files.open(partial, "wb") as file:
+        with files.open(unfinished, "wb") as file:
             torch.save(checkpoint, file)
-        files.mv(partial, path)
+        files.mv(unfinished, path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            files.rm(partial)
+        with suppress(OSError):
+            files.rm(unfinished)
         raise
 
 
-def _with_position(trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    fit = _FITS.get(id(trainer))
-    in_batch = fit is not None and fit.tracker.is_in_batch()
-    rewind_to_last_step(checkpoint, trainer.accumulate_grad_batches, in_batch=in_batch)
-    return checkpoint if fit is None else {**checkpoint, KEY: vars(fit.tracker.resume_point())}
-
-
-def _keepers_of_last(trainer: Trainer) -> list[Any]:
-    return [each for each in trainer.checkpoint_callbacks if getattr(each, "save_last", False)]
+def _keeper_of_last(trainer: Trainer) -> Any:
+    return next((one for one in trainer.checkpoint_callbacks if getattr(one, "save_last", 0)), None)
 
 
 def _make_last(trainer: Trainer, path: str) -> None:
-    """Link to a checkpoint under a name that Lightning takes for a last one."""
-    if fit := _FITS.get(id(trainer)):
-        fit.saved = path, trainer.global_step
-    for keeper in _keepers_of_last(trainer)[:1]:
+    """Link to a checkpoint under a name that Lightning takes for a last one, and keep it newest."""
+    step = trainer.global_step
+
+    def touch(teardown: Callable[[], None]) -> None:
+        # As the run stopped, Lightning may have saved the same step as if the epoch were complete.
+        if trainer.global_step == step:
+            with suppress(OSError):
+                os.utime(path, (time.time(), time.time()))  # The default clock is coarse.
+        teardown()
+
+    _TRACKERS[id(trainer)].patch("teardown", touch)
+    if keeper := _keeper_of_last(trainer):
         name = f"{keeper.CHECKPOINT_NAME_LAST}-rescue{keeper.FILE_EXTENSION}"
         files, link = url_to_fs(os.path.join(keeper.dirpath, name))
-        source_files, source = url_to_fs(path)
-        with contextlib.suppress(OSError):  # The checkpoint itself is safe.
+        with suppress(OSError):  # The checkpoint itself is safe.
             files.makedirs(keeper.dirpath, exist_ok=True)
-            if isinstance(files, LocalFileSystem) and os.name == "posix" and files is source_files:
-                with contextlib.suppress(FileNotFoundError):
-                    os.remove(link)
-                os.symlink(
-                    os.path.relpath(os.path.realpath(source), os.path.realpath(keeper.dirpath)),
-                    link,
-                )
-            elif files is source_files:
-                files.copy(source, link, recursive=True)
+            if os.path.lexists(link):
+                os.remove(link)
+            try:
+                files.symlink(os.path.realpath(path), link)
+            except (AttributeError, OSError):  # Object stores have no links, and Windows few.
+                files.copy(path, link, recursive=True)
 
 
-def _newest_rescue(folder: str) -> str | None:
-    files = url_to_fs(folder)[0]
-    names = map(os.path.basename, files.ls(folder, detail=False) if files.isdir(folder) else ())
-    paths = [os.path.join(folder, name) for name in names if _RESCUE_NAME.fullmatch(name)]
-    return max(paths, key=files.modified, default=None)
+def _load_last(trainer: Trainer, emit: Emit, load: Any, path: Any = None, **options: Any) -> None:
+    # With `save_last`, Lightning has looked in this experiment's own folder, at our link too.
+    # The root folder may hold other experiments' checkpoints.
+    if path is None and not _keeper_of_last(trainer) and was_last_requested(trainer):
+        root = trainer.default_root_dir
+        files = url_to_fs(root)[0]
+        names = map(os.path.basename, files.ls(root, detail=False) if files.isdir(root) else ())
+        paths = [os.path.join(root, name) for name in names if _RESCUE_NAME.fullmatch(name)]
+        if path := max(paths, key=files.modified, default=None):
+            emit("notice", f'ckpt_path="last" resumes from {path}.')
+    load(path, **options)

@@ -25,24 +25,13 @@ from lightning_memguard.trainer.data_order import (
 )
 
 KEY, VERSION = "lightning_memguard", 2
+Emit = Callable[[EventKind, str], None]
 _Versions = list[tuple[weakref.ref[Tensor], int | None]]
 
 
 @dataclass
 class ResumePoint:
-    """What a checkpoint holds under ``KEY``. The fields' names are the stored keys.
-
-    Attributes:
-        progress: The fields of a ``Progress``.
-        position: How many batches to drop from the epoch's loaders.
-        order: The fields of an ``EpochOrder``.
-        generators: Their states at this point.
-        gradients: Those of an open accumulation window, in the order of the optimizers' parameters.
-        repeated_batches: The batches that have been through backward, and run again.
-        monitored: The logged values that early stopping and schedulers can read.
-        rank: The one that saved.
-        origins: A checksum of each generator's state as that rank's run began.
-    """
+    """What a checkpoint holds under ``KEY``. ``docs/resuming.md`` describes the stored keys."""
 
     progress: dict[str, Any]
     position: int
@@ -81,15 +70,11 @@ class _Mark(NamedTuple):
 
 
 class PositionTracker:
-    """Follows one fit, and resumes it if its checkpoint has a ``ResumePoint``.
-
-    Attributes:
-        has_started: Whether training has begun, after any resume.
-    """
+    """Follows one fit, and resumes it if its checkpoint has a ``ResumePoint``."""
 
     _data: DataOrder
 
-    def __init__(self, trainer: Trainer, emit: Callable[[EventKind, str], None]) -> None:
+    def __init__(self, trainer: Trainer, emit: Emit) -> None:
         self._trainer, self._emit, self._loop = trainer, emit, FitLoop(trainer)
         self.has_started = self._accumulates = self._has_run_backward = False
         self._to_resume: ResumePoint | None = None
@@ -100,22 +85,26 @@ class PositionTracker:
         self._cycled_iterators: list[object] = []
         self._restarts: dict[int, _Mark] = {}
         self._undo, self._first_batch_patch = ExitStack(), ExitStack()
-        for point in ("restore", "new_loaders", "epoch", "batches", "batch", "validation"):
-            patch = Patch(*self._loop.points[point], getattr(self, f"_around_{point}"))
-            self._undo.callback(patch.remove)
+        for point in self._loop.points.keys() - {"load", "read_batch"}:
+            self.patch(point, getattr(self, f"_around_{point}"))
+
+    def patch(self, point: str, function: Callable[..., Any]) -> None:
+        """Stand in for one of ``FitLoop.points``, until the fit ends."""
+        self._undo.callback(Patch(*self._loop.points[point], function).remove)
 
     def close(self) -> None:
         """Leave the Trainer as it was."""
         self._first_batch_patch.close()
         self._undo.close()
 
-    def is_in_batch(self) -> bool:
-        """Whether a batch has been asked for, and its step has not returned."""
-        return bool(self._marks) and self._marks[-1].batches == self._loop.counts()[0]
+    def checkpoint(self) -> dict[str, Any]:
+        """Lightning's checkpoint, with the latest point from which the run can go on exactly."""
+        # A batch has been asked for, and its step has not returned.
+        in_batch = bool(self._marks) and self._marks[-1].batches == self._loop.counts()[0]
+        return {**self._loop.dump(in_batch=in_batch), KEY: vars(self._resume_point(in_batch))}
 
-    def resume_point(self) -> ResumePoint:
-        """The latest point from which the run can go on exactly."""
-        trainer, order, in_batch = self._trainer, self._data.order, self.is_in_batch()
+    def _resume_point(self, in_batch: bool) -> ResumePoint:
+        trainer, order = self._trainer, self._data.order
         self._note_restarts()
         mark = self._marks[-1] if in_batch else self._before_hooks
         mark = mark or _Mark(*self._loop.counts(), {})
@@ -203,7 +192,9 @@ class PositionTracker:
                 self._first_batch_patch.close()
                 patch = Patch(*self._loop.points["read_batch"], self._read_first_batch)
                 self._first_batch_patch.callback(patch.remove)
-        states = {name: generator.get() for name, generator in data.each_batch.items()}
+        states = {}
+        for name, generator in data.each_batch.items():  # A comprehension would cost a call.
+            states[name] = generator.get()
         gradients = self._gradient_versions() if self._accumulates else None
         self._marks.append(_Mark(batches, position, states, gradients))
         try:
@@ -218,6 +209,10 @@ class PositionTracker:
         result = validate()
         self._before_hooks = None
         return result
+
+    def _around_teardown(self, teardown: Callable[[], None]) -> None:
+        self.close()
+        teardown()
 
     def _read_first_batch(self, read: Callable[[Any], Any], batch: Any) -> Any:
         self._first_batch_patch.close()

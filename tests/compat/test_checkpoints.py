@@ -10,7 +10,7 @@ import pytorch_lightning
 from torch.utils.data import DataLoader
 
 from lightning_memguard._compat.checkpoints import FitLoop
-from lightning_memguard._compat.outside_step import lightning_methods, update_method, user_hooks
+from lightning_memguard._compat.outside_step import update_method, watched_methods
 from lightning_memguard._compat.patch import Patch
 from tests.support.trainers import quiet_trainer
 
@@ -33,7 +33,7 @@ def test_the_loops_pass_their_points_in_this_order(namespace):
         trainer.fit(boring_model(namespace))
     epoch = ["epoch", "batches", "batch", "read_batch", "update", "validation", "read_batch"]
     assert calls == ["load", "new_loaders", *epoch, *epoch, "teardown"]
-    assert all(callable(getattr(each.owner, each.name)) for each in lightning_methods(trainer))
+    assert all(callable(getattr(owner, name)) for owner, name, *_ in watched_methods(trainer))
 
 
 def test_a_stream_is_fetched_one_batch_ahead():
@@ -57,7 +57,7 @@ def test_only_hooks_with_code_are_found_and_a_patch_keeps_their_signature():
 
     trainer = quiet_trainer(Draws(), enable_checkpointing=True, enable_progress_bar=True)
     trainer.strategy.connect(boring_model(pl))
-    (hook,) = user_hooks(trainer)
-    assert hook.description == "Draws.on_test_batch_start"
-    patch = Patch(hook.owner, hook.name, lambda *_: None)
+    ((owner, name, _, description),) = [one for one in watched_methods(trainer) if one[1] == one[2]]
+    assert description == "Draws.on_test_batch_start"
+    patch = Patch(owner, name, lambda *_: None)
     assert "dataloader_idx" in inspect.signature(patch).parameters

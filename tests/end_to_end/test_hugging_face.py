@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryAccuracy
 
-from lightning_memguard.cli.demo_text import paragraphs
+from lightning_memguard.cli.demo_model import paragraphs
 from tests.end_to_end.capped import Trained, assert_same, compare, needs_cap
 
 # Only the capped processes import it, which takes seconds.

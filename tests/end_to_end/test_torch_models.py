@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_memguard.cli.demo_text import paragraphs
+from lightning_memguard.cli.demo_model import paragraphs
 from tests.end_to_end.capped import Trained, assert_same, compare, needs_cap
 
 pytestmark = needs_cap
