@@ -12,7 +12,7 @@ from lightning_memguard.diagnosis.advice.machine import (
     changes,
     visible_boards,
 )
-from lightning_memguard.probes import cgroup, nvml, process, startup, ulimit
+from lightning_memguard.probes import cgroup, nvml, process, startup
 from lightning_memguard.units import format_bytes
 
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         boards=nvml.boards(),
         memory=process.machine_memory(),
         job=cgroup.job_memory(),
-        ulimits=ulimit.memory_ulimits(),
+        ulimits=process.memory_ulimits(),
         shared=process.shared_memory(),
         descriptor_limit=process.descriptor_limit(),
         startup=startup.measure_startup(),

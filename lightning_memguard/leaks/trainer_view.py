@@ -18,9 +18,9 @@ from lightning_memguard.leaks.holders import HeapSnapshot, Holder
 from lightning_memguard.leaks.trend import Resource, ResourceLimit
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory, pinned_bytes
-from lightning_memguard.probes.heap import anonymous_bytes, free_heap_bytes, inherited_bytes
 from lightning_memguard.probes.host import HostProbe
 from lightning_memguard.probes.overflow import overflow_bytes
+from lightning_memguard.probes.process import anonymous_bytes, free_heap_bytes, inherited_bytes
 
 
 @dataclass

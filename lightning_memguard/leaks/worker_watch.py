@@ -7,8 +7,13 @@ from lightning_memguard._compat.running_loop import WorkerPool
 from lightning_memguard.leaks import datasets, messages
 from lightning_memguard.leaks.trainer_view import TrainerView
 from lightning_memguard.leaks.trend import Growth, Leak, ResourceLimit, Trend
-from lightning_memguard.probes.heap import anonymous_bytes, faulted_bytes, inherited_bytes
-from lightning_memguard.probes.process import descriptor_limit, open_descriptors
+from lightning_memguard.probes.process import (
+    anonymous_bytes,
+    descriptor_limit,
+    faulted_bytes,
+    inherited_bytes,
+    open_descriptors,
+)
 
 LEAST_DESCRIPTORS = 64
 _MOST_POOLS = 16

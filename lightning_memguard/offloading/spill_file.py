@@ -13,7 +13,7 @@ from torch import UntypedStorage
 from typing_extensions import override
 
 from lightning_memguard.offloading.arena import Arena, require_host_memory
-from lightning_memguard.probes.ulimit import memory_ulimits
+from lightning_memguard.probes.process import memory_ulimits
 from lightning_memguard.units import GIB, MIB, format_bytes
 
 # Kubernetes evicts pods from a node whose disk has less than a tenth free.

@@ -7,8 +7,7 @@ import torch
 
 from lightning_memguard.probes.allocator import DeviceMemory, device_memory
 from lightning_memguard.probes.host import HostProbe
-from lightning_memguard.probes.process import machine_memory
-from lightning_memguard.probes.ulimit import free_under_ulimits, memory_ulimits
+from lightning_memguard.probes.process import machine_memory, memory_ulimits, nearest_ulimit
 
 
 def free_bytes(device: torch.device) -> float:
@@ -19,7 +18,7 @@ def free_bytes(device: torch.device) -> float:
     use, which it cannot give back to the driver. Nothing is synchronised.
     """
     if device.type == "cpu":
-        return free_under_ulimits()
+        return _free_under_ulimits()
     memory = device_memory(device)
     if memory is None:
         return math.inf
@@ -48,7 +47,7 @@ def free_host_bytes(
     """
     limits = [limit for limit in HostProbe(limit_bytes).read().limits if not limit.is_per_process]
     free = min(share * limit.limit_bytes - limit.used_bytes for limit in limits)
-    return max(0, int(min(free, free_under_ulimits()) if with_ulimits else free))
+    return max(0, int(min(free, _free_under_ulimits()) if with_ulimits else free))
 
 
 def own_limits(device: torch.device) -> tuple[float, ...]:
@@ -63,6 +62,11 @@ def own_limits(device: torch.device) -> tuple[float, ...]:
         with contextlib.suppress(RuntimeError):  # A pluggable allocator has no fraction.
             return (torch.cuda.get_per_process_memory_fraction(device.index),)
     return ()
+
+
+def _free_under_ulimits() -> float:
+    mapped_bytes, limit_bytes = nearest_ulimit() or (0, math.inf)
+    return max(0, limit_bytes - mapped_bytes)
 
 
 def _capacity_bytes(device: torch.device, memory: DeviceMemory) -> float:

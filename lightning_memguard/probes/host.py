@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_memguard.probes import process
 from lightning_memguard.probes.cgroup import job_memory
 from lightning_memguard.probes.process import SharedMemory, machine_memory, rss_bytes, shared_memory
-from lightning_memguard.probes.ulimit import enforced_ulimits
 from lightning_memguard.probes.workers import resident_bytes, worker_memory, worker_pids
 
 Source = Literal["machine", "cgroup", "memory.high", "option", "ulimit"]
@@ -54,7 +54,7 @@ class HostProbe:
 
     def read(self, *, with_workers: bool = False, fresh: bool = False) -> HostReading:
         """The workers are read if a limit needs them, and only estimated unless ``fresh``."""
-        machine, job, process = machine_memory(), job_memory(), rss_bytes()
+        machine, job, rss = machine_memory(), job_memory(), rss_bytes()
         workers = _workers_bytes(fresh) if with_workers or self._limit_bytes else None
         used = machine.total_bytes - machine.available_bytes
         limits = [HostLimit("machine", used, machine.total_bytes)]
@@ -62,12 +62,13 @@ class HostProbe:
             source: Source = "memory.high" if job.throttles else "cgroup"
             limits.append(HostLimit(source, job.used_bytes, job.limit_bytes))
         if self._limit_bytes:
-            limits.append(HostLimit("option", process + (workers or 0), self._limit_bytes))
-        if ulimits := enforced_ulimits():
-            nearest = min(ulimits, key=lambda each: each.limit_bytes - each.used_bytes)
-            limits.append(HostLimit("ulimit", nearest.used_bytes, nearest.limit_bytes))
+            limits.append(HostLimit("option", rss + (workers or 0), self._limit_bytes))
+        if ulimit := process.nearest_ulimit():
+            # Freed blocks stay mapped, but `malloc` can hand them out again.
+            used = max(ulimit[0] - (process.free_heap_bytes() or 0), 0)
+            limits.append(HostLimit("ulimit", used, ulimit[1]))
         kills = job.oom_kills if job else None
-        return HostReading(tuple(limits), process, workers, shared_memory(), kills)
+        return HostReading(tuple(limits), rss, workers, shared_memory(), kills)
 
 
 def _workers_bytes(fresh: bool) -> int | None:

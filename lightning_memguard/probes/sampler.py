@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from lightning_memguard.probes import allocator, cgroup, nvml, process, ulimit, workers
+from lightning_memguard.probes import allocator, nvml, process, workers
 from lightning_memguard.probes.budget import Budgeted
+from lightning_memguard.probes.host import HostProbe
 from lightning_memguard.units import MIB
 
 Columns = Mapping[str, float | None]
@@ -64,11 +65,9 @@ class _Workers:
 
 
 def _host() -> Columns:
-    machine, job = process.machine_memory(), cgroup.job_memory()
-    limit, available = machine.total_bytes, machine.available_bytes
-    for each in filter(None, (job, *ulimit.enforced_ulimits())):
-        limit = min(limit, each.limit_bytes)
-        available = min(available, max(each.limit_bytes - each.used_bytes, 0))
+    limits = HostProbe(None).read().limits
+    limit = min(each.limit_bytes for each in limits)
+    available = max(min(each.limit_bytes - each.used_bytes for each in limits), 0)
     return {"host_available_mib": available / MIB, "host_limit_mib": limit / MIB}
 
 

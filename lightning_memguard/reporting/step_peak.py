@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from lightning_memguard.probes.allocator import device_memory
-from lightning_memguard.probes.process import peak_rss_bytes, rss_bytes
-from lightning_memguard.probes.ulimit import memory_ulimits
+from lightning_memguard.probes.process import memory_ulimits, peak_rss_bytes, rss_bytes
 from lightning_memguard.units import KIB, MIB
 
 _HOST, _DEVICE = ("host_rss_mib", "host_peak_mib"), ("device_allocated_mib", "device_peak_mib")

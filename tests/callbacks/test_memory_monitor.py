@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_memguard import MemoryMonitor, load_run
-from lightning_memguard.probes import cgroup, process
+from lightning_memguard.probes import cgroup, host, process
 from lightning_memguard.units import MIB
 from tests.callbacks.models import Model, Reporter, Steps, loader
 from tests.support.trainers import quiet_trainer
@@ -85,7 +85,7 @@ def test_workers_count_with_their_share_and_not_their_rss():
 
 
 def test_the_jobs_limit_bounds_what_is_available(monkeypatch):
-    monkeypatch.setattr(cgroup, "job_memory", lambda: cgroup.JobMemory(100 * MIB, 70 * MIB, 0))
+    monkeypatch.setattr(host, "job_memory", lambda: cgroup.JobMemory(100 * MIB, 70 * MIB, 0))
     monitor = MemoryMonitor()
     quiet_trainer(monitor).fit(Model(), loader(1))
     assert monitor._peaks()["host_limit_mib"] == 100
@@ -121,7 +121,7 @@ def test_a_failing_probe_is_reported_once_and_spares_the_others(monkeypatch):
     def fail():
         raise OSError("no /proc")
 
-    monkeypatch.setattr(process, "machine_memory", fail)
+    monkeypatch.setattr(host, "machine_memory", fail)
     monitor = MemoryMonitor()
     trainer = quiet_trainer(monitor, log_every_n_steps=1)
     trainer.fit(Model(), loader(3))

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import resource
+import shutil
 import time
 from types import SimpleNamespace
 
@@ -36,9 +37,10 @@ def test_a_process_that_is_gone_has_no_descriptors_and_no_memory():
 
 
 def test_shared_memory_is_that_of_dev_shm(monkeypatch):
-    stats = os.statvfs("/dev/shm")
-    assert process.shared_memory().total_bytes == stats.f_blocks * stats.f_frsize
-    monkeypatch.setattr(os, "statvfs", lambda path: os.stat("missing"))
+    sizes = {"/dev/shm": SimpleNamespace(used=3, total=8)}
+    monkeypatch.setattr(shutil, "disk_usage", sizes.get)
+    assert process.shared_memory() == process.SharedMemory(3, 8)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: os.stat("missing"))
     assert process.shared_memory() is None
 
 
