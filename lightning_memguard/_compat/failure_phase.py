@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from inspect import CO_OPTIMIZED
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 _OURS = re.compile(
@@ -77,16 +77,19 @@ def running_batch(frames: Sequence[FrameType]) -> Any:
 
 
 @contextmanager
-def reading_locals(frames: Sequence[FrameType]) -> Iterator[None]:
-    """Let the block read the frames' ``f_locals`` without keeping their values alive.
+def reading_frames(tb: TracebackType | None) -> Iterator[tuple[list[FrameType], list[FrameType]]]:
+    """The frames above a traceback and its own, each from the outermost, to read ``f_locals``.
 
-    Before Python 3.13, reading it leaves a copy of the variables on the frame, which ``del`` and
-    ``frame.clear()`` do not reach.
+    Before Python 3.13 that leaves a copy of the variables on the frame, which ``del`` and
+    ``frame.clear()`` do not reach. It is emptied afterwards.
     """
+    above = tb.tb_frame.f_back if tb else None
+    callers = [frame for frame, _ in traceback.walk_stack(above)][::-1] if above else []
+    frames = [frame for frame, _ in traceback.walk_tb(tb)]
     try:
-        yield
+        yield callers, frames
     finally:
-        for frame in frames:
+        for frame in callers + frames:
             code, copy = frame.f_code, frame.f_locals
             # Beyond the frame, `copy` and this call, only the result of `locals()` refers to it.
             if type(copy) is dict and code.co_flags & CO_OPTIMIZED and sys.getrefcount(copy) <= 3:

@@ -22,7 +22,8 @@ from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.trainer.checkpoint import track_fit
-from lightning_memguard.trainer.fatal import FailureContext, give_up, oom_error_in
+from lightning_memguard.trainer.fatal import give_up, oom_error_in
+from lightning_memguard.trainer.oom_report.measuring import FailureContext
 from lightning_memguard.trainer.other_ranks import spare_other_ranks
 from lightning_memguard.trainer.outside_step import OutsideStep, long_lived_tensors
 from lightning_memguard.trainer.patches import TrainerPatches

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
 from dataclasses import asdict
 from io import BufferedReader
 from typing import cast
 
-from lightning_memguard.diagnosis.explain import ErrorGroup, Explanation, explain_log
+from lightning_memguard.diagnosis.explain import Diagnosis, ErrorGroup, explain_log
 from lightning_memguard.diagnosis.messages import scan
 
 _JSON_VERSION = 1
@@ -26,43 +27,33 @@ _NOT_TEXT = {
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the errors. Returns 0 if there are any, 1 if not, and 2 for unreadable input."""
-    name = "standard input" if args.file == "-" else ascii(args.file)
-    try:
-        explanation = _read(args.file)
-    except OSError as error:
-        print(f"lightning-memguard explain: cannot read {name}: {_reason(error)}", file=sys.stderr)
-        return 2
-    print(json.dumps(_as_json(explanation), indent=2) if args.json else _as_text(explanation, name))
-    return 0 if explanation.errors else 1
+    with _open(args.file) as stream:
+        if not (start := stream.peek()):
+            print("The input is empty. Errors go to standard error: add 2>&1.", file=sys.stderr)
+        for magic, what in _NOT_TEXT.items():
+            if start.startswith(magic):
+                raise ValueError(f"the input is {what}")
+        errors, pointers = explain_log(scan(stream) if start else ())
+    if args.json:
+        document = {"version": _JSON_VERSION, "errors": [_as_json(*each) for each in errors]}
+        remarks = [{"line": line, "text": text} for line, text in pointers.items()]
+        print(json.dumps(document | ({"pointers": remarks} if remarks else {}), indent=2))
+    else:
+        texts = [f"{_place(group)}\n{diagnosis}" for group, diagnosis in errors]
+        lines = [f"Line {line}: {text}" for line, text in pointers.items()]
+        print("\n\n".join(texts) or "Found no memory error.", *lines, sep="\n")
+    return 0 if errors else 1
 
 
-def _read(file: str) -> Explanation:
-    if file != "-":
-        with open(file, "rb") as stream:
-            return _explain(stream)
-    if sys.stdin.isatty():
-        end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-        print(f"Paste the log, then press {end} on an empty line.", file=sys.stderr)
-    return _explain(cast(BufferedReader, sys.stdin.buffer))
-
-
-def _explain(stream: BufferedReader) -> Explanation:
-    start = stream.peek()
-    if not start:
-        print("The input is empty. Errors go to standard error: add 2>&1.", file=sys.stderr)
-        return Explanation([], [])
-    for magic, what in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise OSError(f"it is {what}")
-    return explain_log(scan(stream))
-
-
-def _reason(error: OSError) -> str:
-    reason = error.strerror or str(error)
-    if " " in str(error.filename) and not isinstance(error, PermissionError | IsADirectoryError):
-        return f"{reason}. If that is the message itself, pass it on standard input."
-    return reason
+def _open(file: str) -> BufferedReader:
+    if file == "-":
+        if sys.stdin.isatty():
+            end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+            print(f"Paste the log, then press {end} on an empty line.", file=sys.stderr)
+        return cast(BufferedReader, sys.stdin.buffer)
+    if " " in file and not os.path.exists(file):
+        raise ValueError("no such file. If that is the message itself, pass it on standard input.")
+    return open(file, "rb")
 
 
 def _place(group: ErrorGroup) -> str:
@@ -71,26 +62,9 @@ def _place(group: ErrorGroup) -> str:
         place += f", {group.count:,} times in all"
     if ranks := sorted(group.ranks):
         place += f", rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}"
-    if len(ranks) > _RANKS_SHOWN:
-        place += f" and {len(ranks) - _RANKS_SHOWN} more"
-    return place
+    return place + (f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else "")
 
 
-def _as_text(explanation: Explanation, name: str) -> str:
-    errors = [f"{_place(group)}\n{diagnosis}" for group, diagnosis in explanation.errors]
-    pointers = [f"Line {line}: {text}" for line, text in explanation.pointers]
-    if errors:
-        return "\n\n".join(errors + pointers)
-    return "\n".join([f"Found no memory error in {name}.", *pointers])
-
-
-def _as_json(explanation: Explanation) -> dict[str, object]:
-    errors = [
-        {"line": group.first.line.number, "count": group.count, "ranks": sorted(group.ranks)}
-        | asdict(diagnosis)
-        for group, diagnosis in explanation.errors
-    ]
-    document: dict[str, object] = {"version": _JSON_VERSION, "errors": errors}
-    if explanation.pointers:
-        document["pointers"] = [{"line": line, "text": text} for line, text in explanation.pointers]
-    return document
+def _as_json(group: ErrorGroup, diagnosis: Diagnosis) -> dict[str, object]:
+    place = {"line": group.first.line.number, "count": group.count, "ranks": sorted(group.ranks)}
+    return {**place, **asdict(diagnosis)}

@@ -1,37 +1,24 @@
 """The arithmetic: from a message's sizes to its cause, and to the sentence that shows why."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
 
-from lightning_memguard.diagnosis.formats import ErrorKind
 from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.sizes import Sizes
 from lightning_memguard.units import GIB, format_bytes
-
-OOMCause = Literal[
-    "too_large",
-    "absurd_request",
-    "fragmentation",
-    "other_process",
-    "other_library",
-    "process_cap",
-    "host_memory",
-    "shared_memory",
-    "unknown",
-]
-CauseAndSummary = tuple[OOMCause, str]
 
 # Long sequences overshoot a device a few times over; a wrong broadcast, by orders of magnitude.
 _ABSURD_TIMES_TOTAL = 10
 _ABSURD_BYTES = 1024 * GIB
 # What a process's CUDA context and library handles take beside torch's allocator.
 _CONTEXT_BYTES = GIB
-_XPU_BLOCK_BYTES = 4 * GIB
 # A full device always has some cache and some neighbours. These shares make them the cause.
-_CACHE_SHARE = 0.08
-_OUTSIDE_SHARE = 0.2
-
-_BY_KIND: dict[ErrorKind, CauseAndSummary] = {
+_HOLDERS = {
+    "other_process": (0.2, "other processes"),
+    "other_library": (0.2, "code outside torch in this process"),
+    "fragmentation": (0.08, "torch's cache, in unusable pieces,"),
+}
+# Each kind of message, with its cause and summary if its sizes show no other.
+KINDS = {
     "allocator": ("unknown", "The device refused {request}; too few sizes follow to tell why."),
     "driver": ("unknown", "The driver or a library beside torch's allocator could not get memory."),
     "nccl": ("unknown", "NCCL could not get memory on the device for its own buffers."),
@@ -45,116 +32,78 @@ _BY_KIND: dict[ErrorKind, CauseAndSummary] = {
     "shm_mapping": ("shared_memory", "The process could not map one more shared tensor."),
     "overflow": ("absurd_request", "One tensor's size overflowed: a shape is probably wrong."),
     "unplaced": ("unknown", "Something refused {request}; the message does not say where."),
-    "look_alike": ("unknown", "This is no memory error."),
 }
 
 
-@dataclass(frozen=True)
-class Shares:
-    """Who holds a device's memory apart from live tensors, in bytes. Zero where unknown.
-
-    Attributes:
-        cache: Reserved by torch and unused.
-        others: Other processes.
-        library: This process, outside torch's allocator and the CUDA context.
-        shortfall: How much more had to be free for the request to fit.
-    """
-
-    cache: int
-    others: int
-    library: int
-    shortfall: int
-
-
-def shares_of(sizes: Sizes) -> Shares:
-    """Divide up a device by what the message says."""
-    shortfall = max((sizes.requested or 0) - (sizes.free or 0), 1)
-    allocated, reserved = sizes.allocated, sizes.reserved
-    cache = 0 if allocated is None or reserved is None else reserved - allocated
-    if sizes.total is None or sizes.free is None:
-        return Shares(cache, 0, 0, shortfall)
-    used = sizes.total - sizes.free
-    if sizes.pooled and allocated is not None:
-        gap = max(used - allocated - _CONTEXT_BYTES, 0)
-        # The pool cannot be told from a neighbour, but it is rarely larger than what it serves.
-        return Shares(gap, 0, 0, shortfall) if gap <= allocated else Shares(0, gap, 0, shortfall)
-    own = own_bytes(sizes)
-    if own is None:
-        others = 0 if reserved is None else used - reserved - _CONTEXT_BYTES
-        return Shares(cache, max(others, 0), 0, shortfall)
-    library = 0 if reserved is None else own - reserved - _CONTEXT_BYTES
-    return Shares(cache, max(used - own, 0), max(library, 0), shortfall)
-
-
-def own_bytes(sizes: Sizes) -> int | None:
-    """This process's whole share. In a container torch lists it among the others, by a host pid."""
-    if sizes.own is not None or sizes.reserved is None:
-        return sizes.own
-    return min((size for _, size in sizes.processes if size >= sizes.reserved), default=None)
-
-
-def find_cause(message: ErrorMessage) -> CauseAndSummary:
+def find_cause(message: ErrorMessage) -> tuple[str, str]:
     """The cause, and the figures that show it."""
-    cause, summary = _judge(message)
-    if doubt := message.format.doubt:
-        summary += f" The message is ambiguous: it can also mean {doubt}."
-    return cause, summary
-
-
-def _judge(message: ErrorMessage) -> CauseAndSummary:
-    sizes, known = message.sizes, message.format
-    requested = sizes.requested
-    if requested is not None:
-        limit = sizes.total or sizes.allowed
-        if requested >= (limit * _ABSURD_TIMES_TOTAL if limit else _ABSURD_BYTES):
-            beyond = "more than a step can plausibly use"
-            if limit:
-                beyond = f"{requested / limit:,.0f} times the {format_bytes(limit)} there is"
-            asked = format_bytes(requested)
-            return "absurd_request", f"One tensor needed {asked}, {beyond}: a shape may be wrong."
-        if known.kind == "allocator":
-            judge = {"mps": _on_mps, "xpu": _on_xpu}.get(known.device, _on_gpu)
-            if verdict := judge(sizes, requested):
-                return verdict
-    cause, summary = _BY_KIND[known.kind]
+    known, requested = message.format, message.sizes.requested
+    cause, summary = _by_sizes(message) or KINDS[known.kind]
+    if known.doubt:
+        summary += f" The message is ambiguous: it can also mean {known.doubt}."
+        cause = "unknown" if (known.kind, cause) == ("host", "host_memory") else cause
     request = "an allocation" if requested is None else f"a request for {format_bytes(requested)}"
-    if known.doubt and known.kind == "host":
-        cause = "unknown"
     return cause, summary.format(request=request)
 
 
-def _on_mps(sizes: Sizes, requested: int) -> CauseAndSummary:
-    asked = format_bytes(requested)
-    if sizes.allocated is None or sizes.allowed is None:
-        return "too_large", f"Torch needed a buffer of {asked}, which Metal refused."
-    if sizes.allocated + (sizes.untracked or 0) + requested < sizes.allowed / 2:
-        return "unknown", f"Metal refused {asked} far below its limit, as in a virtual machine."
-    return "too_large", (
-        f"Torch needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
-        f"Metal {format_bytes(sizes.untracked or 0)} of the {format_bytes(sizes.allowed)} allowed."
-    )
+def holders_of(sizes: Sizes) -> Counter[str]:
+    """By cause, the bytes that are no live tensors and would have let the request through."""
+    allocated, reserved = sizes.allocated, sizes.reserved
+    held: Counter[str] = Counter()
+    if allocated is not None and reserved is not None:
+        held["fragmentation"] = reserved - allocated
+    if sizes.total is not None and sizes.free is not None:
+        used = sizes.total - sizes.free
+        if sizes.is_async and allocated is not None:
+            # The pool cannot be told from a neighbour, but it is rarely larger than what it serves.
+            gap = used - allocated - _CONTEXT_BYTES
+            held["fragmentation" if gap <= allocated else "other_process"] = gap
+        elif sizes.own is not None:
+            held["other_process"] = used - sizes.own
+            held["other_library"] = 0 if reserved is None else sizes.own - reserved - _CONTEXT_BYTES
+        elif reserved is not None:
+            held["other_process"] = used - reserved - _CONTEXT_BYTES
+    shortfall = max((sizes.requested or 0) - (sizes.free or 0), 1)
+    return Counter({cause: size for cause, size in held.items() if size >= shortfall})
 
 
-def _on_xpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
-    verdict = _on_gpu(sizes, requested)
-    had_enough = sizes.total is not None and (verdict is None or verdict[0] == "host_memory")
-    if had_enough and requested >= _XPU_BLOCK_BYTES:
-        return "too_large", (
-            f"One tensor needed {format_bytes(requested)}, and many Intel GPUs refuse "
-            f"{format_bytes(_XPU_BLOCK_BYTES)} in one piece, however much is free."
-        )
+def _by_sizes(message: ErrorMessage) -> tuple[str, str] | None:
+    sizes, known = message.sizes, message.format
+    if (requested := sizes.requested) is None:
+        return None
+    needed, limit = f"One tensor needed {format_bytes(requested)}", sizes.total or sizes.allowed
+    if requested >= (limit * _ABSURD_TIMES_TOTAL if limit else _ABSURD_BYTES):
+        beyond = f", {requested / limit:,.0f} times the device's memory" if limit else ""
+        return "absurd_request", f"{needed}{beyond}: a shape may be wrong."
+    if known.kind == "allocator" and known.device == "mps":
+        return _on_mps(sizes, requested)
+    if sizes.total is None:
+        return None
+    verdict = _on_gpu(sizes, requested, sizes.total)
+    had_enough = verdict is None or verdict[0] == "host_memory"
+    if known.device == "xpu" and had_enough and requested >= 4 * GIB:
+        return "too_large", f"{needed}, and many Intel GPUs refuse 4 GiB in one piece."
     return verdict
 
 
-def _on_gpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
-    total, free, allocated = sizes.total, sizes.free, sizes.allocated
-    if total is None:
-        return None
-    asked, capacity = format_bytes(requested), format_bytes(total)
-    if requested > total:
-        return "too_large", f"One tensor needed {asked}, and the whole device has {capacity}."
+def _on_mps(sizes: Sizes, requested: int) -> tuple[str, str]:
+    asked = format_bytes(requested)
+    if sizes.allocated is None or sizes.allowed is None:
+        return "too_large", f"Torch needed a buffer of {asked}, which Metal refused."
+    if sizes.allocated + sizes.untracked + requested < sizes.allowed / 2:
+        return "unknown", f"Metal refused {asked} far below its limit, as in a virtual machine."
+    return "too_large", (
+        f"Torch needed {asked} more, while tensors held {format_bytes(sizes.allocated)} and "
+        f"Metal {format_bytes(sizes.untracked)} of the {format_bytes(sizes.allowed)} allowed."
+    )
 
+
+def _on_gpu(sizes: Sizes, requested: int, total: int) -> tuple[str, str] | None:
+    free, allocated = sizes.free, sizes.allocated
     held = sizes.reserved if sizes.reserved is not None else allocated
+    asked, capacity = format_bytes(requested), f"the device's {format_bytes(total)}"
+    if requested > total:
+        return "too_large", f"One tensor needed {asked}, more than {capacity}."
     if free is not None and free >= requested:
         opening = f"The device had {format_bytes(free)} free and only {asked} was needed"
         if sizes.allowed is not None and (held is None or held + requested > sizes.allowed * 0.98):
@@ -164,32 +113,18 @@ def _on_gpu(sizes: Sizes, requested: int) -> CauseAndSummary | None:
         if free - requested >= max(min(GIB, total // 10), requested // 2):
             return "host_memory", f"{opening}, so it was probably host memory that ran out."
         if requested > total / 2:
-            return "too_large", f"One tensor needed {asked}, most of the device's {capacity}."
+            return "too_large", f"One tensor needed {asked}, most of {capacity}."
 
-    shares = shares_of(sizes)
+    def fills(size: int | None) -> bool:
+        return free is not None or (size or 0) + requested >= 0.75 * total
+
     left = "" if free is None else f" with {format_bytes(free)} free"
-    opening = f"Torch needed {asked} more{left}"
-    if verdict := _blame(sizes, shares, total):
-        return verdict[0], f"{opening}, and {verdict[1]} of the device's {capacity}."
-    if allocated is None or (free is None and allocated + requested < 0.75 * total):
+    opening = f"Torch needed {asked} more{left}, and"
+    for cause, size in holders_of(sizes).most_common():
+        least_share, holder = _HOLDERS[cause]
+        if size >= least_share * total and fills(sizes.reserved):
+            holder = "the async pool or a neighbour" if sizes.is_async else holder
+            return cause, f"{opening} {holder} held {format_bytes(size)} of {capacity}."
+    if allocated is None or not fills(allocated):
         return None
-    return "too_large", (
-        f"{opening}, and its tensors already held {format_bytes(allocated)} of the device's "
-        f"{capacity}."
-    )
-
-
-def _blame(sizes: Sizes, shares: Shares, total: int) -> CauseAndSummary | None:
-    """The largest holder that is both sizeable and enough to cover the shortfall."""
-    if sizes.free is None and (sizes.reserved or 0) + shares.shortfall < 0.75 * total:
-        return None
-    pool = "the async pool or a neighbour" if sizes.pooled else "torch's cache, in unusable pieces,"
-    suspects: list[tuple[int, float, OOMCause, str]] = [
-        (shares.others, _OUTSIDE_SHARE, "other_process", "other processes"),
-        (shares.library, _OUTSIDE_SHARE, "other_library", "code outside torch in this process"),
-        (shares.cache, _CACHE_SHARE, "fragmentation", pool),
-    ]
-    for size, share, cause, holder in sorted(suspects, reverse=True):
-        if size >= max(shares.shortfall, share * total):
-            return cause, f"{holder} held {format_bytes(size)}"
-    return None
+    return "too_large", f"{opening} its tensors held {format_bytes(allocated)} of {capacity}."

@@ -1,24 +1,18 @@
 """Explains a memory error: its cause, the arithmetic, and what to change."""
 
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
-from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
+from lightning_memguard.diagnosis.advice.errors import POINTERS, RunSettings, for_error
 from lightning_memguard.diagnosis.advice.sites import failing_function, sites_of
-from lightning_memguard.diagnosis.catalog import MEMGUARD, NOT_EXPANDABLE, POINTERS, SCHEDULERS
-from lightning_memguard.diagnosis.causes import OOMCause, find_cause
-from lightning_memguard.diagnosis.classify import read_error, text_of
-from lightning_memguard.diagnosis.formats import Format
+from lightning_memguard.diagnosis.causes import find_cause
+from lightning_memguard.diagnosis.classify import classify, text_of
+from lightning_memguard.diagnosis.formats import CLUES
 from lightning_memguard.diagnosis.messages import ErrorMessage, reportable, scan_text
-from lightning_memguard.diagnosis.tracebacks import frames_of
 
-# The first three report memory errors, and the rest can only quote one. Any other type, such as a
-# launcher's, may carry a child process's traceback, and is read like a log.
-_JUDGED_BY_TYPE = (
-    *(RuntimeError, OSError, MemoryError),
-    *(ValueError, AssertionError, LookupError, TypeError),
-)
+_REPORTING_TYPES = RuntimeError | OSError | MemoryError
+# Any other type, such as a launcher's, may carry a child's traceback, and is read like a log.
+_QUOTING_TYPES = ValueError | AssertionError | LookupError | TypeError
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ class Diagnosis:
         free: What the device had left.
     """
 
-    cause: OOMCause
+    cause: str
     summary: str
     advice: tuple[str, ...]
     ambiguous: bool
@@ -72,14 +66,10 @@ class ErrorGroup:
             self.ranks.add(message.line.rank)
         # A logger may print an error by itself before Python prints it with its traceback.
         if not self.first.frames and message.sizes == self.first.sizes:
-            self.first = replace(self.first, frames=message.frames)
+            self.first = self.first._replace(frames=message.frames)
 
 
-class Explanation(NamedTuple):
-    """A log's errors, and by line number its remarks on what only looks like a memory error."""
-
-    errors: list[tuple[ErrorGroup, Diagnosis]]
-    pointers: list[tuple[int, str]]
+Explanation = tuple[list[tuple[ErrorGroup, Diagnosis]], dict[int, str]]
 
 
 def explain(error_or_text: BaseException | str) -> Diagnosis | None:
@@ -95,63 +85,36 @@ def explain(error_or_text: BaseException | str) -> Diagnosis | None:
         >>> explain("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.").cause
         'host_memory'
     """
-    if isinstance(error_or_text, _JUDGED_BY_TYPE):
-        return _explain_exception(error_or_text)
+    if isinstance(error_or_text, _REPORTING_TYPES | _QUOTING_TYPES):
+        clues = {each.format.kind for each in scan_text(text_of(error_or_text))}
+        message = classify(error_or_text)
+        return None if message is None else _diagnose(message, clues)
     if not isinstance(error_or_text, BaseException | str):
         raise TypeError(f"explain takes an exception or a str; got {type(error_or_text).__name__}")
-    errors = explain_log(scan_text(str(error_or_text))).errors
+    errors, _ = explain_log(scan_text(str(error_or_text)))
     return errors[0][1] if errors else None
 
 
 def explain_log(messages: Iterable[ErrorMessage]) -> Explanation:
-    """Group a log's messages, the first one first. There are few groups, however long the log."""
-    groups: dict[tuple[Format, bool, OOMCause], ErrorGroup] = {}
-    clues: dict[Format, int] = {}
+    """A log's errors in a few groups, and by line number its remarks on what is no memory error."""
+    groups: dict[object, ErrorGroup] = {}
+    clues: dict[str, int] = {}
     for message in messages:
-        if message.format.kind == "clue":
-            clues.setdefault(message.format, message.line.number)
+        if (kind := message.format.kind) in CLUES:
+            clues.setdefault(kind, message.line.number)
         else:
-            key = (message.format, message.is_echo, find_cause(message)[0])
+            key = message.format, message.is_echo, kind != "look_alike" and find_cause(message)[0]
             groups.setdefault(key, ErrorGroup(message)).add(message)
     by_first = {group.first: group for group in groups.values()}
-    return Explanation(
-        [(by_first[first], _diagnose(first, clues)) for first in reportable(by_first)],
-        [(line, POINTERS[clue]) for clue, line in clues.items() if clue in POINTERS],
-    )
+    errors = [(by_first[first], _diagnose(first, clues)) for first in reportable(by_first)]
+    return errors, {line: POINTERS[clue] for clue, line in clues.items() if clue in POINTERS}
 
 
-def _explain_exception(error: BaseException) -> Diagnosis | None:
-    if (found := read_error(error)) is None:
-        return None
-    message, inner = found
-    # The text has frames of its own if the error comes from a worker.
-    if not message.frames and message.format.has_own_traceback:
-        message = replace(message, frames=frames_of(*dict.fromkeys((error, inner))))
-    return _diagnose(message, {each.format for each in scan_text(text_of(error))})
-
-
-def _diagnose(message: ErrorMessage, clues: Container[Format]) -> Diagnosis:
+def _diagnose(message: ErrorMessage, clues: Collection[str]) -> Diagnosis:
     cause, summary = find_cause(message)
-    known, sizes, sites = message.format, message.sizes, list(sites_of(message.frames))
-    if sites:
-        summary += f" It was raised {sites[0].where}."
-    elif message.frames:
-        summary += f" It was raised in {failing_function(message.frames)}."
-    request = next((line for clue, line in SCHEDULERS.items() if clue in clues), None)
-    settings = RunSettings(
-        can_expand_segments=NOT_EXPANDABLE not in clues,
-        is_guarded=MEMGUARD in clues,
-        memory_request=request,
-    )
-    return Diagnosis(
-        cause=cause,
-        summary=summary,
-        advice=for_error(message, cause, sites, settings),
-        ambiguous=known.doubt is not None,
-        device=known.device,
-        requested=sizes.requested,
-        total=sizes.total,
-        allocated=sizes.allocated,
-        reserved=sizes.reserved,
-        free=sizes.free,
-    )
+    known, sites = message.format, sites_of(message.frames)
+    if message.frames:
+        where = sites[0].where if sites else f"in {failing_function(message.frames)}"
+        summary += f" It was raised {where}."
+    advice = for_error(message, cause, sites, RunSettings(clues))
+    return Diagnosis(cause, summary, advice, bool(known.doubt), known.device, *message.sizes[:5])

@@ -9,8 +9,8 @@ import re
 import string
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import BinaryIO
+from itertools import accumulate
+from typing import BinaryIO, NamedTuple
 
 from lightning_memguard.units import KIB
 
@@ -24,12 +24,9 @@ _BLANKS = b" \t\n\r\x1b|\\"
 _DIGITS_ALIKE = bytes.maketrans(string.digits.encode(), b"0" * 10)
 _LETTERS_ONLY = {code: " " for code in range(128) if not chr(code).islower()}
 # A failed import on Windows gives no error number, only these words in the system's language.
-_PAGING_FILE = (
-    "页面文件太小",
-    "分頁檔太小",
-    "ページング ファイルが小さすぎ",
-    "페이징 파일이 너무 작",
-    "Файл подкачки слишком мал",
+_PAGING_FILE = re.compile(
+    "页面文件太小|分頁檔太小|ページング ファイルが小さすぎ|페이징 파일이 너무 작"
+    "|Файл подкачки слишком мал".encode()
 )
 # All that a shell says of a kill, often at the end of a progress bar.
 _KILLED = ("已杀死", "強制終了", "Убито", "Getötet")
@@ -63,14 +60,12 @@ _PREFIX = re.compile(
     )){1,6}""",
     re.VERBOSE,
 )
-_BREAK = re.compile(rb"[\r\n]")
 
 
 def _clean(raw: bytes) -> bytes:
     """Drop colour codes and foreign bytes. A break that starts no line of the file becomes CR."""
     if b"DLL load failed" in raw:
-        for words in _PAGING_FILE:
-            raw = raw.replace(words.encode(), b"paging file is too small")
+        raw = _PAGING_FILE.sub(b"paging file is too small", raw)
     for words in _KILLED:
         raw = raw.replace(words.encode(), b"\rkilled")
     text = _COLOUR.sub(b"", raw.translate(_LOWER, _NOISE))
@@ -78,11 +73,8 @@ def _clean(raw: bytes) -> bytes:
         text = _SPELLED_COLOUR.sub(b"", text)
     if b'"evalue"' in text:
         text = _NOTEBOOK_COPY.sub(b"\n", text)
-    if b'"' in text:
-        text = _STRING_END.sub(b"", text)
-    if b"\\" in text:
-        text = _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
-    return text
+    text = _STRING_END.sub(b"", text)
+    return _SPELLED_CHARACTER.sub(b"", _SPELLED_BREAK.sub(b"\r", text))
 
 
 def _squeeze(text: bytes) -> str:
@@ -94,48 +86,34 @@ def words_of(squeezed: str) -> str:
     return " ".join(set(squeezed.translate(_LETTERS_ONLY).split()))
 
 
-@dataclass(frozen=True)
-class LogLine:
-    """A line's number in the file from 1, its offset in the block, and the rank in its prefix."""
-
-    number: int
-    offset: int
+class LogLine(NamedTuple):
+    offset: int  # In its block.
+    number: int  # In the file, from 1.
     rank: int | None
 
 
-@dataclass
 class ProcessOutput:
     """The squeezed lines of one process, without what the others wrote in between."""
 
-    text: str = ""
-    starts: list[int] = field(default_factory=list)
-    lines: list[LogLine] = field(default_factory=list)
+    def __init__(self, lines: dict[LogLine, str]) -> None:
+        self.text, self._lines = "".join(lines.values()), list(lines)
+        self._starts = list(accumulate(map(len, lines.values()), initial=0))
 
     def line_at(self, position: int) -> LogLine:
-        return self.lines[bisect_right(self.starts, position) - 1]
+        return self._lines[bisect_right(self._starts, position) - 1]
 
     def starts_between(self, start: int, end: int) -> list[int]:
-        """Where lines start in a stretch of the text."""
-        return self.starts[bisect_left(self.starts, start) : bisect_left(self.starts, end)]
+        return self._starts[bisect_left(self._starts, start) : bisect_left(self._starts, end)]
 
     def breaks_at(self, position: int) -> bool:
-        """Whether a line starts or ends here."""
-        index = bisect_right(self.starts, position) - 1
-        return position == len(self.text) or self.starts[index] == position
+        return bool(self.starts_between(position, position + 1))
 
 
-@dataclass(frozen=True)
-class LogBlock:
-    """A part of a log, with enough of its neighbours to finish a message that crosses its edge.
+class LogBlock(NamedTuple):
+    """A part of a log, with enough of its neighbours to finish a message that crosses its edge."""
 
-    Attributes:
-        text: Cleaned text, which starts with a line break.
-        own: The offsets in `text` that are not context.
-        first_number: The file's line number at the start of `text`.
-    """
-
-    text: bytes
-    own: range
+    text: bytes  # It is cleaned, and starts with a line break.
+    own: range  # The offsets that are not its neighbours'.
     first_number: int
 
     def words(self) -> str:
@@ -143,8 +121,7 @@ class LogBlock:
         lines = self.text.translate(_DIGITS_ALIKE).splitlines()
         distinct = list(set(lines))
         bare = _PREFIX.sub(b"", b"".join(b"\n%b\r\0" % line for line in distinct))
-        pieces = _squeeze(bare).split("\0")
-        by_line = dict(zip(distinct, pieces[:-1], strict=True))
+        by_line = dict(zip(distinct, _squeeze(bare).split("\0")[:-1], strict=True))
         return words_of("".join(map(by_line.__getitem__, lines)))
 
     def squeezed(self) -> str:
@@ -153,24 +130,17 @@ class LogBlock:
 
     def outputs(self) -> list[ProcessOutput]:
         """Its lines by the process that wrote them. One without a prefix continues the last."""
-        outputs: dict[bytes | None, tuple[ProcessOutput, list[str]]] = {}
-        breaks = [match.start() for match in _BREAK.finditer(self.text)]
+        by_writer: dict[bytes | None, dict[LogLine, str]] = {}
         number, writer = self.first_number, None
-        for start, end in zip(breaks, [*breaks[1:], len(self.text)], strict=True):
-            number += self.text[start] == ord("\n")
-            prefix = _PREFIX.match(self.text, start)
+        for line in re.finditer(rb"[\r\n][^\r\n]*", self.text):
+            number += line[0].startswith(b"\n")
+            prefix = _PREFIX.match(self.text, line.start())
             rank = prefix and (prefix["rank"] or prefix["mpi"] or prefix["task"])
             writer = rank or (prefix and prefix["pid"]) or writer
-            if piece := _squeeze(self.text[prefix.end() if prefix else start : end]):
-                if writer not in outputs:
-                    outputs[writer] = ProcessOutput(), []
-                output, pieces = outputs[writer]
-                output.starts.append(output.starts[-1] + len(pieces[-1]) if pieces else 0)
-                output.lines.append(LogLine(number, start, int(rank) if rank else None))
-                pieces.append(piece)
-        for output, pieces in outputs.values():
-            output.text = "".join(pieces)
-        return [output for output, _ in outputs.values()]
+            if piece := _squeeze(self.text[prefix.end() if prefix else line.start() : line.end()]):
+                place = LogLine(line.start(), number, int(rank) if rank else None)
+                by_writer.setdefault(writer, {})[place] = piece
+        return [ProcessOutput(lines) for lines in by_writer.values()]
 
 
 def _parts(stream: BinaryIO) -> Iterator[tuple[bytes, bool]]:
@@ -189,13 +159,9 @@ def _parts(stream: BinaryIO) -> Iterator[tuple[bytes, bool]]:
             break
         # Only a break in the second half will do: an earlier one could leave too little context.
         tail = len(raw) // 2
-        cut = max(raw.rfind(b"\n", tail), raw.rfind(b"\r", tail))
-        if cut > 0:
-            rest = raw[cut:]
-        else:
-            blank = raw.rfind(b" ", tail)
-            cut = blank if blank > 0 else len(raw)
-            rest = b"\r" + raw[cut:]
+        line_break = max(raw.rfind(b"\n", tail), raw.rfind(b"\r", tail), 0)
+        cut = line_break or max(raw.rfind(b" ", tail), 0) or len(raw)
+        rest = raw[cut:] if line_break else b"\r" + raw[cut:]
         yield _clean(raw[:cut]), has_feeds
     yield _clean(raw), has_feeds
 
@@ -208,9 +174,8 @@ def blocks(stream: BinaryIO) -> Iterator[LogBlock]:
     while current:
         following, feeds_follow = next(parts, (b"", has_feeds))
         own = range(len(before), len(before) + len(current))
-        yield LogBlock(
-            before + current + following[:_CONTEXT_BYTES], own, number - before.count(b"\n")
-        )
+        text = before + current + following[:_CONTEXT_BYTES]
+        yield LogBlock(text, own, number - before.count(b"\n"))
         # At the first line feed, all the CRs so far turn out to lie in the first line.
         number = number + current.count(b"\n") if feeds_follow == has_feeds else 1
         has_feeds = feeds_follow

@@ -1,116 +1,89 @@
 """Reads the sizes out of a squeezed message. Each is read by itself, since any may be cut off."""
 
 import re
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from lightning_memguard.units import KIB
 
 # Torch means binary units also where it writes GB, as it does on MPS. NumPy writes "728. MiB".
 _SIZE = r"(\d{1,24}(?:\.\d{0,4})?)(bytes|[kmgtpezy]i?b)"
-_Field = tuple[re.Pattern[str], ...]
-
-
-def _field(*patterns: str) -> _Field:
-    return tuple(re.compile(p.replace(" ", "").replace("SIZE", _SIZE)) for p in patterns)
-
-
 # A size is pinned by the text before it, so that a stray digit cannot join it unnoticed.
-_REQUESTED = _field(
-    "to allocate (?:more than)? SIZE",
-    "requested:? SIZE",
-    "(?:buffer size:|to mmap|allocation of|cuda (?:host|[cm])alloc (?:async)?) SIZE",
-    "(?:allocating|to reallocate) SIZE",
-    r"to allocate (\d{1,9}\.\d\d)([kmgt])(?=\(|from)",  # TensorFlow's "7.36G"
-)
-_TOTAL = _field("total capaci?ty of SIZE", "; SIZE total capacity", "device limit:? SIZE")
-_FREE = _field("of which SIZE is free", "; SIZE free", r"free \(according to cuda\):? SIZE")
-_ALLOCATED = _field(
-    "memory SIZE is allocated by", "; SIZE already alloc", "(?:currently|mps) allocated:? SIZE"
-)
-_RESERVED = _field("; SIZE reserved in total")
-_CACHED = _field("and SIZE is reserved by pytorch but", "; SIZE cached")
-_ALLOWED = _field(
-    "(?:;|use\\.|free\\.) SIZE allowed", "max allowed: SIZE", r"memory fraction\): SIZE"
-)
-_OWN = _field("this process has SIZE")
-_UNTRACKED = _field("other allocations: SIZE")
-_WITHOUT_UNIT = re.compile(r"(?:negativenumber:|allocatebuffer:|allocofsize)(\d{1,24})")
-(_PROCESS,) = _field(r"process (\d{1,10}) has SIZE")
+_FIELDS = {
+    "requested": [
+        r"(?:negative number:|allocate buffer:|alloc of size) (\d{1,24})()",
+        "to allocate (?:more than)? SIZE",
+        "requested:? SIZE",
+        "(?:buffer size:|to mmap|allocation of|cuda (?:host|[cm])alloc (?:async)?) SIZE",
+        "(?:allocating|to reallocate) SIZE",
+        r"to allocate (\d{1,9}\.\d\d)([kmgt])(?=\(|from)",  # TensorFlow's "7.36G"
+    ],
+    "total": ["total capaci?ty of SIZE", "; SIZE total capacity", "device limit:? SIZE"],
+    "free": ["of which SIZE is free", "; SIZE free", r"free \(according to cuda\):? SIZE"],
+    "allocated": ["memory SIZE is alloc", "; SIZE already", "(?:currently|mps) allocated:? SIZE"],
+    "reserved": ["; SIZE reserved in total"],
+    "cached": ["and SIZE is reserved by pytorch but", "; SIZE cached"],
+    "allowed": [r"(?:;|use\.|free\.) SIZE allowed", "max allowed: SIZE", r"fraction\): SIZE"],
+    "own": ["this process has SIZE"],
+    "untracked": ["other allocations: SIZE"],
+}
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """What a message says about memory, in bytes. The first five are those of ``Diagnosis``.
-
-    Attributes:
-        allowed: The cap on this process.
-        own: All that this process holds on the device, in torch or not.
-        untracked: What MPS holds for this process outside its tensors.
-        processes: The pid and share of each process that the message lists.
-        old_layout: Whether the message is from before torch 2.1 and its expandable segments.
-        pooled: Whether it is from the async allocator, which does not report its cache.
-        is_expandable: Whether it ends without the hint that torch drops under expandable segments.
-    """
+class Sizes(NamedTuple):
+    """What a message says about memory, in bytes. The first five are those of ``Diagnosis``."""
 
     requested: int | None = None
     total: int | None = None
-    free: int | None = None
     allocated: int | None = None
     reserved: int | None = None
-    allowed: int | None = None
-    own: int | None = None
-    untracked: int | None = None
-    processes: tuple[tuple[int, int], ...] = ()
-    old_layout: bool = False
-    pooled: bool = False
-    is_expandable: bool = False
+    free: int | None = None
+    allowed: int | None = None  # The cap on this process.
+    own: int | None = None  # All that this process holds on the device, in torch or not.
+    untracked: int = 0  # What MPS holds for this process outside its tensors.
+    neighbours: tuple[tuple[int, int], ...] = ()  # Each one's bytes and pid, the largest first.
+    is_old: bool = False  # From before torch 2.1 and its expandable segments.
+    is_async: bool = False  # That allocator does not report its cache.
+    is_expandable: bool = False  # Torch then drops its hint about expandable segments.
 
 
-def _to_bytes(number: str, unit: str) -> int:
-    if unit == "bytes":
-        return int(number.partition(".")[0])
-    return round(float(number) * (1 << 10 * "bkmgtpezy".index(unit[0])))
-
-
-def _read(message: str, patterns: _Field, at_most: int | None = None) -> int | None:
-    for pattern in patterns:
-        if match := pattern.search(message):
+def read_size(message: str, field: str, at_most: int | None = None) -> int | None:
+    """Where the driver does not know a figure, as under WSL, torch prints 2**64 bytes."""
+    for pattern in _FIELDS[field]:
+        if match := re.search(pattern.replace(" ", "").replace("SIZE", _SIZE), message):
             size = _to_bytes(*match.groups())
             return None if at_most is not None and size > at_most else size
     return None
 
 
-def read_request(message: str) -> int | None:
-    """The size of the allocation that failed."""
-    if bare := _WITHOUT_UNIT.search(message):
-        return int(bare[1])
-    # CuPy groups digits. Old torch rounds down to whole GB, so its zero says nothing.
-    return _read(message.replace(",", ""), _REQUESTED) or None
-
-
 def read_sizes(message: str) -> Sizes:
-    """Read a squeezed message of a device allocator, from its opening on."""
-    read = partial(_read, message)
-    total = read(_TOTAL)
-    allocated, reserved, cached = read(_ALLOCATED), read(_RESERVED), read(_CACHED)
-    if reserved is None and allocated is not None and cached is not None:
+    """Read a message of a device allocator, from its opening on."""
+    total = read_size(message, "total")
+    allocated, reserved = read_size(message, "allocated"), read_size(message, "reserved")
+    if allocated is not None and (cached := read_size(message, "cached")) is not None:
         reserved = allocated + cached
-    listed = [
-        (int(pid), _to_bytes(number, unit)) for pid, number, unit in _PROCESS.findall(message)
-    ]
-    # Where the driver does not know a figure, as under WSL, torch prints 2**64 bytes.
+    found = re.findall(rf"process(\d{{1,10}})has{_SIZE}", message)
+    listed = [(_to_bytes(number, unit), int(pid)) for pid, number, unit in found]
+    listed = sorted((each for each in listed if each[0] <= (total or KIB**5)), reverse=True)
+    if (own := read_size(message, "own", at_most=total)) is None and reserved is not None:
+        # In a container torch lists this process among the others, by a host pid.
+        own = min((size for size, _ in listed if size >= reserved), default=None)
+        listed = [each for each in listed if each[0] != own]
     return Sizes(
-        requested=read(_REQUESTED),
+        requested=read_size(message, "requested"),
         total=total,
-        free=read(_FREE, at_most=total),
         allocated=allocated,
         reserved=reserved,
-        allowed=read(_ALLOWED, at_most=total or KIB**5),
-        own=read(_OWN, at_most=total),
-        untracked=read(_UNTRACKED),
-        processes=tuple(process for process in listed if total is None or process[1] <= total),
-        old_layout="totalcapacity;" in message,
-        pooled="currentlyallocated" in message,
+        free=read_size(message, "free", at_most=total),
+        allowed=read_size(message, "allowed", at_most=total or KIB**5),
+        own=own,
+        untracked=read_size(message, "untracked") or 0,
+        neighbours=tuple(listed),
+        is_old="totalcapacity;" in message,
+        is_async="currentlyallocated" in message,
         is_expandable=re.search(r"butunallocated\.(?!if)", message) is not None,
     )
+
+
+def _to_bytes(number: str, unit: str) -> int:
+    if unit in ("bytes", ""):
+        return int(number.partition(".")[0])
+    return round(float(number) * (1 << 10 * "bkmgtpezy".index(unit[0])))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_memguard._compat.dispatch import Schema, kernel_of, schema_of, tensors_in, unobserved
-from lightning_memguard.diagnosis.classify import read_error
+from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.snapshot.randomness import RandomState
 
 # In-place operators whose result does not depend on what their target held.
@@ -175,10 +175,10 @@ class Shortage(NamedTuple):
 
 def shortage_of(error: BaseException) -> Shortage | None:
     """None for an error that is not about memory."""
-    if (found := read_error(error)) is None:
+    if (found := classify(error)) is None:
         return None
-    kind, in_driver = found[0].format, found[0].format.kind == "driver"
-    return Shortage(found[0].sizes.requested, kind.on_host, in_driver, kind.retry_safe or in_driver)
+    kind, in_driver = found.format, found.format.kind == "driver"
+    return Shortage(found.sizes.requested, kind.on_host, in_driver, kind.retry_safe or in_driver)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from lightning_memguard.user_text import headline
 def can_retry(error: BaseException) -> bool:
     """Whether memory ran out in a way that leaves the process fit to go on."""
     oom = classify(error)
-    return oom is not None and oom.retry_safe
+    return oom is not None and oom.format.retry_safe
 
 
 def is_raised_by_hand(error: BaseException) -> bool:

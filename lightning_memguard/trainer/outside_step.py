@@ -31,7 +31,7 @@ from lightning_memguard.probes.free_memory import free_bytes, own_limits
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.reporting.tally import RecoveryTally
 from lightning_memguard.trainer.checkpoint import stream_checkpoint
-from lightning_memguard.trainer.oom_report.context import FailureContext
+from lightning_memguard.trainer.oom_report.measuring import FailureContext
 from lightning_memguard.trainer.strategies import can_be_watched
 from lightning_memguard.units import MIB, format_bytes
 

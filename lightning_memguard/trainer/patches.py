@@ -32,7 +32,7 @@ from lightning_memguard.recovery.step import Stage
 from lightning_memguard.reporting.tally import RecoveryMethod, RecoveryTally, StepRecord
 from lightning_memguard.trainer.allocator_pressure import AllocatorPressure
 from lightning_memguard.trainer.ddp import DDPSync
-from lightning_memguard.trainer.fatal import FailureContext, StepMemory, measure_step
+from lightning_memguard.trainer.oom_report.measuring import FailureContext, StepMemory, measure_step
 from lightning_memguard.trainer.steps import STEP_HOOKS, LoopStep, SelfContainedStep, TrainingStep
 from lightning_memguard.trainer.strategies import can_be_watched, why_not_repeated
 

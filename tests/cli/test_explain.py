@@ -77,7 +77,7 @@ def test_what_is_no_text_is_named(log, capsys, convert, words):
 
 @pytest.mark.parametrize(
     ("file", "words"),
-    [("absent.log", "No such file"), (".", "cannot read '.'"), (TEXT, "on standard input")],
+    [("absent.log", "No such file"), (".", "'.'"), (TEXT, "on standard input")],
     ids=["absent", "folder", "message"],
 )
 def test_unreadable(capsys, file, words):

@@ -1,9 +1,11 @@
 """Advice is shown only if its facts hold and its bytes matter."""
 
 import pytest
+import torch
+from torch import nn
 
 from lightning_memguard.diagnosis.advice import tensors
-from lightning_memguard.diagnosis.advice.ranking import Advice, best_first
+from lightning_memguard.diagnosis.advice.tensors import Advice, best_first
 from lightning_memguard.memory.breakdown import Allocation, Kind
 
 
@@ -30,11 +32,15 @@ def test_each_tensor_counts_for_one_piece_of_advice():
         saved(1000, "saved for ConvolutionBackward0", 2, 3, 512, 512),
     ]
     request = Allocation(Kind.OTHER, 20000, "stem")
-    advice = tensors.for_computation(alive, request, ("head", 5000), needs_gradients=True)
+    advice = tensors.for_computation(alive, request, nn.Linear(1, 5000), needs_gradients=True)
     assert [each.frees_bytes for each in advice] == [1, 10, 1100, 10000]
 
 
-def test_an_optimizer_that_lacks_its_state_is_not_told_of_temporaries():
-    facts = tensors.OptimizerFacts("Adam", 100, 300, 400, ("fused=True",))
-    (advice,) = tensors.for_optimizer(facts, can_shard=False)
-    assert (advice.frees_bytes, advice.is_at_site) == (300, True)
+@pytest.mark.parametrize(("steps", "frees"), [(0, [(300, True)]), (1, [(400, True), (603, False)])])
+def test_only_an_optimizer_that_has_its_state_is_told_of_temporaries(steps, frees):
+    weight = nn.Parameter(torch.ones(100))
+    weight.grad, adam = torch.ones(100), torch.optim.Adam([weight], foreach=True)
+    for _ in range(steps):
+        adam.step()
+    advice = tensors.for_optimizer(adam, weight.device, in_update=True, can_shard=False)
+    assert [(each.frees_bytes, each.is_at_site) for each in advice] == frees

@@ -6,10 +6,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memguard import explain
-from lightning_memguard.diagnosis.classify import Oom, classify
+from lightning_memguard.diagnosis.classify import classify
 from tests.diagnosis.samples import LOOK_ALIKES, SAMPLES
 
 TOO_LARGE = SAMPLES["too large"].text.removeprefix("torch.OutOfMemoryError: ")
+
+
+def verdict(error):
+    found = classify(error)
+    return found and (found.format.device, found.format.retry_safe)
 
 
 def caused(error, cause):
@@ -30,7 +35,7 @@ def caused(error, cause):
 )
 def test_by_text(name, retry_safe):
     error = RuntimeError(SAMPLES[name].text)
-    assert classify(error) == Oom(SAMPLES[name].device, retry_safe, error)
+    assert verdict(error) == (SAMPLES[name].device, retry_safe)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_by_text(name, retry_safe):
     ],
 )
 def test_by_type(error, device, retry_safe):
-    assert classify(error) == Oom(device, retry_safe, error)
+    assert verdict(error) == (device, retry_safe)
     assert not explain(error).ambiguous
 
 
@@ -57,14 +62,14 @@ def test_by_type(error, device, retry_safe):
 def test_a_real_allocator_failure(empty):
     with pytest.raises((RuntimeError, MemoryError)) as raised:
         empty(2**58)
-    assert classify(raised.value) == Oom("cpu", True, raised.value)
+    assert verdict(raised.value) == ("cpu", True)
     assert explain(raised.value).cause == "absurd_request"
 
 
 def test_a_real_overflow_is_explained_and_not_retried():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**40, 2**40)
-    assert not classify(raised.value).retry_safe
+    assert verdict(raised.value) == ("unknown", False)
     assert explain(raised.value).cause == "absurd_request"
 
 
@@ -79,7 +84,7 @@ class Huge:
 def test_an_error_from_a_real_worker_is_not_retried():
     with pytest.raises(RuntimeError) as raised:
         list(DataLoader(Huge(), num_workers=1))
-    assert classify(raised.value) == Oom("cpu", False, raised.value)
+    assert verdict(raised.value) == ("cpu", False)
 
 
 @pytest.mark.parametrize("inner", [torch.OutOfMemoryError(TOO_LARGE), ValueError(TOO_LARGE)])
@@ -91,13 +96,13 @@ def test_the_real_wrapper_of_torch_compile(inner):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     torch.compiler.reset()
     assert raised.value is not inner
-    expected = None if isinstance(inner, ValueError) else Oom("cuda", True, inner)
-    assert classify(raised.value) == expected
+    expected = None if isinstance(inner, ValueError) else ("cuda", True)
+    assert verdict(raised.value) == expected
 
 
 def test_a_cause_is_followed():
     inner = MemoryError()
-    assert classify(caused(RuntimeError("kernel launch"), inner)) == Oom("cpu", True, inner)
+    assert verdict(caused(RuntimeError("kernel launch"), inner)) == ("cpu", True)
 
 
 def test_an_error_raised_while_handling_is_unrelated():
@@ -113,9 +118,9 @@ def test_a_sticky_error_outranks_its_cause():
 def test_a_lost_worker_is_judged_by_its_signal():
     def lost(signal):
         cause = RuntimeError(f"DataLoader worker (pid 5120) is killed by signal: {signal}. ")
-        return classify(caused(RuntimeError(SAMPLES["worker lost"].text), cause))
+        return verdict(caused(RuntimeError(SAMPLES["worker lost"].text), cause))
 
-    assert (lost("Killed").device, lost("Bus error").device) == ("cpu", "shm")
+    assert (lost("Killed")[0], lost("Bus error")[0]) == ("cpu", "shm")
     assert lost("Segmentation fault") is None
 
 

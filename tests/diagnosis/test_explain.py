@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_memguard import explain
+from lightning_memguard.diagnosis import messages
 from lightning_memguard.diagnosis.advice.errors import RunSettings, for_error
-from lightning_memguard.diagnosis.causes import find_cause
-from lightning_memguard.diagnosis.classify import read_error
-from lightning_memguard.diagnosis.messages import spellings
+from lightning_memguard.diagnosis.catalog import ERRORS
+from lightning_memguard.diagnosis.causes import KINDS, find_cause
+from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.units import GIB, KIB, MIB
 from tests.diagnosis.samples import LOOK_ALIKES, SAMPLES, new
 
@@ -19,7 +20,7 @@ else:
 
 
 def advice(name, **settings):
-    message, _ = read_error(RuntimeError(SAMPLES[name].text))
+    message = classify(RuntimeError(SAMPLES[name].text))
     return for_error(message, find_cause(message)[0], [], RunSettings(**settings))
 
 
@@ -152,9 +153,12 @@ def test_any_sizes_cut_anywhere_get_advice(text, length):
 
 def test_no_cue_is_optional_in_its_pattern():
     """A cue that a match can lack would hide that match."""
-    for spelling in spellings():
-        required = "".join(
-            chr(value) if op.name == "LITERAL" else " " for op, value in parse(spelling.source)
-        )
-        assert spelling.cues, spelling.source
-        assert all(cue in required for cue in spelling.cues), spelling.source
+    for pattern in (each for patterns in messages._FORMATS.values() for each in patterns):
+        parts, cues = parse(messages._source(pattern)), messages._cues(pattern)
+        required = "".join(chr(value) if op.name == "LITERAL" else " " for op, value in parts)
+        assert cues, pattern
+        assert all(cue in required for cue in cues), pattern
+
+
+def test_each_kind_of_error_has_a_cause():
+    assert {known.kind for known in ERRORS} == set(KINDS)

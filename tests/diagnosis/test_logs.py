@@ -26,7 +26,7 @@ BEFORE = 'Traceback (most recent call last):\n  File "train.py", line 9, in main
 
 
 def findings(log):
-    errors = explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode()))).errors
+    errors = explain_log(scan(io.BytesIO(log if isinstance(log, bytes) else log.encode())))[0]
     return [
         SimpleNamespace(diagnosis=d, line=g.first.line.number, count=g.count, ranks=g.ranks)
         for g, d in errors
@@ -190,7 +190,7 @@ def test_memory_does_not_grow_with_the_log():
         stream = io.BytesIO((b"x" * LINE_LIMIT_BYTES + TOO_LARGE.encode()) * parts)
         tracemalloc.start()
         try:
-            assert explain_log(scan(stream)).errors[0][0].count == parts
+            assert explain_log(scan(stream))[0][0][0].count == parts
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

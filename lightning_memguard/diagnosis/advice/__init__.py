@@ -1,1 +1,1 @@
-"""All advice. Each piece is a function of plain facts, so that none needs torch or a Trainer."""
+"""All advice. Each piece follows from facts that it is given, and needs no Trainer."""

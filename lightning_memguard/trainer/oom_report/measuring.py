@@ -1,124 +1,101 @@
 """Measures what held the memory, from the frames of an error that still have their variables."""
 
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.failure_phase import reading_locals, running_batch, running_hook
+from lightning_memguard._compat.failure_phase import reading_frames, running_batch, running_hook
+from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.leaks.sizing import Held
+from lightning_memguard.memory import owners
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
-from lightning_memguard.memory.owners import (
-    Owned,
-    batch_tensors,
-    breakdown_of,
-    kept_tensors,
-    local_tensors,
-    running_layer,
-    training_state,
-)
+from lightning_memguard.offloading.usage import FailedOperator
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes
-from lightning_memguard.trainer.oom_report.context import FailureContext, StepMemory
 from lightning_memguard.trainer.oom_report.holders import LargeObject, find_large_objects, is_users
 from lightning_memguard.units import GIB, MIB
 
-_HEADROOM_BYTES = 64 * MIB
 # Python, torch and Lightning, which no advice can free.
 _LIBRARY_BYTES = min(rss_bytes(), GIB)
 
 
+class StepMemory(NamedTuple):
+    """The layer in which a step or hook failed, and its own tensors."""
+
+    layer: str
+    allocations: tuple[Allocation, ...]
+
+
 @dataclass(frozen=True)
+class FailureContext:
+    """What recovery knows about the error that ends a run."""
+
+    stage: str = ""  # It is empty during set-up.
+    phase: str | None = None  # "forward" or "backward", if recovery gave up on a step.
+    batch_index: int | None = None
+    shapes: str = ""  # The last batch's shape against the usual one.
+    has_longer_rows: bool = False  # Than all recent batches.
+    attempts: tuple[str, ...] = ()  # What was tried and why nothing else was, a sentence each.
+    failed_operator: FailedOperator | None = None
+    step_memory: StepMemory | None = None  # Of the last attempt, which has been freed since.
+    offloaded_bytes: int = 0
+    in_update: bool = False  # Whether the optimizer may have changed some of the weights.
+    not_retried: str | None = None  # Why this stage's steps are not retried.
+    leak: str | None = None  # The message of a leak that has been found.
+
+
 class MemoryAtFailure:
-    """The moment of the failure. It refers to no tensor.
+    """The memory that ran out, at the moment of the error. It refers to no tensor."""
 
-    Attributes:
-        in_use_bytes: The breakdown's total, or on the host all that is not the libraries'.
-        computation: The tensors of the step or hook that failed.
-        request: The result that could not be allocated. Its size is 0 if that is unknown.
-        hook: The hook that was running, as in ``LitModel.on_validation_epoch_end``.
-    """
+    def __init__(
+        self, trainer: Trainer, error: BaseException, context: FailureContext, message: ErrorMessage
+    ) -> None:
+        on_host, module = message.format.on_host, trainer.lightning_module
+        self.device = device = torch.device("cpu") if on_host else trainer.strategy.root_device
+        with reading_frames(error.__traceback__) as (callers, frames):
+            self.hook = running_hook(frames)
+            known, kept = _known_tensors(trainer, frames), list(owners.kept_tensors(module))
+            # The full search may not fit under a hard ulimit. The model's attributes take less.
+            attributes = owners.breakdown_of(known + kept, device).by_holder()
+            self.objects = [LargeObject(*each, Held({}), "container") for each in attributes]
+            with suppress(MemoryError):
+                tensors = [each.tensor for each in known]
+                self.objects = find_large_objects(trainer, device, tensors, callers)
+            # A loop's frames refer to all of the data, so only those of the user's hook count.
+            frames = list(dropwhile(lambda frame: not is_users(frame), frames))
+            self.step = context.step_memory or _step_memory(trainer, frames, known + kept, device)
 
-    device: torch.device
-    breakdown: Breakdown
-    in_use_bytes: int
-    objects: tuple[LargeObject, ...]
-    computation: tuple[Allocation, ...]
-    request: Allocation
-    hook: str | None
-
-    @property
-    def unnamed_bytes(self) -> int:
-        """What is in use, and belongs to no tensor or object that was found."""
+        found = [*owners.breakdown_of(known, device).allocations]
+        found += [Allocation(Kind.KEPT, each.size_bytes, each.name) for each in self.objects]
+        if (memory := device_memory(device)) is not None:
+            alive = (*found, *(() if context.step_memory else self.step.allocations))
+            rest_bytes = memory.allocated_bytes - Breakdown(alive).total_bytes
+            found.append(Allocation(Kind.OTHER, max(rest_bytes, 0)))
+        self.breakdown = Breakdown((*found, *self.step.allocations))
+        process_bytes = rss_bytes() - _LIBRARY_BYTES if on_host else 0
+        self.in_use_bytes = max(self.breakdown.total_bytes, process_bytes)
         named = (each for each in self.breakdown.allocations if each.layer or each.shape)
-        return self.in_use_bytes - sum(each.size_bytes for each in named)
+        self.unnamed_bytes = self.in_use_bytes - sum(each.size_bytes for each in named)
+
+        operator, shape, dtype, size = context.failed_operator or ("", None, None, None)
+        size, name = size or message.sizes.requested or 0, str(dtype or "").removeprefix("torch.")
+        self.request = Allocation(Kind.OTHER, size, self.step.layer, operator, shape, name)
 
 
 def measure_step(trainer: Trainer, error: BaseException) -> StepMemory | None:
     """Read a failed step's tensors before its traceback is dropped. ``None`` if that fails."""
-    with suppress(Exception), ulimit_headroom():
-        callers, frames = _stack(error)
-        with reading_locals([*callers, *frames]):
-            known = _known_tensors(trainer, [*callers, *frames])
-            own = _own_tensors(frames, known, trainer.strategy.root_device)
-            return StepMemory(running_layer(frames, trainer.lightning_module), own)
+    with suppress(Exception), ulimit_headroom(), reading_frames(error.__traceback__) as stack:
+        callers, frames = stack
+        known = _known_tensors(trainer, callers + frames)
+        return _step_memory(trainer, frames, known, trainer.strategy.root_device)
     return None
-
-
-def measure_run(
-    trainer: Trainer,
-    error: BaseException,
-    context: FailureContext,
-    device: torch.device,
-    requested_bytes: int,
-) -> MemoryAtFailure:
-    """Measure the run that ``error`` ends, on the device whose memory ran out."""
-    callers, frames = _stack(error)
-    with reading_locals([*callers, *frames]):
-        known = _known_tensors(trainer, frames)
-        known_and_kept = [*known, *kept_tensors(trainer.lightning_module)]
-        # The full search may not fit under a hard ulimit. The model's own attributes take less.
-        objects = [
-            LargeObject(name, size_bytes, Held({}), "container")
-            for name, size_bytes in breakdown_of(known_and_kept, device).by_holder()
-        ]
-        with suppress(MemoryError):
-            objects = find_large_objects(trainer, device, [each.tensor for each in known], callers)
-        # A loop's frames refer to all of the data, so only those of the user's hook count.
-        first = next((i for i, frame in enumerate(frames) if is_users(frame)), len(frames))
-        step = context.step_memory or StepMemory(
-            running_layer(frames, trainer.lightning_module),
-            _own_tensors(frames[first:], known_and_kept, device),
-        )
-        hook = running_hook(frames)
-    allocations = [
-        *breakdown_of(known, device).allocations,
-        *(Allocation(Kind.KEPT, each.size_bytes, each.name) for each in objects),
-    ]
-    if context.step_memory is None:
-        allocations += step.allocations
-    if (memory := device_memory(device)) is not None:
-        unnamed_bytes = memory.allocated_bytes - sum(each.size_bytes for each in allocations)
-        allocations += [Allocation(Kind.OTHER, unnamed_bytes)] if unnamed_bytes > 0 else []
-    # A step that recovery gave up on has been freed since.
-    if context.step_memory is not None:
-        allocations += step.allocations
-    breakdown = Breakdown(tuple(allocations))
-    process_bytes = rss_bytes() - _LIBRARY_BYTES if device.type == "cpu" else 0
-    operator, shape, dtype, size_bytes = context.failed_operator or ("", None, None, None)
-    dtype_name = str(dtype or "").removeprefix("torch.")
-    request = Allocation(
-        Kind.OTHER, size_bytes or requested_bytes, step.layer, operator, shape, dtype_name
-    )
-    in_use_bytes = max(breakdown.total_bytes, process_bytes)
-    return MemoryAtFailure(
-        device, breakdown, in_use_bytes, tuple(objects), step.allocations, request, hook
-    )
 
 
 @contextmanager
@@ -130,29 +107,21 @@ def ulimit_headroom() -> Iterator[None]:
 
             for name in (resource.RLIMIT_DATA, resource.RLIMIT_AS):
                 soft, hard = resource.getrlimit(name)
-                if soft != resource.RLIM_INFINITY:
-                    raised = soft + _HEADROOM_BYTES
-                    raised = raised if hard == resource.RLIM_INFINITY else min(raised, hard)
-                    resource.setrlimit(name, (raised, hard))
+                if soft != hard:
+                    highest = sys.maxsize if hard == resource.RLIM_INFINITY else hard
+                    resource.setrlimit(name, (min(soft + 64 * MIB, highest), hard))
                     undo.callback(resource.setrlimit, name, (soft, hard))
         yield
 
 
-def _stack(error: BaseException) -> tuple[list[FrameType], list[FrameType]]:
-    """The frames that have called the one that caught an error, and the error's own frames."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    above = frames[0].f_back if frames else None
-    callers = [frame for frame, _ in traceback.walk_stack(above)] if above else []
-    return callers[::-1], frames
+def _known_tensors(trainer: Trainer, frames: Sequence[FrameType]) -> list[owners.Owned]:
+    state = owners.training_state(trainer.lightning_module, trainer.optimizers)
+    return [*state, *owners.batch_tensors(running_batch(frames))]
 
 
-def _known_tensors(trainer: Trainer, frames: Sequence[FrameType]) -> list[Owned]:
-    state = training_state(trainer.lightning_module, trainer.optimizers)
-    return [*state, *batch_tensors(running_batch(frames))]
-
-
-def _own_tensors(
-    frames: Sequence[FrameType], known: Sequence[Owned], device: torch.device
-) -> tuple[Allocation, ...]:
-    found = breakdown_of([*known, *local_tensors(frames)], device).allocations
-    return tuple(each for each in found if each.kind in (Kind.ACTIVATIONS, Kind.OTHER))
+def _step_memory(
+    trainer: Trainer, frames: Sequence[FrameType], known: list[owners.Owned], device: torch.device
+) -> StepMemory:
+    found = owners.breakdown_of([*known, *owners.local_tensors(frames)], device).allocations
+    own = tuple(each for each in found if each.kind in (Kind.ACTIVATIONS, Kind.OTHER))
+    return StepMemory(owners.running_layer(frames, trainer.lightning_module), own)
