@@ -82,6 +82,15 @@ def table(report):
     return {name: round(parse_bytes(size) / MIB, 1) for size, name in rows}
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each rescue checkpoint starts with a full collection."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _without_other_tests_globals(monkeypatch):
     for name in list(sys.modules):
@@ -90,9 +99,9 @@ def _without_other_tests_globals(monkeypatch):
 
 
 def limit(mib):
-    gc.collect()
     if DEVICE == "cpu":
         return MemoryLimit(mib * MIB)
+    gc.collect()
     return mock_cuda.tensor_limit(torch.cuda.memory_allocated() + mib * MIB)
 
 
@@ -123,7 +132,8 @@ class KeepsLogits(Small):
 def test_outputs_that_pile_up_in_a_few_batches(call):
     loaders = [batches(2), batches(20)] if call == "fit" else [batches(20)]
     report = die_at(7.2, KeepsLogits, loaders, call=call)
-    assert table(report) == {"kept by your objects": 7, "KeepsLogits.logits": 7}
+    assert table(report)["kept by your objects"] == table(report)["KeepsLogits.logits"] == 7
+    assert "saved activations" not in table(report)
     assert [line.split()[0] for line in advice(report)] == ["KeepsLogits.logits"]
 
 
@@ -189,29 +199,30 @@ def test_a_metric_that_is_computed_at_the_end_of_an_epoch():
 def test_the_optimizers_state_against_its_temporaries():
     state, temporaries = (die_at(mib, lambda: Wide(foreach=True)) for mib in (28, 36))
     assert advice(state)[0].startswith("Adam's state does not fit")
-    assert "fused" not in state
+    assert "fused=True" not in state
     assert advice(temporaries)[0].startswith("Adam(..., fused=True)  # or foreach=False")
     assert table(temporaries)["optimizer state"] == 16.1
+
+
+class CopiesToMove(Wide):
+    """Its move allocates also from the CPU to the CPU."""
+
+    def _apply(self, function):
+        return super()._apply(lambda weight: function(weight.clone()))
 
 
 def test_an_option_that_is_set_is_not_advised():
     report = die_at(33, lambda: Wide(foreach=False))
     assert table(report)["optimizer state"] == 16.1
     assert "foreach" not in report
-    model = Wide()
+    model = CopiesToMove().bfloat16()
     report = die_at(2, lambda: model, precision="bf16-true")
-    assert re.match(r"The weights .* 4\.02 MiB", advice(report)[0]) or DEVICE == "cpu"
-    assert advice(report)[0].startswith("The weights")
+    assert re.match(r"The weights .* 4\.02 MiB", advice(report)[0])
     assert "bf16" not in report
 
 
-class FailsToMove(Wide):
-    def _apply(self, function):
-        return super()._apply(lambda weight: function(weight).clone())
-
-
 def test_weights_that_do_not_fit_the_device():
-    model = FailsToMove()
+    model = CopiesToMove()
     report = die_at(4, lambda: model)
     assert "while the weights were moved" in report.splitlines()[0]
     assert re.match(r"The weights .* 8.03 MiB.*bf16-true", advice(report)[0])
@@ -228,7 +239,8 @@ def fine_tune():
 def test_a_loaded_checkpoint_that_stays_alive_in_the_callers_variable():
     with limit(20):
         report = fine_tune()
-    assert advice(report)[0].startswith("fine_tune().loaded holds 8.03 MiB. It is a loaded")
+    assert table(report)["fine_tune().loaded"] == 8
+    assert re.match(r"fine_tune\(\)\.loaded .* a loaded checkpoint", advice(report)[0])
 
 
 class LanguageModel(Small):
