@@ -7,18 +7,23 @@ from torch import nn
 from lightning_memguard.diagnosis.advice import tensors
 from lightning_memguard.diagnosis.advice.tensors import Advice, best_first
 from lightning_memguard.memory.breakdown import Allocation, Kind
+from lightning_memguard.units import MIB
 
 
 def test_what_frees_under_a_tenth_is_dropped():
-    candidates = [Advice("a", 99), Advice("b", 100), Advice("c", 400), Advice("d", 99, True)]
-    assert best_first(candidates, needed_bytes=1000) == ["c", "b"]
-    assert best_first([Advice("nothing", 0)], needed_bytes=0) == []
+    sizes = {"a": 99, "b": 100, "c": 400, "at the site": 99}
+    candidates = [Advice(name, mib * MIB, name == "at the site") for name, mib in sizes.items()]
+    assert best_first(candidates, needed_bytes=1000 * MIB) == ["c", "b"]
 
 
-@pytest.mark.parametrize(("other_bytes", "first"), [(390, "site"), (410, "other")])
-def test_the_failed_work_leads_unless_something_else_frees_twice_as_much(other_bytes, first):
-    candidates = [Advice("other", other_bytes), Advice("site", 200, is_at_site=True)]
-    assert best_first(candidates, needed_bytes=1000)[0] == first
+def test_a_trifle_is_dropped_even_if_nothing_else_was_measured():
+    assert best_first([Advice("weights", 144), Advice("nothing", 0)], needed_bytes=288) == []
+
+
+@pytest.mark.parametrize(("other_mib", "first"), [(390, "site"), (410, "other")])
+def test_the_failed_work_leads_unless_something_else_frees_twice_as_much(other_mib, first):
+    candidates = [Advice("other", other_mib * MIB), Advice("site", 200 * MIB, is_at_site=True)]
+    assert best_first(candidates, needed_bytes=1000 * MIB)[0] == first
 
 
 def test_each_tensor_counts_for_one_piece_of_advice():

@@ -16,10 +16,10 @@ from torchmetrics import Metric
 from lightning_memguard.diagnosis.advice.leaks import holder_cure
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.owners import Owned, breakdown_of, tensors_within
-from lightning_memguard.units import format_bytes
+from lightning_memguard.units import KIB, format_bytes
 
 # What would free less of the memory than this is not why it ran out.
-_LEAST_SHARE = 0.1
+_LEAST_SHARE, _LEAST_BYTES = 0.1, 256 * KIB
 _LEAST_SEQUENCE, _LEAST_VOCABULARY = 256, 1000
 _CURES_BY_ROLE = {
     "host dataset": 'Map it with np.load(path, mmap_mode="r"), or read each item in __getitem__.',
@@ -37,7 +37,8 @@ class Advice(NamedTuple):
 
 def best_first(candidates: Iterable[Advice], needed_bytes: float) -> list[str]:
     """The advice that frees enough of the memory in use, which counts the request that failed."""
-    kept = (each for each in candidates if each.frees_bytes >= max(1, _LEAST_SHARE * needed_bytes))
+    least_bytes = max(_LEAST_BYTES, _LEAST_SHARE * needed_bytes)
+    kept = (each for each in candidates if each.frees_bytes >= least_bytes)
     ranked = sorted(kept, key=lambda each: -each.frees_bytes * (2 if each.is_at_site else 1))
     return list(dict.fromkeys(each.text for each in ranked))
 

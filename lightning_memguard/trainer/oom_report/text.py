@@ -152,7 +152,7 @@ class OOMReport:
             # What has been read so far has no owner yet.
             size_bytes = request.size_bytes + (memory.unnamed_bytes if activity == "load" else 0)
             yield tensors.Advice(self._cure, size_bytes, is_at_site=True)
-        if activity not in ("update", "weights", "save"):
+        if activity not in ("update", "weights", "save", "sampler"):
             model = self._trainer.lightning_module
             is_training = self._context.stage == "train" and activity != "hook"
             yield from tensors.for_computation(alive, request, model, needs_gradients=is_training)
