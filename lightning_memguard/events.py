@@ -1,7 +1,7 @@
 """The record of something that a callback saw or did."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,6 +28,7 @@ EventKind = Literal[
     "notice",
 ]
 RECOVERIES = ("oom_recovered", "recompute_enabled", "offload_enabled")
+_KEPT = 250
 Sections = dict[str, list[tuple[str, int]]]
 
 
@@ -61,61 +62,51 @@ class Event:
 
 @dataclass(frozen=True)
 class FatalEvent(Event):
-    """An ``oom_fatal`` event that can be drawn.
-
-    Attributes:
-        breakdown: The names and bytes of what held the memory, by section.
-    """
+    """An ``oom_fatal`` event with the names and bytes of what held the memory, by section."""
 
     breakdown: Sections = field(default_factory=dict, compare=False, repr=False)
 
 
-class _Ends:
-    """The first and the latest events of one kind on one rank."""
-
-    KEPT = 250
-
-    def __init__(self) -> None:
-        self.first: list[Event] = []
-        self.latest: deque[Event] = deque(maxlen=self.KEPT)
-        self.count = 0
-
-    def add(self, event: Event) -> None:
-        self.count += 1
-        (self.first if len(self.first) < self.KEPT else self.latest).append(event)
-
-    def kept(self) -> list[Event]:
-        return self.first + list(self.latest)
+def make_event(
+    kind: EventKind, step: int, text: str, rank: int, breakdown: Sections | None
+) -> Event:
+    fields = kind, step, f"step {step}: {text}", rank
+    sections = {
+        shareable(title): [(shareable(name), size) for name, size in rows]
+        for title, rows in (breakdown or {}).items()
+    }
+    return FatalEvent(*fields, breakdown=sections) if sections else Event(*fields)
 
 
 class EventLog:
-    """Events in bounded memory, kept by rank and kind so that the frequent spare the rare.
+    """The first and the latest events of each rank and kind, so that the frequent spare the rare.
 
     It has no lock, so that it pickles. Readers work on copies, which are taken atomically.
     """
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[int, EventKind], _Ends] = {}
+        self._groups: dict[tuple[int, EventKind], list[Event]] = {}
+        self._counts: dict[tuple[int, EventKind], int] = {}
 
     def add(self, event: Event) -> None:
         key = event.rank, event.kind
-        (self._groups.get(key) or self._groups.setdefault(key, _Ends())).add(event)
+        self._counts[key] = self._counts.get(key, 0) + 1
+        self._groups.setdefault(key, []).append(event)
+        del self._groups[key][_KEPT:-_KEPT]
 
     def kept(self) -> list[Event]:
-        """The events that were not dropped, oldest first."""
-        events = [event for group in list(self._groups.values()) for event in group.kept()]
+        events = [event for group in list(self._groups.values()) for event in group.copy()]
         return sorted(events, key=lambda event: event.time)
 
     def like(self, event: Event) -> list[Event]:
         """The kept events of the same kind and rank."""
-        group = self._groups.get((event.rank, event.kind))
-        return group.kept() if group else []
+        return self._groups.get((event.rank, event.kind), []).copy()
 
     def counts(self, rank: int) -> Counter[str]:
         """How many events of each kind a rank had, dropped ones included."""
-        groups = self._groups.copy().items()
-        return Counter({kind: group.count for (of, kind), group in groups if of == rank})
+        return Counter({kind: n for (of, kind), n in self._counts.copy().items() if of == rank})
 
     def adopt(self, other: "EventLog", rank: int) -> None:
         """Take one rank's events from that rank's own log. Doing so twice adds nothing."""
-        self._groups.update({key: ends for key, ends in other._groups.items() if key[0] == rank})
+        for key in [key for key in other._groups if key[0] == rank]:
+            self._groups[key], self._counts[key] = other._groups[key], other._counts[key]

@@ -18,6 +18,10 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} {unit}" if abs(size) >= 100 else f"{size:.3g} {unit}"
 
 
+def format_mib(mib: float) -> str:
+    return format_bytes(mib * MIB)
+
+
 def parse_bytes(text: str) -> int:
     """Read a size such as ``16GiB`` (binary), ``16GB`` (decimal) or ``1024``."""
     match = _SIZE.fullmatch(text.strip())

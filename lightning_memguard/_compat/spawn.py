@@ -1,16 +1,19 @@
 """Lightning's launchers: the ranks that they start, and results on their way back to the parent."""
 
-import os
 import pickle
 import subprocess
 import tempfile
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+
+_OWNERS = weakref.WeakValueDictionary[str, object]()
+_LOST = "lightning-memguard could not bring its results to the parent process"
 
 
 def launched_ranks(trainer: Trainer) -> list["subprocess.Popen[bytes]"]:
@@ -19,37 +22,23 @@ def launched_ranks(trainer: Trainer) -> list["subprocess.Popen[bytes]"]:
     return [process for process in processes if isinstance(process, subprocess.Popen)]
 
 
-class ReturnAddress:
-    """Lets a copy of an object, in a launched process, find the original in the parent."""
-
-    def __init__(self, receive: Callable[[Any], None]) -> None:
-        self.__setstate__({"receive": receive, "token": uuid.uuid4().hex})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.receive: Callable[[Any], None] = state["receive"]
-        # A copy in the same process is an object of its own, and gets its own results.
-        self.token: str = uuid.uuid4().hex if state["token"] in _ADDRESSES else state["token"]
-        _ADDRESSES[self.token] = self
+def return_address(owner: object, inherited: str | None = None) -> str:
+    """The name by which a copy in a launched process finds its original in the parent."""
+    # A copy in the same process is an object of its own, and gets its own results.
+    address = inherited if inherited and inherited not in _OWNERS else uuid.uuid4().hex
+    _OWNERS[address] = owner
+    return address
 
 
-_ADDRESSES: weakref.WeakValueDictionary[str, ReturnAddress] = weakref.WeakValueDictionary()
-
-
-def send_to_parent(trainer: Trainer, address: ReturnAddress, results: Callable[[], object]) -> None:
-    """Have ``results()`` delivered when this process ends. Does nothing under other launchers."""
+def send_to_parent(trainer: Trainer, address: str, owner: object, names: Sequence[str]) -> None:
+    """Have these attributes set on the original when this process ends, if it has a parent."""
     launcher: Any = trainer.strategy.launcher
-    collect = getattr(launcher, "get_extra_results", None)
-    if collect is None:
-        return
-
-    def collect_with_parcel(trainer: Trainer) -> dict[str, Any]:
-        return {**collect(trainer), f"memguard/{address.token}": _Parcel(address.token, results)}
-
-    # Never undone, since the process ends after this call of the Trainer.
-    launcher.get_extra_results = collect_with_parcel
+    if collect := getattr(launcher, "get_extra_results", None):
+        parcel = {f"memguard/{address}": _Parcel(address, owner, names)}
+        launcher.get_extra_results = lambda trainer: collect(trainer) | parcel
 
 
-def report_errors_here(trainer: Trainer, report: Callable[[BaseException], None]) -> None:
+def report_errors(trainer: Trainer, report: Callable[[BaseException], None]) -> None:
     """Lightning calls ``on_exception`` only in the parent. Call ``report`` in this child too."""
     if not hasattr(trainer.strategy.launcher, "get_extra_results"):
         return
@@ -68,33 +57,25 @@ def report_errors_here(trainer: Trainer, report: Callable[[BaseException], None]
 class _Parcel:
     """Delivers itself when the parent unpickles it, as no hook of a callback runs there."""
 
-    def __init__(self, token: str, results: Callable[[], object]) -> None:
-        self._token, self._results = token, results
+    def __init__(self, address: str, owner: object, names: Sequence[str]) -> None:
+        self.address, self.owner, self.names = address, owner, names
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through a file: the parent reads its pipe only after we end, so a full one would hang.
         try:
-            content = pickle.dumps(self._results())
+            content = pickle.dumps({name: getattr(self.owner, name) for name in self.names})
             with tempfile.NamedTemporaryFile(prefix="memguard-", delete=False) as file:
                 file.write(content)
         except Exception as error:  # The weights travel with us, and matter more.
-            return _warn, (repr(error),)
-        return _deliver, (self._token, file.name)
+            return warnings.warn, (f"{_LOST}: {error!r}",)
+        return _deliver, (self.address, Path(file.name))
 
 
-def _deliver(token: str, path: str) -> None:
+def _deliver(address: str, path: Path) -> None:
     try:
-        with open(path, "rb") as file:
-            results = pickle.load(file)
-        os.remove(path)
-        if address := _ADDRESSES.get(token):
-            address.receive(results)
+        content = path.read_bytes()
+        path.unlink()
+        if owner := _OWNERS.get(address):
+            vars(owner).update(pickle.loads(content))
     except Exception as error:
-        _warn(repr(error))
-
-
-def _warn(reason: str) -> None:
-    warnings.warn(
-        f"lightning-memguard could not bring its results to the parent process: {reason}",
-        stacklevel=1,
-    )
+        warnings.warn(f"{_LOST}: {error!r}", stacklevel=1)

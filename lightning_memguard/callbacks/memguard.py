@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard.callbacks.base import GuardCallback, guards_of, tally_of
-from lightning_memguard.callbacks.bundle import Bundle
+from lightning_memguard.callbacks import base
+from lightning_memguard.callbacks.base import BUNDLE_VERSION, GuardCallback, guards_of
 from lightning_memguard.callbacks.event_relay import EventRelay
 from lightning_memguard.callbacks.host_guard import HostGuard
 from lightning_memguard.callbacks.leak_detector import LeakDetector
@@ -20,21 +21,19 @@ from lightning_memguard.callbacks.stall_watchdog import StallWatchdog
 from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.reporting.console import show
-from lightning_memguard.reporting.ranks import RankFacts, imbalance
-from lightning_memguard.reporting.run_files import FINISHED
-from lightning_memguard.reporting.run_writer import describe_ending
-from lightning_memguard.reporting.summary import summary
+from lightning_memguard.reporting.run_files import FINISHED, describe_ending
+from lightning_memguard.reporting.summary import RankFacts, imbalance, summary
 from lightning_memguard.user_text import headline
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Member = TypeVar("Member", bound=GuardCallback)
-# The summary needs these as they are at the end, with or without a monitor that sampled them.
-_OUTCOME_GAUGES = ("recoveries_count", "amp_flag")
+_HOOKS = [name for name in dir(Callback) if name.startswith("on_")]
+_EVERY_STEP = [n for n in _HOOKS if "_batch_" in n or n.startswith(("on_before_", "on_after_"))]
 
 
-class MemGuard(Bundle):
+class MemGuard(GuardCallback):
     """Logs memory, retries out-of-memory steps, names leaks and explains hangs.
 
     Each member is ``True`` for its defaults, ``False`` for off, or a configured instance.
@@ -60,6 +59,10 @@ class MemGuard(Bundle):
         guard.report()
     """
 
+    state_key = base.BUNDLE_KEY  # No property, since Lightning reads it before every hook.
+    _keeps_all_events = True
+    _for_parent = ("_events", "_ranks", "_ending", "_summarised")
+
     def __init__(
         self,
         *,
@@ -76,50 +79,67 @@ class MemGuard(Bundle):
         check_choice("verbose", verbose, True, False)
         if on_event is not None and not callable(on_event):
             raise ValueError(f"on_event must be None or a function of an Event; got {on_event!r}")
+        super().__init__()
         self._relay = None if on_event is None else EventRelay(on_event)
-        # The monitor is first in and last out, so that its files get every event.
         self._monitor = _member("monitor", monitor, MemoryMonitor)
         members = [
-            self._monitor,
+            self._monitor,  # First in and last out, so that its files get every event.
             _member("recovery", recovery, OOMRecovery),
             _member("leaks", leaks, LeakDetector),
             _member("host", host, HostGuard),
             _member("stall", stall, StallWatchdog),
             self._relay,
         ]
-        super().__init__([member for member in members if member is not None])
-        self._verbose = verbose
-        self._prints_summary = summary and verbose
+        self._bundled = [member for member in members if member is not None]
+        self._routes: dict[str, list[GuardCallback]] = {}
+        self._route(*_HOOKS)
+        self._verbose, self._prints_summary = verbose, summary and verbose
         self._stage: str | None = None
         self._ending: str | None = None
         self._ranks: dict[int, RankFacts] = {}
-        self._summarised: list[object] | None = None
+        self._summarised: object = None
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each. Empty with ``monitor=False``."""
-        import pandas as pd
-
-        return self._monitor.history() if self._monitor else pd.DataFrame(columns=["step", "rank"])
+        return (self._monitor or MemoryMonitor()).history()
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write the run as one self-contained HTML page.
+        """Write the run as one self-contained HTML page, and return its path.
 
         Args:
             path: The file to write. By default ``report.html`` beside the run files, or without
                 them ``memguard-report.html`` in the working directory.
-
-        Returns:
-            The path of the page.
         """
         from lightning_memguard.reporting.page import live_run, write_report
 
-        endings: dict[int, str | None] = dict.fromkeys(self._ranks, self._ending)
-        run = live_run(self.history(), self.events, endings, self._folder)
+        endings = dict.fromkeys(self._ranks, self._ending)
+        folder = self._monitor._folder if self._monitor else None
+        run = live_run(self.history(), self.events, endings, folder)
         return write_report(run, path, self._ranks)
 
-    @property
-    def _folder(self) -> Path | None:
-        return self._monitor._folder if self._monitor else None
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        states = {each.state_key: state for each in self._bundled if (state := each.state_dict())}
+        return {"version": BUNDLE_VERSION, "members": states}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (version := state_dict.get("version")) != BUNDLE_VERSION:
+            problem = f"This release cannot read MemGuard's state of version {version!r}."
+            warnings.warn(f"{problem} The run resumes with no fallback switched on.", stacklevel=1)
+            return
+        for member in self._bundled:
+            member._load_from(state_dict["members"])
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Also hand each member the state that it had as a callback on its own."""
+        for member in self._routes["on_load_checkpoint"]:
+            member.on_load_checkpoint(trainer, pl_module, checkpoint)
+        for member in self._bundled:
+            member._load_from(checkpoint.get("callbacks", {}))
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -129,40 +149,60 @@ class MemGuard(Bundle):
                 "as MemGuard(recovery=OOMRecovery(...)), or use MemGuard(recovery=False)."
             )
         self._stage, self._ending = getattr(stage, "value", stage), None
-        super().setup(trainer, pl_module, stage=stage)
+        super().setup(trainer, pl_module, stage)
+        for member in self._bundled:
+            member.setup(trainer, pl_module, stage=stage)
+        self._route(*_HOOKS)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        others, monitor = self._closing_order()
-        self._clean_up(others, "teardown", trainer, pl_module, stage)
+        last = 1 if self._monitor else 0
+        self._clean_up(self._bundled[last:], "teardown", trainer, pl_module, stage)
         ranks = self._gather(trainer, self._facts(trainer))
         if warning := imbalance(ranks):
             self._emit(trainer, "rank_imbalance", warning)
-        self._clean_up(monitor, "teardown", trainer, pl_module, stage)
+        self._clean_up(self._bundled[:last], "teardown", trainer, pl_module, stage)
         self._close(trainer, ranks, None)
 
     @override
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        others, monitor = self._closing_order()
-        self._clean_up(others + monitor, "on_exception", trainer, pl_module, exception)
+        self._clean_up(self._bundled, "on_exception", trainer, pl_module, exception)
         self._close(trainer, {}, exception)
 
-    def _closing_order(self) -> tuple[list[GuardCallback], list[GuardCallback]]:
-        others = [member for member in reversed(self._bundled) if member is not self._monitor]
-        return others, [self._monitor] if self._monitor else []
+    @override
+    def _route(self, *hooks: str) -> None:
+        """Find the members that have these hooks. A member switches one off with ``None``."""
+        for name in hooks:
+            self._routes[name] = [m for m in self._bundled if _overrides(m, GuardCallback, name)]
+            if vars(self).get(name, True) is None:
+                delattr(self, name)
+            # Lightning then skips the hook, whose bookkeeping costs more than most hooks do.
+            if name in _EVERY_STEP and not (self._routes[name] or _overrides(self, MemGuard, name)):
+                setattr(self, name, None)
+
+    def _clean_up(
+        self, members: Sequence[GuardCallback], hook: str, trainer: Trainer, *args: Any
+    ) -> None:
+        """Close members, the last first. One that fails stops no other, and hides no error."""
+        for member in reversed(members):
+            try:
+                getattr(member, hook)(trainer, *args)
+            except Exception as error:
+                name = f"{type(member).__name__}.{hook}"
+                self._emit(trainer, "notice", f"{name} failed: {headline(error)}")
 
     def _facts(self, trainer: Trainer) -> RankFacts:
         peaks: dict[str, float] = {}
         for guard in guards_of(trainer):
-            # The monitor reports a failing gauge. Here it would end the run, or hide its error.
+            # The summary needs these as they are now. The monitor reports a gauge that fails.
             with contextlib.suppress(Exception):
                 gauges = guard._gauges()
-                peaks |= {name: gauges[name] for name in _OUTCOME_GAUGES if gauges.get(name)}
+                peaks |= {k: gauges[k] for k in ("recoveries_count", "amp_flag") if gauges.get(k)}
             if isinstance(guard, MemoryMonitor):
-                peaks = guard._peaks() | peaks
-        return RankFacts(peaks, self._events.counts(trainer.global_rank), tally_of(trainer))
+                peaks = guard._history.peaks() | peaks
+        return RankFacts(peaks, self._events.counts(trainer.global_rank), base.tally_of(trainer))
 
     def _close(
         self, trainer: Trainer, ranks: dict[int, RankFacts], error: BaseException | None
@@ -173,40 +213,43 @@ class MemGuard(Bundle):
         ranks = {**ranks, trainer.global_rank: self._facts(trainer)}
         for guard in self._with_originals():
             guard._ranks, guard._ending = ranks, self._ending
-        self._print_summary(trainer, stage, error)
+        counts = [facts.counts for facts in ranks.values()]
+        if error is not None:
+            is_wanted, ending = trainer.is_global_zero or any(counts), f"ended by {headline(error)}"
+        else:  # `predict` may be called in a loop, and need not repeat itself.
+            is_new = stage == "fit" or counts != self._summarised
+            is_wanted, ending = trainer.is_global_zero and is_new, FINISHED
+        if is_wanted and self._prints_summary:
+            self._summarised, folder = counts, self._monitor._folder if self._monitor else None
+            show(trainer, summary(ranks, f"{stage} {ending}", trainer.world_size, folder))
         if self._relay is not None:
             self._relay.finish(error)
-
-    def _print_summary(self, trainer: Trainer, stage: str, error: BaseException | None) -> None:
-        rank = trainer.global_rank
-        counts: list[object] = [facts.counts for facts in self._ranks.values()]
-        if error is not None:
-            wanted = rank == 0 or any(counts)
-        else:
-            # `predict` may be called in a loop, and need not repeat itself.
-            wanted = rank == 0 and (stage == "fit" or counts != self._summarised)
-        if wanted and self._prints_summary:
-            self._summarised = counts
-            ending = FINISHED if error is None else f"ended by {headline(error)}"
-            text = summary(
-                self._ranks,
-                ending=f"{stage} {ending}",
-                world_size=trainer.world_size,
-                folder=self._folder,
-            )
-            show(trainer, text)
-
-    @override
-    def _results(self) -> dict[str, Any]:
-        names = "_ranks", "_ending", "_summarised"
-        return super()._results() | {name: getattr(self, name) for name in names}
 
 
 def _member(name: str, value: object, kind: type[Member]) -> Member | None:
     if isinstance(value, bool):
         return kind() if value else None
-    if not isinstance(value, kind):
-        raise ValueError(
-            f"{name} must be True, False or an instance of {kind.__name__}; got {value!r}"
-        )
-    return value
+    if isinstance(value, kind):
+        return value
+    raise ValueError(f"{name} must be True, False or an instance of {kind.__name__}; got {value!r}")
+
+
+def _overrides(callback: GuardCallback, parent: type, name: str) -> bool:
+    hook = vars(callback).get(name, getattr(type(callback), name))
+    return hook not in (None, getattr(parent, name))
+
+
+def _forwarder(name: str) -> Callable[..., None]:
+    def forward(self: MemGuard, *args: Any, **kwargs: Any) -> None:
+        for member in self._routes[name]:
+            if hook := getattr(member, name):
+                hook(*args, **kwargs)
+            else:
+                self._route(name)
+
+    forward.__name__ = name
+    return forward
+
+
+for _name in set(_HOOKS) - vars(MemGuard).keys():
+    setattr(MemGuard, _name, _forwarder(_name))

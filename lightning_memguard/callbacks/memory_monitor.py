@@ -2,11 +2,9 @@
 
 import sys
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
@@ -15,24 +13,18 @@ from lightning_memguard.callbacks.base import GuardCallback, guards_of, tally_of
 from lightning_memguard.events import Event
 from lightning_memguard.options import check_choice
 from lightning_memguard.probes.footprint import Footprint
-from lightning_memguard.probes.sampler import high_water_marks
 from lightning_memguard.reporting.history import SampleHistory
 from lightning_memguard.reporting.recorder import RunRecorder
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURE = "measure the footprint"
-# A high-water mark that rises this much after the last sample gets one more.
-_LATE_RISE = 1.05
-
 
 class MemoryMonitor(GuardCallback):
     """Logs host and device memory every ``log_every_n_steps`` steps and at the end of each epoch.
 
-    Keys read ``memory/<name>_<unit>``, such as ``memory/host_rss_mib``, and lie on the step axis
-    of ``self.log``; ``docs/metrics.md`` lists them. It needs no logger, never synchronises the
-    device, and reports a failing probe once without raising.
+    Keys such as ``memory/host_rss_mib`` lie on the step axis of ``self.log``. It needs no logger,
+    never synchronises the device, and reports a failing probe once without raising.
 
     Args:
         run_files: Write samples and events, as they happen, to a ``memguard`` folder in the run's
@@ -45,18 +37,15 @@ class MemoryMonitor(GuardCallback):
         monitor.history().plot(x="step", y="host_rss_mib")
     """
 
+    _for_parent = ("_events", "_history", "_folder")
+
     def __init__(self, *, run_files: bool = True) -> None:
         check_choice("run_files", run_files, True, False)
         super().__init__()
-        self._run_files = run_files
-        self._history = SampleHistory()
+        self._run_files, self._interval = run_files, sys.maxsize
+        self._history, self._recorder = SampleHistory(), RunRecorder(self._emit)
         self._folder: Path | None = None
         self._trainer: weakref.ref[Trainer] | None = None
-        self._recorder = RunRecorder(self._emit)
-        self._footprint = Footprint(torch.device("cpu"), complete=True)
-        self._has_fitted = False
-        self._interval = sys.maxsize
-        self._last_row: dict[str, Any] = {}
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each, oldest first.
@@ -67,29 +56,20 @@ class MemoryMonitor(GuardCallback):
         return self._history.frame()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None, "_recorder": RunRecorder(self._emit)}
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._listen(trainer, on_before_backward=True, on_after_backward=True)
+        self._switch(trainer, on_before_backward=True, on_after_backward=True)
         self._follow(trainer)
-        self._last_row = {}
-        self._history.keep_rank(trainer.global_rank)
         run_files = self._run_files and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        self._recorder.start(trainer, run_files=run_files)
-        self._folder = self._recorder.folder
+        self._folder = self._recorder.start(trainer, stage, run_files=run_files)
         self._interval = trainer.log_every_n_steps or sys.maxsize  # type: ignore[attr-defined]
-        # A test after a fit would put its own smaller figures in the same columns.
-        self._footprint = Footprint(
-            trainer.strategy.root_device, complete=stage != "fit" and self._has_fitted
-        )
-        self._has_fitted |= stage == "fit"
-        self._measure(trainer, self._footprint.before_setup)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._measure(trainer, self._footprint.model_on_device, pl_module)
+        self._recorder.measure(trainer, Footprint.model_on_device, pl_module)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -97,29 +77,24 @@ class MemoryMonitor(GuardCallback):
 
     @override
     def on_before_backward(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._measure(trainer, self._footprint.after_forward)
+        self._recorder.measure(trainer, Footprint.after_forward)
         self._recorder.read_peak(trainer)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._measure(trainer, self._footprint.after_backward, pl_module)
+        self._recorder.measure(trainer, Footprint.after_backward, pl_module)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        step = logged_step(trainer)
-        # Only a sampled step and the one before it have anything to do.
-        if ((step + 2) % self._interval > 1 and self._footprint.complete) or is_accumulating(
-            trainer
-        ):
+        step, footprint = logged_step(trainer), self._recorder.footprint
+        # Only the first step, a sampled one and the one before it have anything to do.
+        if ((step + 2) % self._interval > 1 and footprint.complete) or is_accumulating(trainer):
             return
-        due, is_first = (step + 1) % self._interval == 0, not self._footprint.complete
-        self._measure(trainer, self._measure_step, trainer)
-        if is_first and self._footprint.complete:
-            # It goes on record at once, for a run that is killed before it logs.
-            self._listen(trainer, on_after_backward=False)
-            self._sample(trainer, step, log=due)
-        elif due:
-            self._sample(trainer, step)
+        is_due = (step + 1) % self._interval == 0
+        # The footprint goes on record at once, for a run that is killed before it logs.
+        if self._recorder.measure_update(trainer) or is_due:
+            self._switch(trainer, on_after_backward=not footprint.complete)
+            self._sample(trainer, step, log=is_due)
         self._prepare_step(trainer, step + 1)
 
     @override
@@ -131,7 +106,7 @@ class MemoryMonitor(GuardCallback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._measure(trainer, self._footprint.model_on_device, pl_module)
+            self._recorder.measure(trainer, Footprint.model_on_device, pl_module)
         self._prepare_step(trainer, 0)
 
     @override
@@ -144,13 +119,12 @@ class MemoryMonitor(GuardCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if not self._footprint.complete and trainer.state.fn != "fit":
-            self._measure(trainer, self._footprint.after_evaluation_batch, pl_module)
-        if (batch_idx + 2) % self._interval > 1 or trainer.sanity_checking:
-            return
-        if (batch_idx + 1) % self._interval == 0:
-            self._sample(trainer, logged_step(trainer))
-        self._prepare_step(trainer, batch_idx + 1)
+        if not self._recorder.footprint.complete and trainer.state.fn != "fit":
+            self._recorder.measure(trainer, Footprint.after_evaluation_batch, pl_module)
+        if (batch_idx + 2) % self._interval <= 1 and not trainer.sanity_checking:
+            if (batch_idx + 1) % self._interval == 0:
+                self._sample(trainer, logged_step(trainer))
+            self._prepare_step(trainer, batch_idx + 1)
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -171,92 +145,48 @@ class MemoryMonitor(GuardCallback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        try:
-            if self._recorder.running:
+        with self._recorder.finishing(trainer, tally_of(trainer), exception):
+            if self._recorder.is_running:
                 self._sample(trainer, logged_step(trainer), in_full=True)
-        finally:
-            self._finish(trainer, exception)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        try:
-            self._sample_late_peak(trainer)
-        finally:
-            self._finish(trainer, None)
+        with self._recorder.finishing(trainer, tally_of(trainer), None):
+            if (step := self._recorder.step_of_late_peak(trainer)) is not None:
+                self._sample(trainer, step, log=False)
 
     @override
     def _on_event(self, trainer: Trainer, event: Event) -> None:
         self._follow(trainer)
         self._recorder.event(trainer, event)
 
-    @override
-    def _results(self) -> dict[str, Any]:
-        return {**super()._results(), "_history": self._history, "_folder": self._folder}
-
-    def _peaks(self) -> dict[str, float]:
-        """The maximum of each column."""
-        return self._history.peaks()
-
     def _follow(self, trainer: Trainer) -> None:
         """Each Trainer is a run of its own, with its own files."""
         if self._trainer is None or self._trainer() is not trainer:
-            self._trainer = weakref.ref(trainer)
-            self._recorder = RunRecorder(self._emit)
-            self._has_fitted = False
+            self._trainer, self._recorder = weakref.ref(trainer), RunRecorder(self._emit)
 
-    def _measure(self, trainer: Trainer, stage: Callable[..., None], *args: Any) -> None:
-        if not self._footprint.complete:
-            self._recorder.attempt(trainer, _MEASURE, stage, *args)
-            self._footprint.complete |= _MEASURE in self._recorder.failures
-
-    def _measure_step(self, trainer: Trainer) -> None:
-        may_skip = getattr(trainer.precision_plugin, "scaler", None) is not None
-        self._footprint.after_step(trainer.lightning_module, trainer.optimizers, may_skip=may_skip)
-
-    def _listen(self, trainer: Trainer, **hooks: bool) -> None:
-        """Switch hooks on or off. One that is not callable costs a step nothing."""
+    def _switch(self, trainer: Trainer, **hooks: bool) -> None:
+        """Switch hooks on or off. One that is ``None`` costs a step nothing."""
         for name, is_on in hooks.items():
-            if is_on == (getattr(self, name) is not None):
-                continue
-            if is_on:
-                delattr(self, name)
-            else:
+            if is_on != (getattr(self, name) is not None):
                 setattr(self, name, None)
-            for guard in guards_of(trainer):
-                guard._route(name)
+                if is_on:
+                    delattr(self, name)
+                for guard in guards_of(trainer):
+                    guard._route(name)
 
     def _prepare_step(self, trainer: Trainer, step: int) -> None:
         """Measure the peak of the step that comes next, if it is to be sampled."""
-        is_first = not self._footprint.complete
+        is_first = not self._recorder.footprint.complete
         is_sampled = is_first or (step + 1) % self._interval == 0
         self._recorder.measure_next_step(trainer, is_sampled)
         # The host may have queued and freed all of a device's activations between two readings.
         is_queued = trainer.strategy.root_device.type != "cpu"
-        self._listen(trainer, on_before_backward=is_first or (is_sampled and is_queued))
+        self._switch(trainer, on_before_backward=is_first or (is_sampled and is_queued))
 
-    def _finish(self, trainer: Trainer, error: BaseException | None) -> None:
-        self._recorder.tally(trainer, tally_of(trainer), is_final=True)
-        self._recorder.finish(trainer, error)
-
-    def _sample(
-        self, trainer: Trainer, step: int, *, log: bool = True, in_full: bool = False
-    ) -> None:
-        guards = guards_of(trainer)
-        gauges = [guard._gauges for guard in guards]
-        self._last_row = self._recorder.sample(
-            trainer, step, gauges, self._footprint.take(), log=log, in_full=in_full
-        )
-        if any(guard._tally for guard in guards):
-            self._recorder.tally(trainer, tally_of(trainer), is_final=False)
+    def _sample(self, trainer: Trainer, step: int, **options: bool) -> None:
+        gauges = [guard._gauges for guard in guards_of(trainer)]
+        row = self._recorder.sample(trainer, step, gauges, **options)
+        self._recorder.write_tally(trainer, tally_of(trainer))
         for monitor in self._with_originals():
-            monitor._history.add(self._last_row)
-
-    def _sample_late_peak(self, trainer: Trainer) -> None:
-        """Record a peak that came after the last sample, as when the last checkpoint was saved."""
-        last, device = self._last_row, trainer.strategy.root_device
-        if not last or not self._recorder.running:
-            return
-        marks = self._recorder.attempt(trainer, "read the peaks", high_water_marks, device) or {}
-        if any(mark > _LATE_RISE * last.get(name, mark) for name, mark in marks.items()):
-            self._recorder.measure_next_step(trainer, False)
-            self._sample(trainer, last["step"], log=False)
+            monitor._history.add(row)

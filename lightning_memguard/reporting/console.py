@@ -17,28 +17,20 @@ _PRINTED_ONCE = {"oom_recovered", "allocator_pressure"}
 # A repeat of these is a new incident, even in the same words.
 _ALWAYS_PRINTED = {"oom_fatal", "batch_skipped", "leak", "stall"}
 _COLOURS = {**dict.fromkeys(RECOVERIES, "green"), "notice": "cyan", "oom_fatal": "red"}
-_ERASE_LINE = "\r\x1b[2K"
 
 
 def is_news(event: Event, earlier: Sequence[Event]) -> bool:
     """Whether to print an event, given the earlier ones of its kind."""
     if event.kind in _ALWAYS_PRINTED or not earlier:
         return True
-    return event.kind not in _PRINTED_ONCE and all(_words(event) != _words(old) for old in earlier)
+    texts = (each.message.removeprefix(f"step {each.step}: ") for each in (event, *earlier))
+    return event.kind not in _PRINTED_ONCE and next(texts) not in texts
 
 
-def _words(event: Event) -> str:
-    return event.message.removeprefix(f"step {event.step}: ")
-
-
-def print_event(trainer: Trainer, kind: str, message: str) -> None:
-    show_line(trainer, message, _COLOURS.get(kind, "yellow"))
-
-
-def show_line(trainer: Trainer, message: str, colour: str) -> None:
-    """Print a labelled message, unwrapped so that its paths and commands can be copied."""
+def show_line(trainer: Trainer, step: int, message: str, kind: str = "") -> None:
     label = f"[memguard, rank {trainer.global_rank}]" if trainer.world_size > 1 else "[memguard]"
-    show(trainer, Text.assemble((label, f"bold {colour}"), " ", printable(message)))
+    line = f" step {step}: {printable(message)}"
+    show(trainer, Text.assemble((label, f"bold {_COLOURS.get(kind, 'yellow')}"), line))
 
 
 def show(trainer: Trainer, content: Text) -> None:
@@ -47,13 +39,12 @@ def show(trainer: Trainer, content: Text) -> None:
     with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
         console = Console(stderr=True, force_jupyter=False)
         with console.capture() as capture:
-            console.print(content, soft_wrap=True)
+            console.print(content, soft_wrap=True)  # So that paths and commands can be copied.
         text = capture.get()
         if has_bar and trainer.is_global_zero:
             stack.enter_context(tqdm.external_write_mode(file=sys.stderr))
         elif has_bar and console.is_terminal:
-            # Rank 0 draws the bar, in another process. Clear its line, and leave blank ones for
-            # Rich's bar to erase when it next moves up to redraw itself.
-            text = f"{_ERASE_LINE}{text}\n\n"
+            # Rank 0 draws the bar. Erase its line, and leave blank ones for Rich's bar to erase.
+            text = f"\r\x1b[2K{text}\n\n"
         # Not through the console: Rich's bar replaces sys.stderr with a file that prints above it.
         print(text, end="", file=sys.stderr, flush=True)

@@ -8,13 +8,7 @@ if TYPE_CHECKING:
 
 INDEX_COLUMNS = ("step", "time", "epoch", "stage", "rank")
 # The curves whose spikes survive thinning everywhere, and not only where they are highest.
-_SPIKY_COLUMNS = (
-    "step_peak_mib",
-    "host_rss_mib",
-    "workers_pss_mib",
-    "device_allocated_mib",
-    "device_reserved_mib",
-)
+_SPIKY = ("step_peak_", "host_rss_", "workers_pss_", "device_allocated_", "device_reserved_")
 
 
 class SampleHistory:
@@ -25,25 +19,19 @@ class SampleHistory:
     """
 
     def __init__(self, capacity: int = 4096) -> None:
-        self._capacity = capacity
         self._rows: dict[int, Mapping[str, Any]] = {}
-        self._count = 0
-        self._stretch = 1
+        self._capacity, self._count, self._stretch = capacity, 0, 1
 
     def add(self, row: Mapping[str, Any]) -> None:
-        """Append a row. It leaves out what is unknown."""
+        # A spawned process inherits rank 0's rows from its parent.
+        if self._rows and self._rows[0]["rank"] != row["rank"]:
+            self._rows, self._count, self._stretch = {}, 0, 1
         self._rows[self._count] = row
         self._count += 1
         if len(self._rows) >= self._capacity:
             self._thin()
 
-    def keep_rank(self, rank: int) -> None:
-        """Forget another rank's rows, which a spawned process inherits from its parent."""
-        if self._rows and self._rows[0]["rank"] != rank:
-            self._rows, self._count, self._stretch = {}, 0, 1
-
     def frame(self) -> "pd.DataFrame":
-        """A copy of the rows, oldest first."""
         import pandas as pd
 
         rows = list(self._rows.values())
@@ -56,31 +44,21 @@ class SampleHistory:
     def _columns(self) -> dict[str, dict[int, float]]:
         columns: dict[str, dict[int, float]] = {}
         for number, row in list(self._rows.items()):
-            for name, value in row.items():
-                if name not in INDEX_COLUMNS:
-                    columns.setdefault(name, {})[number] = value
+            for name in row.keys() - INDEX_COLUMNS:
+                columns.setdefault(name, {})[number] = row[name]
         return columns
 
     def _thin(self) -> None:
         columns = self._columns()
-        extremes = {0, self._count - 1} | {
-            pick(values, key=values.__getitem__)
-            for values in columns.values()
-            for pick in (min, max)
-        }
-        curves = [columns[name] for name in _SPIKY_COLUMNS if name in columns]
+        extremes = {pick(c, key=c.__getitem__) for c in columns.values() for pick in (min, max)}
+        curves = [values for name, values in columns.items() if name.startswith(_SPIKY)]
         while True:
-            kept = extremes.union(*map(self._highest_of_stretches, curves))
+            kept = extremes.union([0, self._count - 1], *map(self._highest_of_stretches, curves))
             if len(kept) <= self._capacity * 3 // 4 or self._stretch > self._count:
                 break
-            # Each stretch is then two earlier ones, so its highest row is still there.
-            self._stretch *= 2
+            self._stretch *= 2  # Each is then two earlier ones, so its highest row is still there.
         self._rows = {number: self._rows[number] for number in sorted(kept)}
 
     def _highest_of_stretches(self, curve: dict[int, float]) -> set[int]:
-        highest: dict[tuple[int, str], int] = {}
-        for number, value in curve.items():
-            stretch = number // self._stretch, self._rows[number]["stage"]
-            if value > curve[highest.setdefault(stretch, number)]:
-                highest[stretch] = number
-        return set(highest.values())
+        rising = sorted(curve, key=curve.__getitem__)
+        return set({(n // self._stretch, self._rows[n]["stage"]): n for n in rising}.values())

@@ -1,8 +1,4 @@
-"""Words a tally: how the steps ran, what that cost, and which settings would avoid it.
-
-A setting is stated as a cure only if the run has shown that it fits. The rest is worded as
-something to try.
-"""
+"""Words a tally: how the steps ran, what that cost, and which settings would avoid it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -25,13 +21,12 @@ def how_steps_ran(tally: RecoveryTally) -> list[str]:
     """A line for each stage that needed recovery, and one for the time."""
     lines = []
     for stage, name in STAGE_NAMES.items():
-        loaders = (loader for loader in tally.loaders if loader.stage == stage)
-        if methods := sum((Counter(loader.methods) for loader in loaders), Counter()):
-            counts = (
-                f"{count:,} of {tally.steps.get(stage, count):,} {_WORDS.get(method, method)}"
-                for method, count in sorted(methods.items(), key=lambda item: (-item[1], item[0]))
-            )
-            lines.append(f"{name.capitalize()} steps: {', '.join(counts)}")
+        methods = sum((Counter(t.methods) for t in tally.loaders if t.stage == stage), Counter())
+        counts = [
+            f"{count:,} of {tally.steps.get(stage, count):,} {_WORDS.get(method, method)}"
+            for method, count in sorted(methods.items(), key=lambda item: (-item[1], item[0]))
+        ]
+        lines += [f"{name.capitalize()} steps: {', '.join(counts)}"] if counts else []
     if tally and tally.lost_seconds:
         steps = f"; the recovered steps took {_duration(tally.seconds)}" if tally.seconds else ""
         lines.append(f"Time lost to recovery: at least {_duration(tally.lost_seconds)}{steps}")
@@ -39,7 +34,7 @@ def how_steps_ran(tally: RecoveryTally) -> list[str]:
 
 
 def settings(tally: RecoveryTally) -> list[str]:
-    """What to change for the next run. A line of code is followed by comments that qualify it."""
+    """What to change: code for what the run has shown to fit, and comments for the rest."""
     lines = [line for loader in tally.loaders for line in _for_loader(loader)]
     for place, size_bytes in tally.overflow_bytes.items():
         size, remedy = format_bytes(size_bytes), _OUTSIDE_STEPS.get(place, "")

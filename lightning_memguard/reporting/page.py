@@ -1,9 +1,10 @@
 """The HTML report: one page that needs no other file, no script and no network."""
 
 import contextlib
+import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,72 +13,50 @@ import jinja2
 import pandas as pd
 
 from lightning_memguard.events import RECOVERIES, Event
-from lightning_memguard.reporting.charts import breakdown_charts, charts
-from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
-from lightning_memguard.reporting.ranks import PEAK_LABELS, RankFacts, format_mib, total_counts
-from lightning_memguard.reporting.run_files import EVENT_COLUMNS, Run, breakdowns_in, load_run
-from lightning_memguard.reporting.run_writer import event_record, replace_file
+from lightning_memguard.reporting import next_run, run_files, summary
+from lightning_memguard.reporting.charts import charts
+from lightning_memguard.reporting.run_files import FINISHED, Run
+from lightning_memguard.reporting.summary import RankFacts
 from lightning_memguard.reporting.tally import merged
-from lightning_memguard.reporting.verdict import WARNINGS, verdict
+from lightning_memguard.units import format_bytes, format_mib
 from lightning_memguard.user_text import printable
 
-_STAGES = {
-    "footprint_before_setup_mib": "Before set-up",
-    "footprint_model_on_device_mib": "Model on the device",
-    "footprint_after_forward_mib": "After forward",
-    "footprint_after_backward_mib": "After backward",
-    "footprint_after_optimizer_step_mib": "After the optimizer step",
-}
-_PARTS = {
-    "parameters_mib": "Parameters",
-    "gradients_mib": "Gradients",
-    "optimizer_state_mib": "Optimizer state",
-}
-_LIMITS = {"device_peak_mib": "device_limit_mib", "host_peak_mib": "host_limit_mib"}
+# Worst first. The other kinds need nothing of the user.
+_FAILURES = ("oom_fatal", "worker_died", "stall", "host_pressure", "leak")
+_CHANGES = ("inexact_split", "amp_enabled", "batch_skipped", "unverified_split")
+_SLOWDOWNS = ("shared_memory_low", "workers_reduced", "allocator_pressure", "rank_imbalance")
+_WARNINGS = (*_FAILURES, *_CHANGES, *_SLOWDOWNS)
 
 
 def write_report(
     run: Run, path: str | os.PathLike[str] | None, known: Mapping[int, RankFacts] | None = None
 ) -> Path:
-    """Write the page, by default beside the run files, and return its path.
-
-    Args:
-        run: What to show.
-        path: The file to write, or a folder for ``report.html``.
-        known: What the callback knows of the ranks, for those whose samples are not in ``run``.
-    """
+    """Write the page to a file or a folder. ``known`` serves ranks whose samples ``run`` lacks."""
     target = Path(path or run.folder or "memguard-report.html")
     if target.is_dir():
         target /= "report.html"
     page = _render(run, _rank_facts(run, known or {}))
     target.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(target, page)
+    run_files.replace_file(target, page)
     return target
 
 
 def live_run(
-    history: pd.DataFrame,
-    events: Sequence[Event],
-    endings: dict[int, str | None],
-    folder: Path | None,
+    history: pd.DataFrame, events: list[Event], endings: dict[int, str | None], folder: Path | None
 ) -> Run:
     """What a callback remembers, joined with its run files where there are any."""
-    records = [event_record(event) for event in events]
-    remembered, breakdowns = pd.DataFrame(records, columns=EVENT_COLUMNS), breakdowns_in(records)
-    if folder is not None:
-        with contextlib.suppress(FileNotFoundError):
-            stored = load_run(folder)
-            samples = _union(stored.samples, history, ["rank", "time", "step"])
-            all_events = _union(stored.events, remembered, ["time", "rank", "kind", "message"])
-            return Run(
-                samples,
-                all_events,
-                stored.endings | endings,
-                folder,
-                stored.breakdowns | breakdowns,
-                stored.tallies,
-            )
-    return Run(history, remembered, endings, None, breakdowns)
+    records = [run_files.event_record(event) for event in events]
+    table = pd.DataFrame(records, columns=run_files.EVENT_COLUMNS)
+    stored = Run(history[:0], table[:0], {})
+    with contextlib.suppress(FileNotFoundError):
+        stored = run_files.load_run(folder) if folder else stored
+    return dataclasses.replace(
+        stored,
+        samples=_union(stored.samples, history, ["rank", "time", "step"]),
+        events=_union(stored.events, table, ["time", "rank", "kind", "message"]),
+        endings=stored.endings | endings,
+        breakdowns=stored.breakdowns | run_files.breakdowns_in(records),
+    )
 
 
 def _union(first: pd.DataFrame, second: pd.DataFrame, key: list[str]) -> pd.DataFrame:
@@ -89,12 +68,13 @@ def _union(first: pd.DataFrame, second: pd.DataFrame, key: list[str]) -> pd.Data
 
 def _rank_facts(run: Run, known: Mapping[int, RankFacts]) -> dict[int, RankFacts]:
     maxima = run.samples.groupby("rank").max(numeric_only=True)
+    sampled: dict[Any, Any] = {rank: row.dropna().to_dict() for rank, row in maxima.iterrows()}
     ranks = {}
-    for rank in sorted({*run.endings, *run.tallies, *known, *maxima.index, *run.events["rank"]}):
+    for rank in sorted({*run.endings, *run.tallies, *known, *sampled, *run.events["rank"]}):
         own = known.get(rank, RankFacts())
-        peaks: dict[Any, Any] = dict(own.peaks)
-        if rank in maxima.index:
-            peaks |= maxima.loc[rank].dropna().to_dict()
+        peaks = {**own.peaks, **sampled.get(rank, {})}
+        if "host_rss_mib" in peaks:  # The run files of 0.1 lack the kernel's high-water mark.
+            peaks.setdefault("host_peak_mib", peaks["host_rss_mib"])
         counts = Counter(run.events["kind"][run.events["rank"] == rank]) | Counter(own.events)
         ranks[int(rank)] = RankFacts(peaks, counts, own.tally or run.tallies.get(rank, own.tally))
     return ranks
@@ -109,59 +89,78 @@ def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    templates.filters.update(mib=format_mib, commas="{:,}".format)
-    shown = _shown_events(run.events)
-    hidden = Counter(run.events["kind"]) - Counter(shown["kind"])
-    # The first fit's: a later test or predict has a footprint too, but no backward.
-    first = run.samples.reindex(columns=["rank", *_STAGES, *_PARTS]).groupby("rank").first().head(1)
-    footprint = first.iloc[0].dropna() if len(first) else pd.Series(dtype=float)
-    tally = merged(facts.tally for facts in ranks.values())
+    templates.filters.update(mib=format_mib, bytes=format_bytes, commas="{:,.0f}".format)
+    counts, tally = summary.total_counts(ranks), merged(each.tally for each in ranks.values())
+    latest = dict(zip(run.events["kind"], run.events["message"], strict=True))
+    latest.setdefault("rank_imbalance", summary.imbalance(ranks))
+    findings = {kind: latest[kind].partition("\n")[0] for kind in _WARNINGS if latest.get(kind)}
+    tone, headline, *details = _verdict(run, counts, has_warnings=bool(findings))
+    # The first and last few events of each kind, so that the page stays readable.
+    kinds = run.events.groupby("kind")
+    from_an_end = kinds.cumcount().clip(upper=kinds.cumcount(ascending=False))
+    shown = run.events[from_an_end < run.events["kind"].map(lambda k: 2 if k in RECOVERIES else 10)]
+    times = run.samples.get("time", pd.Series(dtype=float)).dropna()
+    # The first fit's footprint: a later test or predict has one too, but no backward.
+    first = run.samples.groupby("rank").first().head(1)
     return templates.get_template("report.html").render(
         run=run,
-        verdict=verdict(run, ranks),
-        steps=how_steps_ran(tally),
-        next_run=NEXT_RUN,
-        settings=[] if total_counts(ranks)["oom_fatal"] else settings(tally),
-        figures=_figures(run, ranks),
-        charts=[
-            *breakdown_charts(run.breakdowns, name_ranks=len(ranks) > 1),
-            *charts(run.samples, run.events),
-        ],
-        stages={label: footprint[name] for name, label in _STAGES.items() if name in footprint},
-        parts={label: footprint[name] for name, label in _PARTS.items() if name in footprint},
-        on_device="device_allocated_mib" in run.samples,
         ranks=ranks,
-        peak_labels={name: label for name, label in PEAK_LABELS.items() if _highest(ranks, name)},
-        highest={name: _highest(ranks, name) for name in PEAK_LABELS},
+        tone=tone,
+        headline=headline,
+        details=[*next_run.how_steps_ran(tally), *details, *summary.effect_on_training(ranks)],
+        next_run=next_run.NEXT_RUN,
+        settings=[] if counts["oom_fatal"] else next_run.settings(tally),
+        findings=findings,
+        counts=counts,
+        elapsed=timedelta(seconds=round(times.max() - times.min())) if len(times) else None,
+        highest=pd.DataFrame(each.peaks for each in ranks.values()).max().to_dict(),
+        peak_labels=summary.PEAKS,
+        limits=summary.LIMITS,
+        charts=charts(run.samples, run.events),
+        footprint=first.iloc[0].dropna().to_dict() if len(first) else {},
         events=shown.to_dict("records"),
-        hidden=hidden,
-        warnings=WARNINGS,
-        recoveries=RECOVERIES,
+        hidden=Counter(run.events["kind"]) - Counter(shown["kind"]),
+        tones=dict.fromkeys(RECOVERIES, "good") | dict.fromkeys(_WARNINGS, "warn"),
     )
 
 
-def _highest(ranks: Mapping[int, RankFacts], column: str) -> float:
-    return max((facts.peaks.get(column, 0) for facts in ranks.values()), default=0)
+def _verdict(run: Run, counts: Counter[str], *, has_warnings: bool) -> list[str]:
+    """The tone, the headline and the details of how the run ended."""
+    count = counts["oom_recovered"]
+    recovering = f"recovering from {count:,} out-of-memory step{'s' * (count != 1)}"
+    if set(run.endings.values()) == {FINISHED}:
+        if count:
+            return ["warn" if has_warnings else "good", f"The run finished, after {recovering}."]
+        if has_warnings:
+            return ["warn", "The run finished with warnings."]
+        if any(counts[kind] for kind in RECOVERIES):
+            return ["good", "The run finished, with a fallback switched on."]
+        return ["good", "The run finished with no memory trouble."]
+    if run.samples.empty and run.events.empty and not any(run.endings.values()):
+        return ["warn", "Nothing has been recorded."]
+    return ["bad", *_failure(run), *([f"It got that far by {recovering}."] if count else [])]
 
 
-def _figures(run: Run, ranks: Mapping[int, RankFacts]) -> list[tuple[str, str, str]]:
-    """The label, the value and a note for each tile under the verdict."""
-    figures = []
-    if "time" in run.samples and run.samples["time"].notna().any():
-        elapsed = timedelta(seconds=round(run.samples["time"].max() - run.samples["time"].min()))
-        figures.append(("Last step", f"{run.samples['step'].max():,.0f}", f"after {elapsed}"))
-    for column, label in PEAK_LABELS.items():
-        if peak := _highest(ranks, column):
-            limit = _highest(ranks, _LIMITS.get(column, ""))
-            note = f"limit {format_mib(limit)}" if limit else ""
-            figures.append((f"{label.capitalize()} peak", format_mib(peak), note))
-    if offloaded := _highest(ranks, "offloaded_mib"):
-        figures.append(("Offloaded", format_mib(offloaded), "the most in a sampled step"))
-    return [*figures, ("Recoveries", f"{total_counts(ranks)['oom_recovered']:,}", "")]
-
-
-def _shown_events(events: pd.DataFrame) -> pd.DataFrame:
-    """The first and last few of each kind, so that the page stays readable."""
-    kinds = events.groupby("kind")
-    from_an_end = kinds.cumcount().clip(upper=kinds.cumcount(ascending=False))
-    return events[from_an_end < events["kind"].eq("oom_recovered").map({True: 2, False: 10})]
+def _failure(run: Run) -> list[str]:
+    on = " on rank {}".format if len(run.endings) > 1 else "".format
+    if not (fatal := run.events[run.events["kind"] == "oom_fatal"]).empty:
+        step, rank, time = fatal.iloc[-1][["step", "rank", "time"]]
+        times = run.samples.reindex(columns=["time"])["time"][run.samples["rank"] == rank]
+        if times.gt(time).sum() <= 1:  # One sample closes a failed run. More mean a new start.
+            return [f"The run ran out of memory{on(rank)} at step {step:,} and could not go on."]
+    steps = [*run.samples["step"].tail(1), *run.events["step"].tail(1)]
+    when = f" after step {max(steps):,.0f}" if steps else ""
+    errors = [f"Error{on(n)}: {end}" for n, end in run.endings.items() if end and end != FINISHED]
+    silent = [str(rank) for rank, end in run.endings.items() if end is None]
+    if errors and not silent:
+        return [f"The run was ended by an error{when}.", *errors[:3]]
+    lines = [f"The run was killed{when}, or is still going."]
+    if len(silent) < len(run.endings):
+        return [*lines, f"No end was recorded on rank {', '.join(silent)}.", *errors[:3]]
+    readings = run.samples.reindex(columns=["host_available_mib", "host_limit_mib"]).dropna()
+    for free, limit in readings.tail(1).to_numpy():
+        share = f"{format_mib(free)} of the host's {format_mib(limit)}"
+        lines.append(f"At the last sample, {share} was free.")
+        if free < 0.1 * limit:
+            lines.append("The kernel probably killed it for want of host memory.")
+    return lines

@@ -1,8 +1,8 @@
 """Counts a run's steps by how they ran, in bounded memory."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 RecoveryMethod = Literal["split", "recomputed", "offloaded", "retried", "amp", "skipped"]
@@ -14,88 +14,55 @@ STAGE_NAMES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class StepRecord:
-    """How one step ran. A cost is a batch's number of elements, and unknown values are ``None``.
-
-    Attributes:
-        stage: ``train``, ``validate``, ``test`` or ``predict``.
-        loader: The ``dataloader_idx``.
-        methods: What the attempt that succeeded used. Empty if the step needed no help.
-        micro_batches: How many parts the batch ran in.
-        micro_batch_rows: The rows of the largest part.
-        fitting_cost: The largest cost of a batch or micro-batch that is known to fit.
-        splittable: Whether micro-batches are known to give the whole batch's result.
-        equal_weights: Whether the loss is a mean over rows, as ``accumulate_grad_batches``
-            assumes. False for a sum, or for a mean over tokens whose number varies.
-        offloaded_bytes: All that was moved to slower memory.
-        overflow_bytes: The most that was there at once.
-        precision: With ``amp``, the Trainer's name for it, such as ``bf16-mixed``.
-        seconds: The whole step's time, failed attempts included.
-        lost_seconds: The part of it that went to failed attempts, checks, waits and transfers.
-    """
+    """How one step ran. A cost is a batch's number of elements, and unknown values are ``None``."""
 
     stage: str
     loader: int = 0
-    methods: Collection[RecoveryMethod] = ()
+    methods: Collection[RecoveryMethod] = ()  # Of the attempt that succeeded. Empty if routine.
     rows: int | None = None
     cost: float | None = None
     micro_batches: int = 1
-    micro_batch_rows: int | None = None
-    fitting_cost: float | None = None
-    splittable: bool | None = None
-    equal_weights: bool | None = None
-    precision: str | None = None
-    offloaded_bytes: int = 0
-    overflow_bytes: int = 0
+    micro_batch_rows: int | None = None  # Of the largest.
+    fitting_cost: float | None = None  # The largest that is known to fit.
+    splittable: bool | None = None  # Micro-batches are known to give the whole batch's result.
+    equal_weights: bool | None = None  # The loss is a mean over rows, as accumulation assumes.
+    precision: str | None = None  # With `amp`, the Trainer's name for it.
+    moved_bytes: int = 0  # The most that was in slower memory.
     seconds: float = 0.0
-    lost_seconds: float = 0.0
+    lost_seconds: float = 0.0  # In failed attempts, checks, waits and transfers.
 
 
 @dataclass
 class LoaderTally:
-    """The recovered steps of one loader. Zero stands for unknown.
-
-    Attributes:
-        methods: How many steps used each method.
-        batch_size: The loader's own, which a short last batch does not show.
-        accumulation: The Trainer's ``accumulate_grad_batches``.
-        rows: The most rows of a recovered batch.
-        split_steps: How many steps fitted as micro-batches, with no slower memory.
-        fitting_rows: The size of a micro-batch that is known to fit in each of those steps.
-        split_row_cost: The highest cost of a row in those steps.
-        is_unproven: Whether one of them was not known to give the whole batch's result.
-        is_unequal: Whether one of them had a loss that is no mean over rows.
-        whole_row_cost: The highest cost of a row in a step that ran whole, with help.
-        likely_rows: How many of such rows would cost no more than a batch that fitted.
-        is_unsplittable: Whether such a step was found not to be splittable.
-        needs_more: Whether a step needed help that micro-batches are not known to replace.
-        moved_bytes: The most that a step kept in slower memory.
-    """
+    """The recovered steps of one loader. Zero stands for unknown."""
 
     stage: str
     loader: int
-    methods: dict[str, int] = field(default_factory=dict)
-    batch_size: int = 0
+    methods: dict[str, int] = field(default_factory=dict)  # How many steps used each.
+    batch_size: int = 0  # The loader's own, which a short last batch does not show.
     accumulation: int = 0
     rows: int = 0
+    # Of the steps that fitted as micro-batches, with no slower memory:
     split_steps: int = 0
-    fitting_rows: int = 0
+    fitting_rows: int = 0  # A micro-batch of this size is known to fit in each.
     split_row_cost: float = 0.0
-    is_unproven: bool = False
-    is_unequal: bool = False
+    is_unproven: bool = False  # One was not known to give the whole batch's result.
+    is_unequal: bool = False  # One had a loss that is no mean over rows.
+    # Of those that ran whole:
     whole_row_cost: float = 0.0
-    likely_rows: int = 0
+    likely_rows: int = 0  # This many of their rows cost no more than a batch that fitted.
     is_unsplittable: bool = False
-    needs_more: bool = False
+    # Of all:
+    needs_more: bool = False  # One needed help that micro-batches are not known to replace.
     moved_bytes: int = 0
     precision: str = ""
 
     def add(self, step: StepRecord) -> None:
         methods = set(step.methods) - {"retried"} or {"retried"}
         one = LoaderTally(step.stage, step.loader, dict.fromkeys(methods, 1), rows=step.rows or 0)
-        one.moved_bytes = step.overflow_bytes or step.offloaded_bytes
-        one.precision = step.precision or ""
+        one.moved_bytes, one.precision = step.moved_bytes, step.precision or ""
         row_cost = step.cost / step.rows if step.cost and step.rows else 0.0
         is_moved = "offloaded" in methods
         if "split" in methods and step.rows and step.micro_batch_rows and not is_moved:
@@ -115,79 +82,58 @@ class LoaderTally:
         self.merge(one)
 
     def merge(self, other: "LoaderTally") -> None:
+        """Counts add up. Of the rest, the worse value stays."""
         for name, theirs in vars(other).items():
             ours = getattr(self, name)
             if name == "methods":
                 self.methods = dict(Counter(ours) + Counter(theirs))
-            elif name == "split_steps":
-                self.split_steps += theirs
             elif name in ("fitting_rows", "likely_rows"):
                 setattr(self, name, min(ours or theirs, theirs or ours))
             else:
-                setattr(self, name, max(ours, theirs))
+                setattr(self, name, ours + theirs if name == "split_steps" else max(ours, theirs))
 
 
 @dataclass
 class RecoveryTally:
-    """Gets exactly one call of ``add_routine`` or ``add`` for each step of one Trainer.
+    """Gets one call of ``add_routine`` or ``add`` for each step. True if any needed recovery."""
 
-    Attributes:
-        steps: By stage, all steps.
-        overflow_bytes: By place outside the steps, the most that was in slower memory.
-        seconds: The time of the recovered steps.
-    """
-
-    steps: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    steps: dict[str, int] = field(default_factory=dict)  # By stage, all steps.
     loaders: list[LoaderTally] = field(default_factory=list)
-    overflow_bytes: dict[str, int] = field(default_factory=dict)
-    seconds: float = 0.0
+    overflow_bytes: dict[str, int] = field(default_factory=dict)  # By place outside the steps.
+    seconds: float = 0.0  # Of the recovered steps.
     lost_seconds: float = 0.0
 
     def __post_init__(self) -> None:
-        self.on_recovered: Callable[[StepRecord, LoaderTally], None] | None = None
-        self.on_routine: Callable[[str], None] | None = None
+        # Hears of every step from the first recovered one on.
+        self.on_step: Callable[[StepRecord], None] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RecoveryTally, tuple(getattr(self, each.name) for each in fields(self))
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_step": None}
 
     def __bool__(self) -> bool:
-        """Whether anything needed recovery."""
         return bool(self.loaders or self.overflow_bytes)
 
     def add_routine(self, stage: str) -> None:
         """Count a step that ran as it would have without the guard."""
-        self.steps[stage] += 1
-        if self.on_routine is not None:
-            self.on_routine(stage)
+        self.steps[stage] = self.steps.get(stage, 0) + 1
+        if self.loaders and self.on_step is not None:
+            self.on_step(StepRecord(stage=stage))
 
     def add(self, step: StepRecord) -> None:
-        """Count any other step."""
+        self.steps[step.stage] = self.steps.get(step.stage, 0) + 1
         self.lost_seconds += step.lost_seconds
-        if not step.methods:
-            self.add_routine(step.stage)
-            return
-        self.steps[step.stage] += 1
-        self.seconds += step.seconds
-        loader = self._loader(step.stage, step.loader)
-        loader.add(step)
-        if self.on_recovered is not None:
-            self.on_recovered(step, loader)
+        if step.methods:
+            self.seconds += step.seconds
+            self.loader(step.stage, step.loader).add(step)
+        if self.loaders and self.on_step is not None:
+            self.on_step(step)
 
     def add_overflow(self, place: str, size_bytes: int, lost_seconds: float = 0.0) -> None:
-        """Count work outside a step that needed slower memory.
-
-        Args:
-            place: ``optimizer``, ``model``, ``checkpoint`` or the name of a hook.
-            size_bytes: The most that was in slower memory.
-            lost_seconds: The time that this cost, if it is known.
-        """
+        """Count slower memory that ``optimizer``, ``model``, ``checkpoint`` or a hook needed."""
         self.overflow_bytes[place] = max(size_bytes, self.overflow_bytes.get(place, 0))
         self.lost_seconds += lost_seconds
 
-    def clear(self) -> None:
-        vars(self).update(vars(RecoveryTally()))
-
-    def _loader(self, stage: str, index: int) -> LoaderTally:
+    def loader(self, stage: str, index: int) -> LoaderTally:
         for loader in self.loaders:
             if (loader.stage, loader.loader) == (stage, index):
                 return loader
@@ -199,10 +145,9 @@ def merged(tallies: Iterable[RecoveryTally]) -> RecoveryTally:
     """A new tally of several ranks. Steps add up; times do not, since ranks run side by side."""
     total = RecoveryTally()
     for tally in tallies:
-        for stage, count in tally.steps.items():
-            total.steps[stage] += count
+        total.steps = dict(Counter(total.steps) + Counter(tally.steps))
         for loader in tally.loaders:
-            total._loader(loader.stage, loader.loader).merge(loader)
+            total.loader(loader.stage, loader.loader).merge(loader)
         for place, size_bytes in tally.overflow_bytes.items():
             total.add_overflow(place, size_bytes)
         total.seconds = max(total.seconds, tally.seconds)

@@ -267,8 +267,7 @@ class TrainerPatches:
             splittable=is_splittable,
             equal_weights=split and split.weighting and split.weighting == "rows",
             precision=plan.amp and {"bf16": "bf16-mixed", "fp16": "16-mixed"}[plan.amp],
-            offloaded_bytes=result.offloaded_bytes,
-            overflow_bytes=usage.overflow_bytes if usage else 0,
+            moved_bytes=(usage and usage.overflow_bytes) or result.offloaded_bytes,
             seconds=result.seconds,
             lost_seconds=result.lost_seconds,
         )

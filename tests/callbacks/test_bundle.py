@@ -10,7 +10,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, MemoryMonitor
-from lightning_memguard.callbacks.bundle import _EVERY_STEP
+from lightning_memguard.callbacks.memguard import _EVERY_STEP
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.leaks.tracker import LeakTracker
 from lightning_memguard.probes import host

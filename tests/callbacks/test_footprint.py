@@ -18,7 +18,7 @@ def fitted_bytes(model, batches=2, **options):
     monitor = MemoryMonitor()
     quiet_trainer(monitor, **options).fit(model, loader(batches))
     assert monitor.events == []
-    peaks = monitor._peaks()
+    peaks = monitor._history.peaks()
     return [peaks[f"{name}_mib"] * MIB for name in ("parameters", "gradients", "optimizer_state")]
 
 

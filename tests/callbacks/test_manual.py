@@ -46,7 +46,7 @@ def fit_from(config, monkeypatch):
 
 def test_memguard_is_configured_from_yaml(monkeypatch):
     (guard,) = fit_from(BUNDLED, monkeypatch)
-    members = {type(member).__name__: member for member in guard._members()}
+    members = {type(member).__name__: member for member in (guard, *guard._bundled)}
     assert "LeakDetector" not in members
     assert members["HostGuard"]._limit_bytes == 64 * 2**30
     assert not guard.history().empty

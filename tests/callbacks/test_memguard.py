@@ -291,7 +291,7 @@ trainer:
     monkeypatch.setattr(sys, "argv", ["train.py", "--config=config.yaml"])
     cli = LightningCLI(BoringModel, run=False, seed_everything_default=False)
     (guard,) = (callback for callback in cli.trainer.callbacks if isinstance(callback, MemGuard))
-    members = {type(member): member for member in guard._members()}
+    members = {type(member): member for member in (guard, *guard._bundled)}
     assert set(members) == {MemGuard, MemoryMonitor, OOMRecovery, HostGuard, StallWatchdog}
     assert members[HostGuard]._gauges() == {"host_limit_mib": 65536}
 

@@ -88,8 +88,8 @@ def test_the_jobs_limit_bounds_what_is_available(monkeypatch):
     monkeypatch.setattr(host, "job_memory", lambda: cgroup.JobMemory(100 * MIB, 70 * MIB, 0))
     monitor = MemoryMonitor()
     quiet_trainer(monitor).fit(Model(), loader(1))
-    assert monitor._peaks()["host_limit_mib"] == 100
-    assert monitor._peaks()["host_available_mib"] == 30
+    assert monitor._history.peaks()["host_limit_mib"] == 100
+    assert monitor._history.peaks()["host_available_mib"] == 30
 
 
 def test_gauges_join_the_row_and_win_over_the_probes():

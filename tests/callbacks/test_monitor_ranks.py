@@ -76,7 +76,7 @@ def sharded_fit(root):
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     trainer = quiet_trainer(monitor, strategy=strategy, devices=2, default_root_dir=root)
     trainer.fit(Sharded(torch.nn.Linear(4, 4)), loader(4))
-    return monitor._peaks(), monitor.events
+    return monitor._history.peaks(), monitor.events
 
 
 @needs_fsdp2

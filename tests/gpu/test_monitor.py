@@ -135,7 +135,7 @@ def test_the_footprint_on_the_device():
     gc.collect()
     monitor = MemoryMonitor()
     fit(monitor)
-    peaks = monitor._peaks()
+    peaks = monitor._history.peaks()
     assert monitor.events == []
     assert (peaks["parameters_mib"], peaks["gradients_mib"]) == (16, 16)
     assert peaks["optimizer_state_mib"] == pytest.approx(32, abs=0.01)

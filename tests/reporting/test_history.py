@@ -44,7 +44,7 @@ def test_thinning_keeps_rare_columns_rare_stages_and_low_points():
 def test_a_rank_does_not_take_over_the_rows_of_another():
     history = SampleHistory()
     history.add(row(0, host_rss_mib=1.0))
-    history.keep_rank(0)
-    assert history.peaks() == {"host_rss_mib": 1.0}
-    history.keep_rank(1)
-    assert history.peaks() == {}
+    history.add(row(1, host_rss_mib=9.0))
+    assert list(history.frame().step) == [0, 1]
+    history.add(row(2, host_rss_mib=2.0, rank=1))
+    assert history.peaks() == {"host_rss_mib": 2.0}

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_memguard import MemGuard, load_run
 from lightning_memguard.reporting.next_run import NEXT_RUN, how_steps_ran, settings
-from lightning_memguard.reporting.run_writer import RunWriter
+from lightning_memguard.reporting.run_files import RunWriter
 from lightning_memguard.reporting.tally import RecoveryTally, StepRecord, merged
 from tests.callbacks.models import Model, loader
 from tests.callbacks.speakers import Recoverer, Speaker, split
@@ -79,8 +79,8 @@ def test_the_wording():
         {},
         split(16, 8, splittable=False, seconds=2, lost_seconds=0.5),
         {"methods": ["recomputed"], "rows": 16, "seconds": 200},
-        {"methods": ["offloaded"], "offloaded_bytes": GIB, **whole},
-        {"methods": ["offloaded"], "offloaded_bytes": 5 * GIB, "overflow_bytes": 2 * GIB},
+        {"methods": ["offloaded"], "moved_bytes": GIB, **whole},
+        {"methods": ["offloaded"], "moved_bytes": 2 * GIB},
     )
     tally.add_overflow("optimizer", 3 * GIB, 1)
     tally.add_overflow("on_train_epoch_end", GIB)

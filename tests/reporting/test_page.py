@@ -9,16 +9,18 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
-from lightning_memguard import Event, load_run
+from lightning_memguard import Event, MemGuard, load_run
 from lightning_memguard.cli.main import main
 from lightning_memguard.probes.process import status_bytes
 from lightning_memguard.reporting.charts import thin
 from lightning_memguard.reporting.page import write_report
-from lightning_memguard.reporting.ranks import RankFacts, imbalance
-from lightning_memguard.reporting.run_writer import RunWriter
-from lightning_memguard.reporting.summary import summary
+from lightning_memguard.reporting.run_files import RunWriter
+from lightning_memguard.reporting.summary import RankFacts, imbalance, summary
+from tests.callbacks.models import Model, loader
 from tests.support.isolation import run_isolated
+from tests.support.trainers import quiet_trainer
 
 KILLED = object()
 
@@ -139,6 +141,49 @@ def test_the_users_text_stays_text(tmp_path):
     assert text_of(page, "events").count(text) == 3
 
 
+class Doomed(Model):
+    def __init__(self):
+        super().__init__()
+        self.add_module("<b>$x$", torch.nn.Linear(256, 256))
+        self.outputs = [torch.ones(2**18)]
+
+    def on_train_epoch_end(self):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+
+
+def report_of_a_doomed_run(folder):
+    guard = MemGuard()
+    with pytest.raises(torch.OutOfMemoryError):
+        quiet_trainer(guard, default_root_dir=folder).fit(Doomed(), loader(2))
+    return guard.report(folder / "live.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.cpu_only
+def test_what_held_the_memory_is_shown_also_from_run_files(tmp_path):
+    # In its own process, or the total would count the arrays that other tests hold.
+    live = run_isolated(report_of_a_doomed_run, tmp_path)
+    assert list(load_run(tmp_path).events.columns) == ["kind", "step", "message", "rank", "time"]
+    for page in (live, page_of(tmp_path)):
+        table = text_of(page, "breakdown-0")
+        assert "kept by your objects 1 MiB" in table
+        assert "Doomed.outputs 1 MiB" in table
+        assert "<b>$x$" in table
+        assert "<b>$x$" not in page
+
+
+@pytest.mark.parametrize(
+    "damage", ["3", "[]", '{"a":[]}', '{"a":[["b",-1]]}', '{"a":[[1,1]]}', '{"a":{"b":1}}']
+)
+def test_a_damaged_breakdown_costs_only_its_table(tmp_path, damage):
+    (tmp_path / "events-rank0.jsonl").write_text(
+        '{"format":"lightning-memguard","version":1,"rank":0}\n'
+        f'{{"kind":"oom_fatal","step":1,"message":"full","rank":0,"time":1,"breakdown":{damage}}}\n'
+    )
+    page = page_of(tmp_path)
+    assert "ran out of memory at step 1" in page
+    assert "What held the memory" not in page
+
+
 def test_many_events_are_counted_and_not_all_listed(tmp_path):
     write(tmp_path, *["oom_recovered"] * 1500, "leak", *["oom_recovered"] * 1500)
     events = text_of(page_of(tmp_path), "events")
@@ -182,10 +227,10 @@ def test_imbalance_needs_a_large_share_and_a_real_amount(peaks, fullest):
 
 
 def test_the_summary_of_many_ranks_stays_short():
-    ranks = {rank: RankFacts({"host_rss_mib": 100 + rank}, {"leak": 1}) for rank in range(64)}
+    ranks = {rank: RankFacts({"host_peak_mib": 100 + rank}, {"leak": 1}) for rank in range(64)}
     text = summary(ranks, ending="fit finished", world_size=64, folder=None).plain
     assert len(text.splitlines()) < 15
-    assert re.search(r"rank 63 +163 MiB +1 leak", text)
+    assert "rank 63: process 163 MiB; events: 1 leak" in text
     assert "64 leak" in text
 
 

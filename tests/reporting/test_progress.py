@@ -40,23 +40,17 @@ def test_the_bars_have_a_sign_while_steps_are_recovered_and_the_metrics_have_non
         pytest.skip("Lightning 2.4's Rich bar does not start under a current rich")
     bar, training, validation = kind(), [], []
 
-    def look_at_training(*_):
-        if kind is RichProgressBar:
-            training.append(bar._metric_component._metrics.get("oom") == "split x4")
-        else:
-            training.append("oom=split x4" in str(bar.train_progress_bar))
-
-    def look_at_validation(*_):
+    def look_at(seen, name):
         is_rich = kind is RichProgressBar
-        shown = bar.progress.tasks[-1].description if is_rich else str(bar.val_progress_bar)
-        validation.append("oom=split x4" in shown)
+        shown = bar.progress.tasks[-1].description if is_rich else str(getattr(bar, name))
+        seen.append(shown.count("oom=split x4"))
 
     look = LambdaCallback(
-        on_train_batch_end=look_at_training, on_validation_batch_end=look_at_validation
+        on_train_batch_end=lambda *_: look_at(training, "train_progress_bar"),
+        on_validation_batch_end=lambda *_: look_at(validation, "val_progress_bar"),
     )
     recoverer = Recoverer(lambda stage, index: index == 1 and split(16, 4))
     trainer = quiet_trainer(bar, recoverer, look, enable_progress_bar=True)
     trainer.fit(Model(), loader(13), loader(13))
-    assert training == validation == [False, *[True] * 10, False, False]
+    assert training == validation == [0, *[1] * 10, 0, 0]
     assert "oom" not in {*trainer.callback_metrics, *trainer.progress_bar_metrics}
-    assert "get_metrics" not in vars(bar)

@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import signal
 import threading
 
@@ -9,7 +8,7 @@ import psutil
 import pytest
 
 from lightning_memguard import Event, load_run
-from lightning_memguard.reporting.run_writer import RunWriter
+from lightning_memguard.reporting.run_files import RunWriter
 from tests.support.isolation import run_isolated
 
 
@@ -155,16 +154,6 @@ def test_threads_lose_no_line_even_across_a_close(tmp_path):
     run = load_run(tmp_path)
     assert (len(run.events), run.endings) == (800, {0: "KeyError"})
     assert not open_files(tmp_path)
-
-
-def test_an_open_writer_pickles(tmp_path):
-    writer = RunWriter(tmp_path, 3)
-    writer.sample({"step": 0})
-    copy = pickle.loads(pickle.dumps(writer))
-    writer.close()
-    copy.sample({"step": 1})
-    copy.close()
-    assert load_run(tmp_path).samples.to_dict("list") == {"step": [0, 1], "rank": [3, 3]}
 
 
 def test_a_file_or_a_line_that_is_too_large_is_refused(tmp_path):

@@ -30,7 +30,7 @@ def fit_with_a_spike(hook):
     trainer = quiet_trainer(monitor, LambdaCallback(**{hook: spike}))
     trainer.fit(Model(), loader(3))
     stored = load_run(monitor._folder).samples
-    return monitor._peaks(), stored, peak_rss_bytes() / MIB
+    return monitor._history.peaks(), stored, peak_rss_bytes() / MIB
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_end"])

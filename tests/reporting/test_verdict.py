@@ -2,8 +2,7 @@
 
 import pytest
 
-from lightning_memguard.reporting.ranks import RankFacts
-from lightning_memguard.reporting.summary import summary
+from lightning_memguard.reporting.summary import RankFacts, summary
 from tests.reporting.test_page import page_of, text_of, write
 
 LEVELS = ["same weights", "same distribution, other random draws", "unverified (", "changed"]
