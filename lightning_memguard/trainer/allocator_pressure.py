@@ -33,7 +33,7 @@ class AllocatorPressure:
         if self._steps_to_reading:
             return None
         memory = device_memory(self._device)
-        warning = memory and (self._spilling(memory) or self._flushing(memory))
+        warning = (self._spilling(memory) or self._flushing(memory)) if memory else None
         self._steps_to_reading = _NEVER if warning else self._gap
         return warning
 
