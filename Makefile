@@ -38,7 +38,8 @@ test-gpu:
 
 # On tests/support/mock_cuda: first whole sessions, then the files that start it for some tests.
 test-mock: $(CUDA_VENV)/.installed-dev
-	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) --mock-cuda -m "not slow" tests/gpu tests/recovery
+	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) --mock-cuda -m "not slow" \
+		tests/gpu tests/recovery tests/trainer/test_oom_report.py
 	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) $(shell grep -rl --include "test_*.py" run_on_mock_cuda tests)
 
 docs: $(VENV)/.installed-docs
