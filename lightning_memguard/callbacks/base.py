@@ -1,16 +1,16 @@
 """What all the callbacks share: their events, and how they find each other."""
 
 import copy
-import functools
 import inspect
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import Self, override
 
-from lightning_memguard._compat import spawn, store
+from lightning_memguard._compat import exchange
 from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard._compat.steps import logged_step
 from lightning_memguard.events import Event, EventKind, EventLog, Sections, make_event
@@ -49,7 +49,7 @@ class GuardCallback(Callback):
 
     def __init__(self) -> None:
         self._events = EventLog()
-        self._address = spawn.return_address(self)
+        self._address = exchange.return_address(self)
 
     @property
     def events(self) -> list[Event]:
@@ -63,7 +63,7 @@ class GuardCallback(Callback):
         return {k: v for k, v in vars(self).items() if not k.startswith("_weak_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _address=spawn.return_address(self, state.get("_address")))
+        vars(self).update(state, _address=exchange.return_address(self, state.get("_address")))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy.copy(self)
@@ -74,7 +74,7 @@ class GuardCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self in trainer.callbacks:  # type: ignore[attr-defined]
-            spawn.report_errors(trainer, functools.partial(self.on_exception, trainer, pl_module))
+            exchange.report_errors(trainer, partial(self.on_exception, trainer, pl_module))
         guards = guards_of(trainer)
         _GUARDS_AT_SETUP[trainer] = [weakref.ref(guard) for guard in guards]
         if self._tally is not None:
@@ -139,10 +139,10 @@ class GuardCallback(Callback):
         """Bring every rank's events to rank 0 and its parent. Returns the ``facts`` that came."""
         name, rank, members = type(self).__name__, trainer.global_rank, (self, *self._bundled)
         for member in members:
-            spawn.send_to_parent(trainer, member._address, member, member._for_parent)
+            exchange.send_to_parent(trainer, member._address, member, member._for_parent)
         logs = {type(member).__name__: member._events for member in members}
         try:
-            ranks = store.gather_on_rank_zero(name, (logs, facts), rank, trainer.world_size)
+            ranks = exchange.gather_on_rank_zero(name, (logs, facts), rank, trainer.world_size)
         except Exception as error:  # The run itself has succeeded.
             self._emit(trainer, "notice", f"the ranks could not share events: {headline(error)}")
             return {rank: facts}

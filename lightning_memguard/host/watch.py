@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat import store
+from lightning_memguard._compat import exchange
 from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
 from lightning_memguard._compat.workers import is_worker_death, worker_exit_code
 from lightning_memguard.diagnosis.advice import host as advice
@@ -67,7 +67,7 @@ class HostWatch:
         self.last: HostReading | None = None
         with self._reporting_errors():
             # Clear an earlier fit's claim. No rank can claim before the barrier after `setup`.
-            store.release(_CHECKPOINT)
+            exchange.release(_CHECKPOINT)
             self._read()
         self._first = self.last
         self._queues = PrefetchQueues(self.last.shared if self.last else None)
@@ -240,14 +240,14 @@ class HostWatch:
         if self._checkpoint_pending:
             return "A checkpoint follows at the next optimizer step."
         # Ranks that share a limit reach it together, and writing takes memory too.
-        if not store.claim(_CHECKPOINT):
+        if not exchange.claim(_CHECKPOINT):
             return "Another rank has taken on the checkpoint; its event has the path."
         try:
             return f"Saved a checkpoint to {save_checkpoint(self._trainer, _CHECKPOINT)}"
         except Exception as error:
             if is_worker_death(error):
                 raise
-            store.release(_CHECKPOINT)
+            exchange.release(_CHECKPOINT)
             return f"The checkpoint could not be saved: {headline(error)}"
 
     def _stop_if_under_pressure(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.store import from_rank_zero
+from lightning_memguard._compat.exchange import from_rank_zero
 from lightning_memguard._compat.workers import is_worker_death
 from lightning_memguard.events import Event, EventKind
 from lightning_memguard.probes.footprint import Footprint

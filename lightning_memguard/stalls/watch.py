@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import psutil
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat import frames, store
+from lightning_memguard._compat import exchange, frames
 from lightning_memguard._compat.frames import Stack
 from lightning_memguard._compat.steps import BatchCounter, Batches, batch_totals
 from lightning_memguard.events import EventKind
@@ -230,7 +230,7 @@ class StallWatch:
     def _post(self, status: RankStatus) -> None:
         self._posted = status
         if self._distributed:
-            store.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(status)))
+            exchange.post(_TOPIC, self._trainer.global_rank, json.dumps(dataclasses.asdict(status)))
 
     def _post_status(self, status: RankStatus) -> None:
         if self._distributed and status != self._posted:
@@ -239,7 +239,7 @@ class StallWatch:
     def _read_statuses(self) -> dict[int, RankStatus]:
         if not self._distributed:
             return {}
-        posts = _call_with_timeout(lambda: store.read_posts(_TOPIC, self._trainer.world_size))
+        posts = _call_with_timeout(lambda: exchange.read_posts(_TOPIC, self._trainer.world_size))
         return {rank: RankStatus(**json.loads(post)) for rank, post in enumerate(posts or [])}
 
     def _abort(self, message: str) -> None:

@@ -16,7 +16,7 @@ from contextlib import suppress
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.spawn import launched_ranks
+from lightning_memguard._compat.exchange import launched_ranks
 
 # Ranks that have failed too get this long to save their checkpoints and print their errors.
 GRACE_S = 20.0

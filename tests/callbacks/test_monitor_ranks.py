@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_memguard import MemoryMonitor, load_run
-from lightning_memguard._compat import store
+from lightning_memguard._compat import exchange
 from lightning_memguard.units import MIB
 from tests.callbacks.models import Model, Reporter, loader
 from tests.support.isolation import run_isolated
@@ -43,7 +43,7 @@ def test_ranks_share_a_folder_and_add_no_collective(tmp_path):
 
 
 def fit_with_a_monitor_on_rank_zero(root):
-    store.PATIENCE_SECONDS = 0  # For the other rank's events, which never come.
+    exchange.PATIENCE_SECONDS = 0  # For the other rank's events, which never come.
     monitors = [MemoryMonitor()] if os.environ["RANK"] == "0" else []
     collectives_in_a_fit(root, *monitors)
     return [len(load_run(monitor._folder).samples) for monitor in monitors]

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_memguard import MemGuard, MemoryMonitor, OOMRecovery
-from lightning_memguard._compat import store
+from lightning_memguard._compat import exchange
 from tests.callbacks.speakers import OutOfMemory, Speaker
 from tests.support.isolation import run_isolated
 from tests.support.ranks import run_ranks
@@ -58,7 +58,7 @@ def test_rank_zero_learns_every_rank_s_events_and_memory(tmp_path):
 
 
 def _fit_with_a_callback_on_one_rank(rank):
-    store.PATIENCE_SECONDS = 0.1
+    exchange.PATIENCE_SECONDS = 0.1
     speaker = Speaker()
     two_ranks(*[speaker] * (os.environ["RANK"] == str(rank))).fit(BoringModel())
     torch.distributed.barrier()

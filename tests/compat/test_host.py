@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_memguard._compat import frames, store, workers
+from lightning_memguard._compat import exchange, frames, workers
 from lightning_memguard._compat.steps import BatchCounter, optimizer_steps
 from lightning_memguard._compat.workers import ChildHook, ResizedLoader
 from tests.host.data import Rows, leave_trace
@@ -54,14 +54,14 @@ def test_a_resized_loader_reads_its_sampler_as_far_ahead_as_before():
 
 
 def test_the_store_takes_posts_and_claims():
-    assert (store.read_posts("topic", 1), store.claim("task")) == ([], True)
+    assert (exchange.read_posts("topic", 1), exchange.claim("task")) == ([], True)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        store.post("topic", 0, "word")
-        assert (store.read_posts("topic", 1), store.read_posts("topic", 2)) == (["word"], [])
-        assert [store.claim("task"), store.claim("task")] == [True, False]
-        store.release("task")
-        assert store.claim("task")
+        exchange.post("topic", 0, "word")
+        assert (exchange.read_posts("topic", 1), exchange.read_posts("topic", 2)) == (["word"], [])
+        assert [exchange.claim("task"), exchange.claim("task")] == [True, False]
+        exchange.release("task")
+        assert exchange.claim("task")
     finally:
         dist.destroy_process_group()
 

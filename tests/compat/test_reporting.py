@@ -1,4 +1,4 @@
-"""What `_compat/store.py`, `_compat/spawn.py` and the bundle assume of torch and Lightning."""
+"""What `_compat/exchange.py` and the bundle assume of torch and Lightning."""
 
 import pytest
 import torch.distributed as dist
