@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector, MemGuard
+from tests.end_to_end.conftest import _quick  # noqa: F401
 from tests.support.trainers import quiet_trainer
 
 SECRET = "customer-5521@example.org"
