@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,7 +25,6 @@ _DETACH = torch.ops.aten.detach.default
 _DETACH_KERNEL = _DETACH._op
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _has_storage = torch._C._has_storage
-_FRAMES_TO_CALLER = 6
 
 
 @contextlib.contextmanager
@@ -49,8 +48,7 @@ def never_compiled(function: F) -> F:
 class OperatorMode(TorchDispatchMode):
     """Sends each operator on plain tensors through ``handler``, compiled code staying compiled.
 
-    Args:
-        also: Classes with a ``__torch_dispatch__`` of their own that count as plain.
+    The classes in ``also`` count as plain, although they have a ``__torch_dispatch__``.
     """
 
     supports_higher_order_operators = True
@@ -127,78 +125,41 @@ def resume_autocast() -> None:
         torch.set_autocast_enabled(kind, True)
 
 
-@dataclass(frozen=True)
 class Schema:
-    """What an operator declares.
+    """What an operator declares. ``call`` is the quickest way to call it."""
 
-    Attributes:
-        namespace: Such as ``aten``, ``c10d`` or ``higher_order``.
-        name: Without the namespace and the overload.
-        arguments: The names of all arguments, in order.
-        written: Those that it edits.
-        outputs: Those of the written ones that are ``out=`` arguments.
-        is_in_place: It is called for its effect, and not for a new result.
-        may_alias: A result may be a view of an argument, as that of ``reshape``.
-        is_view: It only makes or changes a view, and so allocates nothing.
-        allocates: It may return new tensors.
-        is_verified: Its author vouches for the schema, as ``torch.library.custom_op`` requires.
-    """
-
-    namespace: str
-    name: str
-    arguments: tuple[str, ...] = ()
-    written: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    is_in_place: bool = False
-    is_random: bool = False
-    is_pointwise: bool = False
-    takes_tensors: bool = True
-    may_alias: bool = False
-    is_view: bool = False
-    allocates: bool = True
-    is_verified: bool = False
-
-
-def schema_of(operator: Any) -> Schema:
-    """The schema of an operator, as a dispatch mode receives it."""
-    if isinstance(operator, torch._ops.HigherOrderOperator):
-        return Schema("higher_order", operator.name())  # type: ignore[no-untyped-call]
-    namespace, _, name = operator._schema.name.partition("::")
-    arguments = operator._schema.arguments
-    written = [one for one in arguments if one.alias_info is not None and one.alias_info.is_write]
-    outputs = tuple(one.name for one in written if one.kwarg_only)
-    results = [one.alias_info for one in operator._schema.returns if "Tensor" in str(one.type)]
-    may_alias = any(alias is not None and not alias.is_write for alias in results)
-    # Under inference mode, operators that are written in terms of others arrive whole.
-    is_view = may_alias and not _has_kernel(operator, "CompositeImplicitAutograd")
-    if torch.Tag.inplace_view in operator.tags and "resize" not in name:
-        is_view = True
-    return Schema(
-        namespace,
-        name,
-        arguments=tuple(one.name for one in arguments),
-        written=tuple(one.name for one in written),
-        outputs=outputs,
-        is_in_place=name.endswith("_") or bool(outputs) or not operator._schema.returns,
-        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
-        is_pointwise=torch.Tag.pointwise in operator.tags,
-        takes_tensors=any("Tensor" in str(one.type) for one in arguments),
-        may_alias=may_alias,
-        is_view=is_view,
-        allocates=not is_view and (may_alias or None in results),
-        is_verified=torch.Tag.pt2_compliant_tag in operator.tags,
-    )
+    def __init__(self, operator: Any) -> None:
+        declared: Any
+        if isinstance(operator, torch._ops.HigherOrderOperator):
+            declared = torch._C.parse_schema(f"higher_order::{operator.__name__}(Tensor x)->Tensor")
+        else:
+            declared = operator._schema
+        tags = getattr(operator, "tags", ())
+        self.call = operator._op if type(operator) is torch._ops.OpOverload else operator
+        self.namespace, _, self.name = str(declared.name).partition("::")
+        self.arguments: tuple[str, ...] = tuple(one.name for one in declared.arguments)
+        written = [one for one in declared.arguments if one.alias_info and one.alias_info.is_write]
+        self.written: tuple[str, ...] = tuple(one.name for one in written)
+        self.outputs: tuple[str, ...] = tuple(one.name for one in written if one.kwarg_only)
+        # It is called for its effect, and not for a new result.
+        self.is_in_place = self.name.endswith("_") or bool(self.outputs) or not declared.returns
+        self.takes_tensors = any("Tensor" in str(one.type) for one in declared.arguments)
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_pointwise = torch.Tag.pointwise in tags
+        # Its author vouches for the schema, as `torch.library.custom_op` requires.
+        self.is_verified = torch.Tag.pt2_compliant_tag in tags
+        results = [one.alias_info for one in declared.returns if "Tensor" in str(one.type)]
+        self.may_alias = any(alias and not alias.is_write for alias in results)
+        # Under inference mode, an operator that may also copy, as `reshape`, arrives whole.
+        makes_view = self.may_alias and not has_kernel(operator, "CompositeImplicitAutograd")
+        self.is_view = makes_view or (torch.Tag.inplace_view in tags and "resize" not in self.name)
+        self.allocates = not self.is_view and (self.may_alias or None in results)
 
 
-def _has_kernel(operator: Any, key: str) -> bool:
-    name = operator.name()
-    is_known = torch._C._dispatch_has_kernel(name)
+def has_kernel(operator: Any, key: str) -> bool:
+    """Whether a kernel is registered for that very dispatch key."""
+    is_known = torch._C._dispatch_has_kernel(name := operator.name())
     return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-
-def kernel_of(operator: Any) -> Callable[..., Any]:
-    """The quickest way to call an operator."""
-    return operator._op if type(operator) is torch._ops.OpOverload else operator
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -207,13 +168,10 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not is_special
 
 
-def open_kernel(
-    operator: Any, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Callable[..., Any] | None:
-    """The kernel that a call would reach. The modes in force see what that kernel calls."""
-    layouts = {tensor.layout for tensor in tensors_in((args, kwargs)) if not is_dense(tensor)}
-    makes_dense = kwargs.get("layout") in (None, torch.strided)
-    if not (isinstance(operator, torch._ops.OpOverload) and makes_dense):
+def open_kernel(operator: Any, device: torch.device, tensors: list[Tensor]) -> Any:
+    """The kernel that a call would reach, or None. The modes in force see what it calls."""
+    layouts = {tensor.layout for tensor in tensors if not is_dense(tensor)}
+    if not isinstance(operator, torch._ops.OpOverload):
         return None
     backend = torch._C._dispatch_key_for_device(device.type)
     if not layouts:
@@ -225,16 +183,15 @@ def open_kernel(
     else:
         return None
     for key in (*keys, "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
-        if _has_kernel(operator, key):
+        if has_kernel(operator, key):
             return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
     return None
 
 
 def with_numbers_wrapped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
     """A mode gets a kernel's wrapped scalar as a Python number, which few operators take back."""
-    if not isinstance(operator, torch._ops.OpOverload) or torch._C._should_allow_numbers_as_tensors(
-        operator.overloadpacket.__name__
-    ):
+    is_overload = isinstance(operator, torch._ops.OpOverload)
+    if not is_overload or torch._C._should_allow_numbers_as_tensors(operator._opname):
         return args
     wrapped = list(args)
     for index, (value, declared) in enumerate(zip(args, operator._schema.arguments, strict=False)):
@@ -248,12 +205,8 @@ def with_numbers_wrapped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
 
 def is_called_by_inductor() -> bool:
     """From a mode's handler: whether compiled code has called the operator."""
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_FRAMES_TO_CALLER):
-        if frame is None or "extern_kernels" in frame.f_globals:
-            return frame is not None
-        frame = frame.f_back
-    return False
+    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return any("extern_kernels" in frame.f_globals for frame, _ in frames)
 
 
 def tensors_in(values: Any) -> list[Tensor]:

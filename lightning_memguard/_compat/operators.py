@@ -10,7 +10,6 @@ from lightning_memguard._compat.dispatch import (
     OperatorMode,
     Schema,
     resume_autocast,
-    schema_of,
     tensors_in,
 )
 
@@ -38,7 +37,7 @@ def handling_operators(handler: SchemaHandler) -> OperatorMode:
 
     def call(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (known := _schemas.get(id(operator))) is None:
-            known = _schemas[id(operator)] = operator, schema_of(operator)
+            known = _schemas[id(operator)] = operator, Schema(operator)
         if known[1].namespace not in ("aten", "higher_order"):
             resume_autocast()  # A custom operator's own code would otherwise run without it.
         return handler(known[1], operator, args, kwargs)

@@ -50,12 +50,12 @@ class Arena(ABC):
     # How often this process has forked. The child sees the parent's writes to a shared mapping.
     _forks = 0
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, host_limit_bytes: int | None = None) -> None:
+        self.device, self.host_limit_bytes = device, host_limit_bytes
         self._segments: list[Segment] = []
         # A finalizer can run in the middle of `allocate`, so it only appends here.
         self._freed: deque[tuple[Segment, int, int, int]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._used_bytes = 0
 
     @abstractmethod
@@ -65,9 +65,6 @@ class Arena(ABC):
     @abstractmethod
     def _wrap(self, block: memoryview) -> UntypedStorage:
         """A storage on the device, which keeps ``block`` alive."""
-
-    def _wait(self) -> None:
-        """Wait for the kernels that are running on the device, on any stream."""
 
     @property
     def used_bytes(self) -> int:
@@ -95,15 +92,15 @@ class Arena(ABC):
         """Give the segments that hold nothing back to the system."""
         with self._lock:
             self._reclaim()
-            self._drop_empty_segments()
+            self._segments = [segment for segment in self._segments if segment.blocks]
 
     def _free(self, address: int, extent: tuple[Segment, int, int, int]) -> None:
         del overflow.blocks[self.device][address]
         self._freed.append(extent)
 
     def _reclaim(self) -> None:
-        if count := len(self._freed):
-            self._wait()
+        if (count := len(self._freed)) and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # A kernel on any stream may still use the blocks.
         for _ in range(count):
             segment, start, end, forks = self._freed.popleft()
             segment.blocks -= 1
@@ -125,7 +122,7 @@ class Arena(ABC):
     def _grow(self, size: int) -> Segment:
         # Each segment of a file takes a descriptor, so they get larger as they get more.
         generous = max(size, min(self._used_bytes // 8, GIB))
-        self._drop_empty_segments()
+        self.trim()
         try:
             memory = self._map(_round_up(generous, _SMALLEST_SEGMENT))
         except OSError:
@@ -133,14 +130,10 @@ class Arena(ABC):
         self._segments.append(Segment(memory, [(0, len(memory))]))
         return self._segments[-1]
 
-    def _drop_empty_segments(self) -> None:
-        self._segments = [segment for segment in self._segments if segment.blocks]
-
-
-def require_host_memory(nbytes: int, limit_bytes: int | None, refusal: str) -> None:
-    """Raise `OSError` unless the host can give this much shared memory."""
-    if nbytes > (free := free_host_bytes(limit_bytes, share=_HOST_SHARE, with_ulimits=False)):
-        raise OSError(errno.ENOMEM, f"{refusal}: the host can spare only {format_bytes(free)}")
+    def _require_host_memory(self, nbytes: int, refusal: str) -> None:
+        free = free_host_bytes(self.host_limit_bytes, share=_HOST_SHARE, with_ulimits=False)
+        if nbytes > free:
+            raise OSError(errno.ENOMEM, f"{refusal}: the host can spare only {format_bytes(free)}")
 
 
 def _round_up(size: int, unit: int) -> int:

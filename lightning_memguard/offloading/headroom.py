@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from lightning_memguard._compat.dispatch import tensors_in
-from lightning_memguard.offloading.operators import RetryRule
+from lightning_memguard.offloading.operators import Call, RetryRule
 from lightning_memguard.offloading.placement import Placement, worth_moving
 from lightning_memguard.probes.free_memory import free_bytes
 from lightning_memguard.units import MIB
@@ -25,13 +24,10 @@ _COLLECTION_SHARE = 0.02
 
 
 class Headroom:
-    """Keeps some memory free for Python, for the driver and for compiled kernels.
-
-    Attributes:
-        spare: Memory to give up at a failure under a ulimit, since answering it takes some too.
-    """
+    """Keeps some memory free for Python, for the driver and for compiled kernels."""
 
     def __init__(self, placement: Placement) -> None:
+        # To give up at a failure under a ulimit, since answering it takes memory too.
         self.spare: UntypedStorage | None = None
         self._placement = placement
         self._launched: set[tuple[int, torch.dtype]] = set()
@@ -56,9 +52,9 @@ class Headroom:
         elif not rule.schema.may_alias:
             self._placement.move_out([one for one in worth_moving(result) if one.device == CPU])
 
-    def keep_for_driver(self, rule: RetryRule, device: torch.device, arguments: Any) -> None:
+    def keep_for_driver(self, call: Call) -> None:
         """Before an in-place operator on a card that has been full."""
-        kernel = id(rule), tensors_in(arguments)[0].dtype
+        kernel, device = (id(call.rule), call.tensors[0].dtype), call.device
         if kernel in self._launched:
             return
         self._launched.add(kernel)

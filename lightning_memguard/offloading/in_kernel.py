@@ -6,11 +6,10 @@ mode in force, which serves them. It is the kernel that would have run anyway, s
 bits, and shapes that depend on the data need no special case.
 """
 
-import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from lightning_memguard._compat.dispatch import (
     unobserved,
     with_numbers_wrapped,
 )
-from lightning_memguard.offloading.operators import device_of, rule_for, shortage_of
+from lightning_memguard.offloading.operators import Call, rule_for, shortage_of
 from lightning_memguard.offloading.placement import Placement
 
 _aten = torch.ops.aten
@@ -41,101 +40,84 @@ thread = _Thread()
 
 
 class KernelRun:
-    """One call of an operator on ``device``.
+    """An allocation of ``threshold_bytes`` or more on ``device`` goes straight to overflow memory.
 
-    An allocation of ``threshold_bytes`` or more goes straight to overflow memory, and a smaller one
-    only if it fails.
-
-    Attributes:
-        largest: The shape and dtype of the largest allocation that was to overflow.
+    A smaller one does if it fails. ``largest`` has the bytes, shape and dtype of the largest.
     """
 
     def __init__(self, placement: Placement, device: torch.device, threshold_bytes: float) -> None:
         self._placement, self._device, self._threshold_bytes = placement, device, threshold_bytes
-        self._largest_bytes = 0
-        self.largest: tuple[tuple[int, ...], torch.dtype] | None = None
+        self.largest: tuple[int, tuple[int, ...] | None, torch.dtype | None] = 0, None, None
 
-    def __call__(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        was_in_kernel, thread.is_in_kernel = thread.is_in_kernel, True
+    def __call__(self, call: Call) -> Any:
+        mkldnn: Any = torch.backends.mkldnn
+        before = thread.is_in_kernel, mkldnn.enabled
+        thread.is_in_kernel = True
+        # Its convolutions allocate unseen. Torch's own round differently, so they come last.
+        if self._threshold_bytes == 1 and "conv" in call.rule.schema.name:
+            mkldnn.enabled = False
         try:
-            return self._open(operator, args, kwargs)
+            return self._open(call)
         finally:
-            thread.is_in_kernel = was_in_kernel
+            thread.is_in_kernel, mkldnn.enabled = before
 
-    def _open(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._is_allocation(operator, args, kwargs):
-            return self._allocate(operator, args, kwargs)
-        kernel = open_kernel(operator, device_of(args, kwargs), args, kwargs)
-        if kernel is None:
-            return rule_for(operator).call(*args, **kwargs)
-        with OperatorMode(self._run_inner), self._without_mkldnn(operator):
+    def _open(self, call: Call) -> Any:
+        if extent := self._extent(call):
+            return self._allocate(call, *extent)
+        kernel = open_kernel(call.rule.operator, call.device, call.tensors)
+        if kernel is None or call.kwargs.get("layout") not in (None, torch.strided):
+            return call()
+        with OperatorMode(self._run_inner):
             try:
-                return kernel(*args, **kwargs)
+                return kernel(*call.args, **call.kwargs)
             except MemoryError:
-                if operator is not _CONV_BACKWARD or not args[-1][0]:
+                if call.rule.operator is not _CONV_BACKWARD or not call.args[-1][0]:
                     raise
-            return _conv_backward(*args)
-
-    @contextlib.contextmanager
-    def _without_mkldnn(self, operator: Any) -> Iterator[None]:
-        """Its convolutions allocate unseen. Torch's own round differently, so they come last."""
-        backend: Any = torch.backends.mkldnn
-        was_enabled = backend.enabled
-        if self._threshold_bytes > 1 or "convolution" not in rule_for(operator).schema.name:
-            yield
-            return
-        backend.enabled = False
-        try:
-            yield
-        finally:
-            backend.enabled = was_enabled
+            return _conv_backward(*call.args)
 
     def _run_inner(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        rule, args = rule_for(operator), with_numbers_wrapped(operator, args)
-        if self._is_allocation(operator, args, kwargs):
-            if _extent(operator, args, kwargs)[2] >= self._threshold_bytes:
-                return self._allocate(operator, args, kwargs)
-        elif rule.is_collective:
-            result = rule.call(*args, **kwargs)
-            self._placement.fix((args, kwargs, result))
-            return result
-        elif rule.needs_memory_ahead(args, kwargs):
-            return self._open(operator, args, kwargs)
-        restore = rule.snapshot(args, kwargs) if rule.draws or rule.state else None
-        try:
-            return rule.call(*args, **kwargs)
-        except (RuntimeError, MemoryError) as error:
-            shortage = shortage_of(error)
-            if shortage is None or not (shortage.retry_safe and rule.can_retry(args, kwargs)):
-                raise
-        if restore is not None:
-            restore()
-        return self._open(operator, args, kwargs)
+        call = Call(rule_for(operator), with_numbers_wrapped(operator, args), kwargs)
+        if call.rule.is_collective:
+            return self._placement.run_collective(call)
+        is_large = (extent := self._extent(call)) and extent[0] >= self._threshold_bytes
+        if not (is_large or call.needs_memory_ahead()):
+            try:
+                return call()
+            except (RuntimeError, MemoryError) as error:
+                if not ((found := shortage_of(error)) and found.retry_safe and call.can_retry()):
+                    raise
+            call.undo()
+        return self._open(call)
 
-    def _is_allocation(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        if operator is _RESIZE:
-            if not (is_dense(args[0]) and args[0].untyped_storage().resizable()):
-                return False
-        elif operator is not _EMPTY and operator is not _EMPTY_STRIDED:
-            return False
+    def _extent(self, call: Call) -> tuple[int, tuple[int, ...], torch.dtype] | None:
+        """The storage's bytes, the shape and the dtype, if the call is an allocation to serve."""
+        operator, args, kwargs = call.rule.operator, call.args, call.kwargs
+        if operator is _RESIZE and is_dense(args[0]) and args[0].untyped_storage().resizable():
+            shape, dtype, offset = args[1], args[0].dtype, args[0].storage_offset()
+        elif operator is _EMPTY or operator is _EMPTY_STRIDED:
+            shape, dtype, offset = args[0], kwargs.get("dtype") or torch.get_default_dtype(), 0
+        else:
+            return None
         is_plain = kwargs.get("layout") in (None, torch.strided) and not kwargs.get("pin_memory")
-        is_real = kwargs.get("device") != torch.device("meta")
-        return is_plain and is_real and device_of(args, kwargs) == self._device
+        is_here = call.device == self._device and kwargs.get("device") != torch.device("meta")
+        if not (is_plain and is_here and (count := math.prod(shape))):
+            return None
+        if operator is _EMPTY_STRIDED:
+            count = 1 + sum((size - 1) * stride for size, stride in zip(*args, strict=True))
+        return (offset + count) * dtype.itemsize, tuple(shape), dtype
 
-    def _allocate(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        shape, dtype, nbytes = _extent(operator, args, kwargs)
-        if nbytes > self._largest_bytes:
-            self._largest_bytes, self.largest = nbytes, (shape, dtype)
+    def _allocate(self, call: Call, nbytes: int, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        if nbytes > self.largest[0]:
+            self.largest = nbytes, shape, dtype
         with unobserved():
-            is_new = operator is not _RESIZE
-            tensor: Tensor = torch.empty(0, dtype=dtype, device=self._device) if is_new else args[0]
+            is_new = call.rule.operator is not _RESIZE
+            tensor = torch.empty(0, dtype=dtype, device=self._device) if is_new else call.args[0]
             storage = tensor.untyped_storage()
             if nbytes <= storage.nbytes() or self._placement.resize_outside(storage, nbytes):
-                if operator is _EMPTY_STRIDED:
-                    return tensor.set_(storage, 0, *args)
-                _RESIZE(tensor, shape, memory_format=kwargs.get("memory_format"))
-                return tensor
-        return operator(*args, **kwargs)  # type: ignore[no-any-return]
+                if call.rule.operator is _EMPTY_STRIDED:
+                    return tensor.set_(storage, 0, *call.args)
+                return _RESIZE(tensor, shape, memory_format=call.kwargs.get("memory_format"))
+        return call()
 
 
 def _conv_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,18 +140,3 @@ def _conv_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
             window[:, : source.shape[1], : source.shape[2]].add_(columns[:, y, x])
         target.copy_(padded[:, top : top + height, left : left + width])
     return for_images, for_weight, for_bias
-
-
-def _extent(
-    operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[tuple[int, ...], torch.dtype, int]:
-    """The shape and dtype that an allocation asks for, and the bytes of its storage."""
-    if operator is _RESIZE:
-        shape, dtype, offset = args[1], args[0].dtype, args[0].storage_offset()
-    else:
-        shape, dtype, offset = args[0], kwargs.get("dtype") or torch.get_default_dtype(), 0
-    if not (count := math.prod(shape)):
-        return tuple(shape), dtype, 0
-    if operator is _EMPTY_STRIDED:
-        count = 1 + sum((size - 1) * stride for size, stride in zip(*args, strict=True))
-    return tuple(shape), dtype, (offset + count) * dtype.itemsize

@@ -9,26 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_memguard._compat.dispatch import (
-    OperatorMode,
-    is_called_by_inductor,
-    resume_autocast,
-    tensors_in,
-)
+from lightning_memguard._compat.dispatch import OperatorMode, is_called_by_inductor, resume_autocast
 from lightning_memguard._compat.storages import StorageHooks, installed, resize_storage
 from lightning_memguard.offloading import in_kernel, pinned
 from lightning_memguard.offloading.headroom import CPU, HOST_BYTES, Headroom
 from lightning_memguard.offloading.in_kernel import KernelRun
 from lightning_memguard.offloading.operators import (
-    RetryRule,
+    Call,
     Shortage,
-    device_of,
     rule_for,
     shortage_of,
     unless_out_of_memory,
 )
-from lightning_memguard.offloading.placement import Placement, worth_moving
-from lightning_memguard.offloading.usage import FailedOperator, Usage
+from lightning_memguard.offloading.placement import FailedOperator, Placement, Usage, worth_moving
 from lightning_memguard.probes.free_memory import free_bytes, own_limits
 from lightning_memguard.probes.overflow import is_in_overflow
 from lightning_memguard.units import MIB
@@ -143,23 +136,20 @@ class Offloader:
         self._operators += 1
         rule = rule_for(operator)
         if rule.schema.is_view or in_kernel.thread.is_in_kernel:
-            return rule.call(*args, **kwargs)
+            return rule.schema.call(*args, **kwargs)
         if rule.is_extension:
             resume_autocast()
+        call = Call(rule, args, kwargs)
         if self._has_gpu and self._placement.is_short and (rule.rereads or not rule.is_pure):
-            self._prepare_on_gpu(rule, args, kwargs)
-        restore = rule.snapshot(args, kwargs) if rule.draws or rule.state else None
+            self._prepare_on_gpu(call)
         try:
-            if rule.runs_once and rule.needs_memory_ahead(args, kwargs):
-                result = self._run_once(operator, args, kwargs)
-            else:
-                result = rule.call(*args, **kwargs)
+            result = self._run_once(call) if call.needs_memory_ahead() else call()
         except (RuntimeError, MemoryError) as error:
             if (shortage := self._count_failure(error)) is None:
                 raise
             for on_failure in [] if rule.is_collective else list(self._on_failure.values()):
                 on_failure(error)
-            if (result := self._recover(operator, args, kwargs, restore, shortage)) is _FAILED:
+            if (result := self._recover(call, shortage)) is _FAILED:
                 raise
         if rule.schema.allocates:
             self._placement.note(result)
@@ -187,73 +177,58 @@ class Offloader:
                 usage.failures += 1
         return shortage
 
-    def _prepare_on_gpu(self, rule: RetryRule, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        placement, device = self._placement, device_of(args, kwargs)
-        if device.type != "cuda" or not (rule.may_move_others and placement.can_serve(device)):
+    def _prepare_on_gpu(self, call: Call) -> None:
+        placement, device = self._placement, call.device
+        if device.type != "cuda" or not (call.rule.may_move_others and placement.can_serve(device)):
             return
-        if not rule.rereads:
-            self._headroom.keep_for_driver(rule, device, (args, kwargs))
+        if not call.rule.rereads:
+            self._headroom.keep_for_driver(call)
             return
         # These operands would cross the bus many times.
-        for storage in worth_moving(args):
+        for storage in worth_moving(call.args):
             if is_in_overflow(storage) and placement.can_move(storage):
-                lacking = storage.nbytes() - free_bytes(device)
-                if lacking <= 0 or placement.free(device, lacking, (args, kwargs), or_less=False):
+                lacking = storage.nbytes() - free_bytes(storage.device)
+                if lacking <= 0 or placement.free(device, lacking, call.tensors, or_less=False):
                     placement.move_back([storage])
 
-    def _run_once(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run_once(self, call: Call) -> Any:
         """Run an operator that cannot be retried. It may allocate as much as its arguments take."""
-        placement, rule, device = self._placement, rule_for(operator), device_of(args, kwargs)
-        is_at_risk = False
-        if (placement.is_short or self._has_ulimit or device != CPU) and placement.can_serve(
-            device
-        ):
-            dense = (one for one in tensors_in((args, kwargs)) if one.layout is torch.strided)
-            lacking = sum(tensor.nbytes for tensor in dense) - free_bytes(device)
-            is_at_risk = placement.is_short or rule.is_extension
+        placement, device, is_at_risk = self._placement, call.device, False
+        is_limited = placement.is_short or self._has_ulimit or device != CPU
+        if is_limited and placement.can_serve(device):
+            needed = sum(tensor.nbytes for tensor in call.tensors if tensor.layout is torch.strided)
+            lacking = needed - free_bytes(device)
+            is_at_risk = placement.is_short or call.rule.is_extension
             if lacking > 0 and is_at_risk:
-                placement.free(device, lacking, (args, kwargs))
+                placement.free(device, lacking, call.tensors)
             is_at_risk = is_at_risk or lacking > 0
-        if is_at_risk and not rule.is_collective:
-            return KernelRun(placement, device, math.inf)(operator, args, kwargs)
-        result = rule.call(*args, **kwargs)
-        if rule.is_collective:
-            placement.fix((args, kwargs, result))
-        return result
+        if call.rule.is_collective:
+            return placement.run_collective(call)
+        return KernelRun(placement, device, math.inf)(call) if is_at_risk else call()
 
-    def _recover(
-        self,
-        operator: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        restore: Callable[[], None] | None,
-        shortage: Shortage,
-    ) -> Any:
+    def _recover(self, call: Call, shortage: Shortage) -> Any:
         """The result of an operator that has failed, or ``_FAILED``."""
-        placement, rule, wanted = self._placement, rule_for(operator), None
-        device = CPU if shortage.on_host else device_of(args, kwargs)
+        device, run = CPU if shortage.on_host else call.device, None
         self._has_gpu = self._has_gpu or device.type == "cuda"
-        if shortage.retry_safe and rule.can_retry(args, kwargs) and placement.can_serve(device):
-            for run in self._remedies(rule, device, shortage, (args, kwargs)):
+        if shortage.retry_safe and call.can_retry() and self._placement.can_serve(device):
+            for run in self._remedies(call, device, shortage):
                 if shortage.in_driver and device.type == "cuda":
                     torch.cuda.empty_cache()  # Torch does that only for its own allocations.
-                if restore is not None:
-                    restore()
+                call.undo()
                 with unless_out_of_memory():
-                    return run(operator, args, kwargs) if run else rule.call(*args, **kwargs)
-                wanted = (run and run.largest) or wanted
-        if restore is not None:
-            restore()
-        failed = FailedOperator(rule.schema.name, *wanted or (None, None), shortage.requested_bytes)
-        for usage in placement.usages:
+                    return run(call) if run else call()
+        call.undo()
+        _, shape, dtype = run.largest if run else (0, None, None)
+        failed = FailedOperator(call.rule.schema.name, shape, dtype, shortage.requested_bytes)
+        for usage in self._placement.usages:
             usage.failed_operator = failed
         return _FAILED
 
     def _remedies(
-        self, rule: RetryRule, device: torch.device, shortage: Shortage, in_use: Any
+        self, call: Call, device: torch.device, shortage: Shortage
     ) -> Iterator[KernelRun | None]:
         """Free ever more memory, and yield how to try the operator again: None for a plain call."""
-        placement = self._placement
+        placement, rule = self._placement, call.rule
         may_be_passing = any(usage.failures == 1 for usage in placement.usages)
         if self._headroom.collect_garbage() or shortage.in_driver or may_be_passing:
             yield None
@@ -261,12 +236,12 @@ class Offloader:
         lacking = requested - free if free < requested else requested
         # Each try of a foreach operator would compute many results, only to drop them.
         moves_first = rule.may_move_others and not rule.is_foreach
-        while moves_first and placement.free(device, lacking, in_use, or_less=False):
+        while moves_first and placement.free(device, lacking, call.tensors, or_less=False):
             yield None
             # The error names one allocation. The operator may need more, or a larger gap.
             lacking = max(2 * lacking, requested)
         yield KernelRun(placement, device, requested)
         if rule.may_move_others:
             placement.free(device, math.inf)
-            placement.move_out([one for one in worth_moving(in_use) if one.device == device])
+            placement.move_out([one for one in worth_moving(call.tensors) if one.device == device])
         yield KernelRun(placement, device, 1)

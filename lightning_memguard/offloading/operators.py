@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import Schema, kernel_of, schema_of, tensors_in, unobserved
+from lightning_memguard._compat.dispatch import Schema, tensors_in, unobserved
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.snapshot.randomness import RandomState
 
@@ -24,133 +24,117 @@ _MAKES_BUFFER = re.compile(r"new_\w+|\w+_like|clone|_to_copy|copy_|resize_")
 _STATISTICS = frozenset({"running_mean", "running_var"})
 # A library's scratch space from the forward pass. cuDNN's RNN overwrites it in backward.
 _SCRATCH = re.compile("reserve|workspace", re.IGNORECASE)
+# These read their inputs many times.
 _REREADS = re.compile(
-    r"(.*_|b|add|addb|badd)?(mm|matmul|linear|conv(olution|\dd)|attention|rnn)(_.+)?"
+    r"(.*_|b|addb?|badd)?(mm|matmul|linear|conv(olution|\dd)|attention|rnn)(_.+)?"
 )
-_COLLECTIVE_NAMESPACES = ("c10d", "symm_mem", "_dtensor")
+_COLLECTIVE = re.compile("c10d|symm_mem|_dtensor")
 
 
-@dataclass(frozen=True, slots=True)
 class RetryRule:
-    """What it takes to run one operator twice. Only one that is known to allow it is retried.
+    """What it takes to run one operator twice. Only one that is known to allow it is retried."""
 
-    Attributes:
-        is_extension: It is not one of torch's own, and may be written in terms of others.
-        is_collective: Another thread may use its tensors after it has returned.
-        is_declared: Its schema is known to name all that it edits, apart from ``state``.
-        is_pure: It is declared, and only returns a result.
-        runs_once: Some calls of it may allocate, but cannot be retried.
-        is_foreach: It works on lists. In place, it allocates only to convert dtypes.
-        rereads: It reads its inputs many times, as a matrix product does.
-        may_move_others: Whether other tensors can move while it is being served.
-        state: The arguments that it edits on the side, which are small enough to copy.
-    """
-
-    call: Callable[..., Any]
-    schema: Schema
-    is_extension: bool
-    is_collective: bool
-    is_declared: bool
-    is_pure: bool
-    runs_once: bool
-    is_foreach: bool
-    rereads: bool
-    may_move_others: bool
-    draws: bool
-    state: tuple[str, ...]
-
-    def can_retry(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether a second call gives what the first would have, however far that got."""
-        if self.is_pure or not self.is_declared:
-            return self.is_pure
-        schema, values = self.schema, self._by_name(args, kwargs)
-        targets = tensors_in([values.pop(name, None) for name in schema.written])
-        inputs = tensors_in(values)
-        if any(tensor.layout is not torch.strided for tensor in targets + inputs):
-            return False
-        if schema.outputs or _OVERWRITING.fullmatch(schema.name):
-            written = {id(tensor.untyped_storage()) for tensor in targets}
-            return not any(id(tensor.untyped_storage()) in written for tensor in inputs)
-        # A pointwise operator converts types before its kernel starts.
-        return schema.is_pointwise and any(one.dtype != targets[0].dtype for one in inputs)
-
-    def needs_memory_ahead(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether this call may allocate, but cannot be run again."""
-        if not (self.runs_once and self.is_foreach):
-            return self.runs_once
-        return len({one.dtype for one in tensors_in(args) if one.ndim}) > 1
-
-    def snapshot(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], None]:
-        """Record what a failed call may change. Returns the function that puts it back."""
-        values = self._by_name(args, kwargs)
-        state = tensors_in([values.get(name) for name in self.state])
-        with unobserved():
-            copies = [(tensor, _copy_of(tensor)) for tensor in state]
-            draws = None
-            if self.draws and not is_capturing(device := device_of(args, kwargs)):
-                draws = RandomState(device, only_torch=True, generator=values.get("generator"))
-
-        def restore() -> None:
-            with unobserved():
-                for tensor, copy in copies:
-                    tensor.data.copy_(copy)
-                if draws is not None:
-                    draws.restore()
-
-        return restore
-
-    def _by_name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.schema.arguments, args, strict=False), **kwargs)
+    def __init__(self, operator: Any) -> None:
+        self.operator, self.schema = operator, (schema := Schema(operator))
+        name, is_backward = schema.name, "backward" in schema.name
+        self.is_extension = schema.namespace not in ("aten", "prims", "higher_order")
+        takes_group = any("group" in one and one != "groups" for one in schema.arguments)
+        has_peers = takes_group or bool(_COLLECTIVE.search(schema.namespace))
+        self.is_collective = self.is_extension and has_peers
+        # Whether its schema is known to name all that it edits.
+        if self.is_extension:
+            has_effects = schema.written or schema.is_in_place or self.is_collective
+            self.is_declared = schema.is_verified and not has_effects
+        elif schema.namespace == "higher_order":
+            self.is_declared = "flex_attention" in name
+        else:
+            self.is_declared = not (is_backward and any(map(_SCRATCH.match, schema.arguments)))
+        self.is_pure = self.is_declared and not (schema.is_in_place and schema.written)
+        self.overwrites = bool(schema.outputs or _OVERWRITING.fullmatch(name))
+        is_simple = self.is_pure or self.overwrites or schema.is_pointwise
+        self.runs_once = schema.takes_tensors and not (self.is_declared and is_simple)
+        self.is_foreach = self.is_declared and ("foreach" in name or name.startswith("_fused"))
+        self.rereads = bool(_REREADS.fullmatch(name))
+        self.may_move_others = schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name)
+        # An extension seldom declares that it is random.
+        self.draws = self.is_declared and (schema.is_random or self.is_extension)
+        # The arguments that it edits on the side, which are small enough to copy.
+        state = set() if is_backward else set(schema.arguments) & _STATISTICS
+        self.state = state.union(() if schema.is_in_place else schema.written)
 
 
-# By identity, since an operator's hash is slow. Each entry keeps its operator alive.
-_rules: dict[int, tuple[Any, RetryRule]] = {}
+# By identity, since an operator's hash is slow. Each rule keeps its operator alive.
+_rules: dict[int, RetryRule] = {}
 
 
 def rule_for(operator: Any) -> RetryRule:
     """The rule for an operator, as a dispatch mode receives it."""
-    if (known := _rules.get(id(operator))) is None:
-        known = _rules[id(operator)] = operator, _make_rule(operator)
-    return known[1]
+    return _rules.get(id(operator)) or _rules.setdefault(id(operator), RetryRule(operator))
 
 
-def _make_rule(operator: Any) -> RetryRule:
-    schema = schema_of(operator)
-    name, is_backward = schema.name, "backward" in schema.name
-    is_extension = schema.namespace not in ("aten", "prims", "higher_order")
-    is_collective = is_extension and _is_collective(schema)
-    if is_extension:
-        has_effects = schema.written or schema.is_in_place or is_collective
-        is_declared = schema.is_verified and not has_effects
-    elif schema.namespace == "higher_order":
-        is_declared = "flex_attention" in name
-    else:
-        is_declared = not (is_backward and any(map(_SCRATCH.match, schema.arguments)))
-    is_pure = is_declared and not (schema.is_in_place and schema.written)
-    is_simple = is_pure or schema.is_pointwise or schema.outputs or _OVERWRITING.fullmatch(name)
-    state = set(() if schema.is_in_place else schema.written)
-    if not is_backward:
-        state |= _STATISTICS.intersection(schema.arguments)
-    return RetryRule(
-        kernel_of(operator),
-        schema,
-        is_extension=is_extension,
-        is_collective=is_collective,
-        is_declared=is_declared,
-        is_pure=is_pure,
-        runs_once=schema.takes_tensors and not (is_declared and is_simple),
-        is_foreach=is_declared and ("foreach" in name or name.startswith("_fused")),
-        rereads=bool(_REREADS.fullmatch(name)),
-        may_move_others=schema.takes_tensors and not _MAKES_BUFFER.fullmatch(name),
-        # An extension seldom declares that it is random.
-        draws=is_declared and (schema.is_random or is_extension),
-        state=tuple(state) if is_declared else (),
-    )
+class Call:
+    """An operator with its arguments, and a record of what a failed try may change."""
 
+    def __init__(self, rule: RetryRule, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.rule, self.args, self.kwargs = rule, args, kwargs
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._draws: RandomState | None = None
+        if rule.draws or (rule.state and rule.is_declared):
+            values = self._by_name()
+            state = tensors_in([values.get(name) for name in rule.state])
+            with unobserved():
+                self._copies = [(tensor, _copy_of(tensor)) for tensor in state]
+                if rule.draws and not is_capturing(self.device):
+                    generator = values.get("generator")
+                    self._draws = RandomState(self.device, only_torch=True, generator=generator)
 
-def _is_collective(schema: Schema) -> bool:
-    takes_group = any("group" in name and name != "groups" for name in schema.arguments)
-    return takes_group or any(part in schema.namespace for part in _COLLECTIVE_NAMESPACES)
+    def __call__(self) -> Any:
+        return self.rule.schema.call(*self.args, **self.kwargs)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The accelerator on which it works, or else the CPU."""
+        for device in self.kwargs.get("device"), *(tensor.device for tensor in self.tensors):
+            if isinstance(device, torch.device) and device.type not in ("cpu", "meta"):
+                is_current = device.type == "cuda" and device.index is None
+                return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+        return torch.device("cpu")
+
+    def can_retry(self) -> bool:
+        """Whether a second try gives what the first would have, however far that got."""
+        rule, values = self.rule, self._by_name()
+        if rule.is_pure or not rule.is_declared:
+            return rule.is_pure
+        if any(tensor.layout is not torch.strided for tensor in self.tensors):
+            return False
+        targets = tensors_in([values.pop(name, None) for name in rule.schema.written])
+        inputs = tensors_in(values)
+        if rule.overwrites:
+            written = {id(tensor.untyped_storage()) for tensor in targets}
+            return not any(id(tensor.untyped_storage()) in written for tensor in inputs)
+        # A pointwise operator converts types before its kernel starts.
+        return rule.schema.is_pointwise and any(one.dtype != targets[0].dtype for one in inputs)
+
+    def needs_memory_ahead(self) -> bool:
+        """Whether it may allocate, but cannot be run again. In place, foreach only converts."""
+        if self.rule.runs_once and self.rule.is_foreach:
+            return len({tensor.dtype for tensor in self.tensors if tensor.ndim}) > 1
+        return self.rule.runs_once
+
+    def undo(self) -> None:
+        """Put the running statistics and the generators back."""
+        with unobserved():
+            for tensor, copy in self._copies:
+                tensor.data.copy_(copy)
+            if self._draws is not None:
+                self._draws.restore()
+
+    def _by_name(self) -> dict[str, Any]:
+        return dict(zip(self.rule.schema.arguments, self.args, strict=False), **self.kwargs)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
@@ -161,15 +145,11 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 class Shortage(NamedTuple):
-    """What an out-of-memory error says, without the error, whose traceback holds tensors.
-
-    Attributes:
-        in_driver: A library has allocated from the driver, and not from torch's cache.
-    """
+    """What an out-of-memory error says, without the error, whose traceback holds tensors."""
 
     requested_bytes: int | None
     on_host: bool
-    in_driver: bool
+    in_driver: bool  # A library has allocated from the driver, and not from torch's cache.
     retry_safe: bool
 
 
@@ -189,17 +169,6 @@ def unless_out_of_memory() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if shortage_of(error) is None:
             raise
-
-
-def device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
-    """The accelerator on which a call works, or else the CPU."""
-    devices = kwargs.get("device"), *(tensor.device for tensor in tensors_in((args, kwargs)))
-    for device in devices:
-        if isinstance(device, torch.device) and device.type not in ("cpu", "meta"):
-            if device.type == "cuda" and device.index is None:
-                return torch.device("cuda", torch.cuda.current_device())
-            return device
-    return torch.device("cpu")
 
 
 def is_capturing(device: torch.device) -> bool:

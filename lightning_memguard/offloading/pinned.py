@@ -19,7 +19,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat.dispatch import unobserved
 from lightning_memguard._compat.storages import cuda_runtime
-from lightning_memguard.offloading.arena import Arena, require_host_memory
+from lightning_memguard.offloading.arena import Arena
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import headline
 
@@ -29,18 +29,10 @@ _PORTABLE_AND_MAPPED = 3
 class PinnedMemory(Arena):
     """Torch's own pinned allocator is not used, since it rounds sizes up to a power of two."""
 
-    def __init__(self, device: torch.device, host_limit_bytes: int | None = None) -> None:
-        super().__init__(device)
-        self._host_limit_bytes = host_limit_bytes
-
-    @override
-    def _wait(self) -> None:
-        torch.cuda.synchronize(self.device)
-
     @override
     def _map(self, nbytes: int) -> memoryview:
         refusal = f"cannot pin {format_bytes(nbytes)} of host memory"
-        require_host_memory(nbytes, self._host_limit_bytes, refusal)
+        self._require_host_memory(nbytes, refusal)
         address, size = ctypes.c_void_p(), ctypes.c_size_t(nbytes)
         with torch.cuda.device(self.device):
             code = cuda_runtime("HostAlloc")(ctypes.byref(address), size, _PORTABLE_AND_MAPPED)

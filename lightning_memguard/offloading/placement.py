@@ -5,7 +5,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,9 +15,8 @@ from lightning_memguard._compat.dispatch import storages_in, storages_of, tensor
 from lightning_memguard._compat.storages import has_plain_memory, swap_memory
 from lightning_memguard.offloading import pinned
 from lightning_memguard.offloading.arena import Arena
-from lightning_memguard.offloading.operators import is_capturing, unless_out_of_memory
+from lightning_memguard.offloading.operators import Call, is_capturing, unless_out_of_memory
 from lightning_memguard.offloading.spill_file import SpillFile
-from lightning_memguard.offloading.usage import Usage
 from lightning_memguard.probes.overflow import is_in_overflow
 from lightning_memguard.units import KIB, MIB
 
@@ -25,6 +25,38 @@ _SMALLEST_BYTES = KIB
 _Storages = dict[int, "weakref.ref[UntypedStorage]"]
 # Those whose address a collective or another library has, by identity.
 _fixed: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
+
+
+class FailedOperator(NamedTuple):
+    """An operator for which no memory was found, and the tensor that it wanted, if known."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype | None
+    nbytes: int | None
+
+
+@dataclass(eq=False)
+class Usage:
+    """What happened within one ``watch()``.
+
+    Attributes:
+        failures: How many operators ran out of memory.
+        operators: How many it saw. This and the next are set at the end.
+        allocated_bytes: All that they have returned, in tensors of a KiB or more.
+        offloaded_bytes: All that was moved to overflow memory, or made there.
+        overflow_bytes: The most that was there at once, with what earlier steps have left.
+        problem: Why overflow memory was refused, in words for the user.
+        failed_operator: The last one whose error was raised.
+    """
+
+    failures: int = 0
+    operators: int = 0
+    allocated_bytes: int = 0
+    offloaded_bytes: int = 0
+    overflow_bytes: int = 0
+    problem: str | None = None
+    failed_operator: FailedOperator | None = None
 
 
 class Placement:
@@ -49,10 +81,7 @@ class Placement:
         self._pid = os.getpid()
         # Backward runs on one thread a device.
         self._lock = threading.RLock()
-        self._file, self._host_limit_bytes = (
-            SpillFile(directory, host_limit_bytes),
-            host_limit_bytes,
-        )
+        self._file = SpillFile(directory, host_limit_bytes)
         self._long_lived, self._knows_long_lived = long_lived, False
         self._has_graphs: bool | None = None
         self._arenas: dict[torch.device, Arena] = {self._file.device: self._file}
@@ -64,9 +93,7 @@ class Placement:
 
     @property
     def overflow_bytes(self) -> int:
-        if not self.offloaded_bytes:
-            return 0
-        return sum(arena.used_bytes for arena in self._arenas.values())
+        return self.offloaded_bytes and sum(arena.used_bytes for arena in self._arenas.values())
 
     def note(self, result: Any) -> None:
         """Take an operator's tensors as candidates to move."""
@@ -82,6 +109,11 @@ class Placement:
     def fix(self, tensors: Any) -> None:
         """Never move these."""
         _fixed.update({id(storage): storage for storage in storages_in(tensors)})
+
+    def run_collective(self, call: Call) -> Any:
+        """Another thread may use its tensors after it has returned."""
+        self.fix((call.tensors, result := call()))
+        return result
 
     def end_step(self) -> None:
         """What has survived a step is likely to be needed in each, and so moves later."""
@@ -101,15 +133,12 @@ class Placement:
         with self._lock:
             chosen, skipped = [], {id(storage) for storage in storages_in(in_use)}
             for storage in self._candidates():
-                if (
-                    id(storage) not in skipped
-                    and storage.device == device
-                    and self.can_move(storage)
-                ):
-                    chosen.append(storage)
-                    skipped.add(id(storage))
-                    if (nbytes := nbytes - storage.nbytes()) <= 0:
-                        break
+                if id(storage) in skipped or storage.device != device or not self.can_move(storage):
+                    continue
+                chosen.append(storage)
+                skipped.add(id(storage))
+                if (nbytes := nbytes - storage.nbytes()) <= 0:
+                    break
             return (or_less or nbytes <= 0) and self.move_out(chosen)
 
     def outside(self) -> list[UntypedStorage]:
@@ -121,18 +150,15 @@ class Placement:
         """Whether torch owns the memory, and nothing else is known to have its address."""
         if id(storage) in _fixed or not storage.resizable():
             return False
-        if storage.device.type == "cuda":
-            if self._has_graphs is None:
-                self._has_graphs = _has_private_pools()
-            if self._has_graphs:
-                return False
-        return has_plain_memory(storage) or is_in_overflow(storage)
+        if storage.device.type == "cuda" and self._has_graphs is None:
+            self._has_graphs = _has_private_pools()
+        is_recorded = self._has_graphs and storage.device.type == "cuda"
+        return not is_recorded and (has_plain_memory(storage) or is_in_overflow(storage))
 
     def move_out(self, storages: list[UntypedStorage]) -> bool:
         """Returns whether there were any, and all have found a place."""
-        storages = list({id(one): one for one in storages if not is_in_overflow(one)}.values())
-        storages = list(filter(self.can_move, storages))
-        if not storages:
+        unique = {id(one): one for one in storages if not is_in_overflow(one)}
+        if not (storages := list(filter(self.can_move, unique.values()))):
             return False
         self.is_short = True
         with self._while_idle(storages[0].device):
@@ -197,7 +223,7 @@ class Placement:
     def _arena(self, device: torch.device) -> Arena:
         if device not in self._arenas:
             pinned.require_usable(device)
-            self._arenas[device] = pinned.PinnedMemory(device, self._host_limit_bytes)
+            self._arenas[device] = pinned.PinnedMemory(device, self._file.host_limit_bytes)
         return self._arenas[device]
 
 
@@ -207,10 +233,8 @@ def worth_moving(values: Any) -> list[UntypedStorage]:
     for tensor in (values,) if type(values) is Tensor else tensors_in(values):
         # Torch's own code keeps the address of lengths, as a packed sequence's, across operators.
         if tensor.dtype is not torch.int64 or not tensor.is_cpu or tensor.numel() * 8 >= MIB:
-            for storage in storages_of(tensor):
-                if storage.nbytes() >= _SMALLEST_BYTES:
-                    found.append(storage)
-    return found
+            found += storages_of(tensor)
+    return [storage for storage in found if storage.nbytes() >= _SMALLEST_BYTES]
 
 
 def _alive(storages: _Storages) -> _Storages:

@@ -12,7 +12,7 @@ import torch
 from torch import UntypedStorage
 from typing_extensions import override
 
-from lightning_memguard.offloading.arena import Arena, require_host_memory
+from lightning_memguard.offloading.arena import Arena
 from lightning_memguard.probes.process import memory_ulimits
 from lightning_memguard.units import GIB, MIB, format_bytes
 
@@ -21,22 +21,14 @@ _FREE_SHARE_IN_A_POD = 0.15
 
 
 class SpillFile(Arena):
-    """The kernel pages it out as it likes, and frees it when the process ends or is killed.
-
-    Args:
-        directory: The default is the system's temporary folder.
-        host_limit_bytes: A limit on host memory beside the machine's and the cgroup's. It matters
-            if the folder is in memory.
-
-    Attributes:
-        checkpoint_bytes: What to leave of the disk, so that a run that leaks can still be saved.
-    """
+    """The kernel pages it out as it likes, and frees it when the process ends or is killed."""
 
     def __init__(
         self, directory: str | os.PathLike[str] | None = None, host_limit_bytes: int | None = None
     ) -> None:
-        super().__init__(torch.device("cpu"))
-        self._directory, self._host_limit_bytes = directory, host_limit_bytes
+        super().__init__(torch.device("cpu"), host_limit_bytes)
+        self._directory = directory
+        # What to leave of the disk, so that a run that leaks can still be saved.
         self.checkpoint_bytes = 0
 
     @override
@@ -60,7 +52,7 @@ class SpillFile(Arena):
 
     def _check_space(self, folder: Path, nbytes: int) -> None:
         if _file_system(folder) in ("tmpfs", "ramfs"):
-            require_host_memory(nbytes, self._host_limit_bytes, "it is a tmpfs")
+            self._require_host_memory(nbytes, "it is a tmpfs")
         disk = shutil.disk_usage(folder)
         # The job's logs, and other jobs, need some of the disk too.
         kept = min(GIB, disk.total // 50)

@@ -5,9 +5,8 @@ import torch
 
 from lightning_memguard._compat.dispatch import (
     OperatorMode,
-    kernel_of,
+    Schema,
     open_kernel,
-    schema_of,
     with_numbers_wrapped,
 )
 
@@ -15,13 +14,13 @@ aten = torch.ops.aten
 
 
 def test_schemas_tell_what_is_written_and_what_draws():
-    assert schema_of(aten.add_.Tensor).written == ("self",)
-    assert schema_of(aten.add_.Tensor).is_pointwise
-    assert schema_of(aten.mm.out).outputs == ("out",)
-    assert schema_of(aten.native_dropout.default).is_random
-    assert "running_mean" in schema_of(aten.cudnn_batch_norm.default).arguments
-    assert schema_of(torch.ops.higher_order.cond).namespace == "higher_order"
-    assert kernel_of(aten.neg.default)(torch.ones(())) == -1
+    assert Schema(aten.add_.Tensor).written == ("self",)
+    assert Schema(aten.add_.Tensor).is_pointwise
+    assert Schema(aten.mm.out).outputs == ("out",)
+    assert Schema(aten.native_dropout.default).is_random
+    assert "running_mean" in Schema(aten.cudnn_batch_norm.default).arguments
+    assert Schema(torch.ops.higher_order.cond).namespace == "higher_order"
+    assert Schema(aten.neg.default).call(torch.ones(())) == -1
 
 
 def test_a_mode_leaves_the_threads_settings_as_they_were():
@@ -34,7 +33,7 @@ def test_a_mode_leaves_the_threads_settings_as_they_were():
 def test_schemas_tell_what_allocates():
     allocating = [aten.mm.default, aten.reshape.default, aten.split_copy.Tensor]
     others = [aten.view.default, aten.t_.default, aten.add_.Tensor, aten.sym_size.int]
-    assert [schema_of(one).allocates for one in allocating + others] == [True] * 3 + [False] * 4
+    assert [Schema(one).allocates for one in allocating + others] == [True] * 3 + [False] * 4
 
 
 @pytest.mark.parametrize("operator", [aten.neg.default, aten.flip.default, aten.nonzero.default])
@@ -49,7 +48,7 @@ def test_an_open_kernel_asks_the_dispatcher_for_its_result(operator):
 
     args = (torch.ones(3), [0]) if operator is aten.flip.default else (torch.ones(3),)
     with OperatorMode(record):
-        result = open_kernel(operator, torch.device("cpu"), args, {})(*args)
+        result = open_kernel(operator, torch.device("cpu"), [])(*args)
     assert result.data_ptr() in addresses
     assert torch.equal(result, operator(*args))
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_memguard.offloading.offloader import Offloader
-from lightning_memguard.offloading.operators import device_of, rule_for
+from lightning_memguard.offloading.operators import Call, rule_for
 from lightning_memguard.probes.data_cap import data_bytes
 
 
@@ -37,7 +37,7 @@ class EverythingMoves(Offloader):
     def _run_operator(self, operator, args, kwargs):
         result = super()._run_operator(operator, args, kwargs)
         if rule_for(operator).may_move_others:
-            self._placement.free(device_of(args, kwargs), math.inf)
+            self._placement.free(Call(rule_for(operator), args, kwargs).device, math.inf)
         return result
 
     def __enter__(self):

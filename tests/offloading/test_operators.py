@@ -5,7 +5,7 @@ import torch
 
 from lightning_memguard.offloading.in_kernel import _conv_backward
 from lightning_memguard.offloading.offloader import Offloader
-from lightning_memguard.offloading.operators import rule_for
+from lightning_memguard.offloading.operators import Call, rule_for
 from tests.offloading import models
 from tests.offloading.meters import FailsAfter
 from tests.support.memory_limit import MemoryLimit
@@ -58,8 +58,8 @@ def test_an_operator_that_only_overwrites_runs_again():
     "operator", [aten._cudnn_rnn_backward, aten.miopen_rnn_backward, aten.mkldnn_rnn_layer_backward]
 )
 def test_a_backward_pass_that_overwrites_its_scratch_space_is_not_retried(operator):
-    rule = rule_for(operator.default)
-    assert (rule.can_retry((), {}), rule.needs_memory_ahead((), {})) == (False, True)
+    call = Call(rule_for(operator.default), (), {})
+    assert (call.can_retry(), call.needs_memory_ahead()) == (False, True)
 
 
 def _count_and_double(x):

@@ -16,7 +16,7 @@ from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.memory import owners
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
-from lightning_memguard.offloading.usage import FailedOperator
+from lightning_memguard.offloading.offloader import FailedOperator
 from lightning_memguard.probes.allocator import device_memory
 from lightning_memguard.probes.process import rss_bytes
 from lightning_memguard.trainer.oom_report.holders import LargeObject, find_large_objects, is_users
