@@ -9,8 +9,6 @@ from pathlib import Path
 
 from lightning_memguard.user_text import printable
 
-# What a shell reports for a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
 _COMMANDS = {
     "demo": "Train small models under a memory cap, without and with MemGuard.",
     "explain": "Give the cause of each memory error in a log, and its remedies.",
@@ -43,11 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return 130  # What a shell reports for SIGINT.
     except BrokenPipeError:
         # As in `| head`. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        return 141  # And for SIGPIPE.
     # Under a memory limit, a library may fail to load.
     except (OSError, ValueError, ImportError) as error:
         problem = str(error)

@@ -32,7 +32,9 @@ def classify(error: BaseException, *wrappers: BaseException) -> ErrorMessage | N
         # "Exited unexpectedly" is raised from the error that names the signal.
         messages += (m for m in scan_text(text_of(wrapped)) if m.format.kind == "look_alike")
 
-    if (message := next(iter(reportable(messages)), by_type and ErrorMessage(by_type))) is None:
+    if (message := next(iter(reportable(messages)), None)) is None and by_type is not None:
+        message = ErrorMessage(by_type)
+    if message is None:
         return None
     known = message.format
     if by_type is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """One kind of message."""
+    """One kind of message. No two are equal, so a table's rows cannot replace each other."""
 
     kind: str  # A key of `causes.KINDS` or of `CLUES`, or "look_alike".
     device: str = "unknown"

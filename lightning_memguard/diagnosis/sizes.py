@@ -26,6 +26,10 @@ _FIELDS = {
     "own": ["this process has SIZE"],
     "untracked": ["other allocations: SIZE"],
 }
+_PATTERNS = {
+    field: [re.compile(each.replace(" ", "").replace("SIZE", _SIZE)) for each in patterns]
+    for field, patterns in _FIELDS.items()
+}
 
 
 class Sizes(NamedTuple):
@@ -46,9 +50,9 @@ class Sizes(NamedTuple):
 
 
 def read_size(message: str, field: str, at_most: int | None = None) -> int | None:
-    """Where the driver does not know a figure, as under WSL, torch prints 2**64 bytes."""
-    for pattern in _FIELDS[field]:
-        if match := re.search(pattern.replace(" ", "").replace("SIZE", _SIZE), message):
+    """None over ``at_most``: for a figure that the driver lacks, as on WSL, torch prints 2**64."""
+    for pattern in _PATTERNS[field]:
+        if match := pattern.search(message):
             size = _to_bytes(*match.groups())
             return None if at_most is not None and size > at_most else size
     return None

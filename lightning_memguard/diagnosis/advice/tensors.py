@@ -77,7 +77,8 @@ def less_state(optimizer_name: str, *, can_shard: bool) -> str:
         "Adafactor": "Adam" in optimizer_name,
         "momentum=0" if optimizer_name == "SGD" else "SGD": True,
     }
-    choices, sharding = ", ".join(_that_apply(lighter)), ", or shard them with FSDP" * can_shard
+    choices = ", ".join(_that_apply(lighter))
+    sharding = ", or shard them with FSDP" if can_shard else ""
     return f"Use an optimizer with less state ({choices}), or train fewer parameters{sharding}."
 
 
@@ -165,7 +166,8 @@ def for_object(
 
 def for_metric(name: str, size_bytes: int, metric: Metric) -> Advice:
     """For a metric that keeps its inputs."""
-    cls, can_move = type(metric).__name__, metric.device.type != "cpu" and not metric.compute_on_cpu
+    cls = type(metric).__name__
+    can_move = metric.device.type != "cpu" and not metric.compute_on_cpu
     fixes = {
         f"{cls}(thresholds=200) keeps counts instead": getattr(metric, "thresholds", 0) is None,
         f"{cls}(compute_on_cpu=True) keeps them on the host": can_move,

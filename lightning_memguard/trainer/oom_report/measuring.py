@@ -85,7 +85,8 @@ class MemoryAtFailure:
         self.unnamed_bytes = self.in_use_bytes - sum(each.size_bytes for each in named)
 
         operator, shape, dtype, size = context.failed_operator or ("", None, None, None)
-        size, name = size or message.sizes.requested or 0, str(dtype or "").removeprefix("torch.")
+        size = size or message.sizes.requested or 0
+        name = str(dtype or "").removeprefix("torch.")
         self.request = Allocation(Kind.OTHER, size, self.step.layer, operator, shape, name)
 
 

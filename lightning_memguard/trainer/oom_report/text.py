@@ -23,7 +23,8 @@ from lightning_memguard.trainer.strategies import is_sharded
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import attach, private
 
-_ROWS_SHOWN, _ADVICE_SHOWN = 3, 4
+_ROWS_SHOWN = 3
+_ADVICE_SHOWN = 4
 _STAGE_WORDS = {"validate": "validation", "test": "testing", "predict": "prediction"}
 # An int64 in a tensor, a pointer in a list, and a Python int.
 _BYTES_PER_INDEX = 48
@@ -53,7 +54,8 @@ class OOMReport:
         # There may be no memory left even for this, and the checkpoint matters more.
         with suppress(Exception):
             self._memory = memory = MemoryAtFailure(trainer, error, context, message)
-            candidates = [*self._for_state(memory), *self._for_failed_work(memory)]
+            candidates = [*self._for_model(memory), *self._for_objects(memory)]
+            candidates += self._for_failed_work(memory)
             needed_bytes = memory.in_use_bytes + memory.request.size_bytes
             self._advice = tensors.best_first(candidates, needed_bytes)
 
@@ -70,9 +72,11 @@ class OOMReport:
         yield f"{what} {self._place()}."
         calls = list(traceback.walk_tb(self._error.__traceback__))
         for frame, number in ([call for call in calls if is_users(call[0])] or calls)[-1:]:
-            source = linecache.getline(frame.f_code.co_filename, number).strip()[:120]
-            yield f"At {frame.f_code.co_filename}:{number}{source and f': {private(source)}'}"
-        yield from self._describe(self._memory) if self._memory else ()
+            file = frame.f_code.co_filename
+            source = linecache.getline(file, number).strip()[:120]
+            yield f"At {file}:{number}: {private(source)}" if source else f"At {file}:{number}"
+        if self._memory is not None:
+            yield from self._describe(self._memory)
         yield from context.attempts
         if context.phase is None and context.not_retried and not context.in_update:
             yield f"Steps are not retried: {context.not_retried}."
@@ -116,12 +120,13 @@ class OOMReport:
             held += f", with {format_bytes(context.offloaded_bytes)} offloaded"
         if context.phase is not None and context.step_memory is None:
             held += ", without the failed step's own, which are gone"
-        yield from [f"{held}.", *memory.breakdown.table(_ROWS_SHOWN)] if total_bytes else ()
+        if total_bytes:
+            yield f"{held}."
+            yield from memory.breakdown.table(_ROWS_SHOWN)
 
-    def _for_state(self, memory: MemoryAtFailure) -> Iterator[tensors.Advice]:
+    def _for_model(self, memory: MemoryAtFailure) -> Iterator[tensors.Advice]:
         trainer, module, context = self._trainer, self._trainer.lightning_module, self._context
-        resource = "host" if memory.device.type == "cpu" else "device"
-        can_shard = resource == "device" and not is_sharded(trainer)
+        can_shard = memory.device.type != "cpu" and not is_sharded(trainer)
         weights = [each for each in module.parameters() if not torch.nn.parameter.is_lazy(each)]
         can_halve = trainer.precision != "bf16-true" and torch.float32 in (w.dtype for w in weights)
         size = memory.breakdown.bytes_of(Kind.WEIGHTS, Kind.GRADIENTS)
@@ -130,6 +135,10 @@ class OOMReport:
         yield tensors.Advice(tensors.for_weights(size, can_halve, can_shard), size / 2, is_moving)
         for optimizer in trainer.optimizers:
             yield from tensors.for_optimizer(optimizer, memory.device, context.in_update, can_shard)
+
+    def _for_objects(self, memory: MemoryAtFailure) -> Iterator[tensors.Advice]:
+        module = self._trainer.lightning_module
+        resource = "host" if memory.device.type == "cpu" else "device"
         layers = dict(module.named_modules(prefix=type(module).__name__))
         for name, size, held, role in memory.objects:
             if isinstance(metric := layers.get(name), Metric):
@@ -137,17 +146,16 @@ class OOMReport:
             else:
                 yield tensors.for_object(name, size, role, held.kind, held.amounts, resource)
         # A leak's own message adds something only if the search has not found its holder.
-        leak = context.leak or ""
+        leak = self._context.leak or ""
         if f"{resource} memory" in leak and not any(each.name in leak for each in memory.objects):
             yield tensors.Advice(f"Fix the leak: {leak}", memory.unnamed_bytes)
 
     def _for_failed_work(self, memory: MemoryAtFailure) -> Iterator[tensors.Advice]:
         activity, alive, request = self._activity, memory.step.allocations, memory.request
         if activity == "sampler":
-            lengths = (
-                length_hint(getattr(e, "dataset", ())) for e in active_loaders(self._trainer)
-            )
-            yield tensors.Advice(self._cure, _BYTES_PER_INDEX * max(lengths, default=0), True)
+            datasets = (getattr(each, "dataset", ()) for each in active_loaders(self._trainer))
+            size_bytes = _BYTES_PER_INDEX * max(map(length_hint, datasets), default=0)
+            yield tensors.Advice(self._cure, size_bytes, is_at_site=True)
         elif activity in ("load", "other"):
             # What has been read so far has no owner yet.
             size_bytes = request.size_bytes + (memory.unnamed_bytes if activity == "load" else 0)
