@@ -18,6 +18,8 @@ Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 # Within this, no dispatch mode sees an operator.
 without_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+# The public flag cannot be set after `disable_global_flags`, and `flags()` resets other settings.
+set_mkldnn_enabled = torch._C._set_mkldnn_enabled
 
 _exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative

@@ -19,6 +19,7 @@ from lightning_memguard._compat.dispatch import (
     OperatorMode,
     is_dense,
     open_kernel,
+    set_mkldnn_enabled,
     unobserved,
     with_numbers_wrapped,
 )
@@ -50,16 +51,16 @@ class KernelRun:
         self.largest: tuple[int, tuple[int, ...] | None, torch.dtype | None] = 0, None, None
 
     def __call__(self, call: Call) -> Any:
-        mkldnn: Any = torch.backends.mkldnn
-        before = thread.is_in_kernel, mkldnn.enabled
-        thread.is_in_kernel = True
-        # Its convolutions allocate unseen. Torch's own round differently, so they come last.
+        was_in_kernel, thread.is_in_kernel = thread.is_in_kernel, True
+        had_mkldnn = bool(torch.backends.mkldnn.enabled)
+        # Mkldnn's convolutions allocate unseen. Torch's own round differently, so they come last.
         if self._threshold_bytes == 1 and "conv" in call.rule.schema.name:
-            mkldnn.enabled = False
+            set_mkldnn_enabled(False)
         try:
             return self._open(call)
         finally:
-            thread.is_in_kernel, mkldnn.enabled = before
+            thread.is_in_kernel = was_in_kernel
+            set_mkldnn_enabled(had_mkldnn)
 
     def _open(self, call: Call) -> Any:
         if extent := self._extent(call):
