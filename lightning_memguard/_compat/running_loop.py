@@ -1,8 +1,7 @@
 """What a running Trainer holds: workers, datasets, logged metrics and compiled graphs."""
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -10,8 +9,7 @@ from lightning.pytorch import Trainer
 HYPERPARAMETER_ATTRIBUTES = ("_hparams", "_hparams_initial")
 
 
-@dataclass(frozen=True)
-class WorkerPool:
+class WorkerPool(NamedTuple):
     """The workers of one DataLoader, and the parent's copy of their dataset."""
 
     pids: list[int]
@@ -21,38 +19,34 @@ class WorkerPool:
 
 def running_worker_pools(trainer: Trainer) -> list[WorkerPool]:
     """The workers that feed the current stage."""
-    return _pools_of(trainer._active_loop)
-
-
-def _pools_of(loop: Any) -> list[WorkerPool]:
-    mode = getattr(getattr(loop._data_fetcher, "iterator", None), "_iterator", None)
-    return [
-        WorkerPool(
-            [worker.pid for worker in each._workers], each._dataset, each._persistent_workers
-        )
-        for each in getattr(mode, "iterators", ())
-        if hasattr(each, "_workers") and hasattr(each, "_persistent_workers")
-    ]
+    return _pools_of(_iterators_of(trainer._active_loop))
 
 
 def loader_worker_pids(trainer: Trainer) -> set[int]:
     """The workers of the Trainer's present loaders, running or kept between epochs."""
-    loops: list[Any] = [
-        trainer._active_loop,
-        trainer.fit_loop,
-        trainer.fit_loop.epoch_loop.val_loop,
+    loops = trainer._active_loop, trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    kept = [getattr(loader, "_iterator", None) for loader in _loaders_of(*loops)]
+    return {pid for pool in _pools_of(kept + _iterators_of(*loops)) for pid in pool.pids}
+
+
+def _iterators_of(*loops: Any) -> list[Any]:
+    modes = (getattr(getattr(e._data_fetcher, "iterator", None), "_iterator", None) for e in loops)
+    return [each for mode in modes for each in getattr(mode, "iterators", ())]
+
+
+def _pools_of(iterators: list[Any]) -> list[WorkerPool]:
+    plain = (e for e in iterators if hasattr(e, "_workers") and hasattr(e, "_persistent_workers"))
+    return [
+        WorkerPool([w.pid for w in e._workers], e._dataset, e._persistent_workers) for e in plain
     ]
-    iterators = (getattr(loader, "_iterator", None) for loader in _loaders_of(loops))
-    kept = {worker.pid for each in iterators for worker in getattr(each, "_workers", ())}
-    return kept.union(*(pool.pids for loop in loops for pool in _pools_of(loop)))
 
 
 def running_loaders(trainer: Trainer) -> list[object]:
     """The loaders of the current stage, and in a fit those of training."""
-    return _loaders_of([trainer._active_loop, trainer.fit_loop])
+    return _loaders_of(trainer._active_loop, trainer.fit_loop)
 
 
-def _loaders_of(loops: list[Any]) -> list[object]:
+def _loaders_of(*loops: Any) -> list[object]:
     combined = [loop._combined_loader for loop in loops if loop._combined_loader is not None]
     return [loader for each in combined for loader in each.flattened]
 

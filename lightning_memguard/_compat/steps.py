@@ -25,56 +25,18 @@ def optimizer_steps(trainer: Trainer) -> int:
 
 
 class Batches(NamedTuple):
-    """What one loop has done since a ``BatchCounter`` was made.
-
-    The counts are negative once Lightning winds its own back, after the sanity check or a tuner.
-
-    Attributes:
-        begun: The batches that it has fetched and started.
-        ended: Those whose step has returned.
-        number: Which batch of its epoch it began last, from 1 on and over all its loaders.
-    """
+    """A loop's totals, which a resume or a tuner can wind back, and its epoch's count so far."""
 
     begun: int = 0
     ended: int = 0
-    number: int = 0
+    in_epoch: int = 0
 
 
-class BatchCounter:
-    """Counts from now on. Restoring a checkpoint moves Lightning's counts, so make it after."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._before = {loop: _totals(loop) for loop in _loops(trainer)}
-
-    def training(self) -> Batches:
-        """The batches of the training loop."""
-        return self._since(self._trainer.fit_loop.epoch_loop)
-
-    def running(self) -> Batches:
-        """The batches of the loop that is running."""
-        loop = self._trainer._active_loop
-        return self.training() if loop is self._trainer.fit_loop else self._since(loop)
-
-    def _since(self, loop: Any) -> Batches:
-        if loop not in self._before:
-            return Batches()
-        (begun, ended), (begun_before, ended_before) = _totals(loop), self._before[loop]
-        return Batches(
-            begun - begun_before, ended - ended_before, loop.batch_progress.current.ready
-        )
-
-
-def batch_totals(trainer: Trainer) -> tuple[tuple[int, int], ...]:
-    """The batches that each loop has begun and ended. They move also when no callback is called."""
-    return tuple(map(_totals, _loops(trainer)))
-
-
-def _loops(trainer: Trainer) -> tuple[Any, ...]:
+def batch_counts(trainer: Trainer) -> dict[str, Batches]:
+    """By the value of ``trainer.state.stage``. They move also when no callback is called."""
     fit = trainer.fit_loop.epoch_loop
-    return fit, fit.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
-
-
-def _totals(loop: Any) -> tuple[int, int]:
-    total = loop.batch_progress.total
-    return total.ready, total.processed
+    validation = fit.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    loops: dict[str, Any] = {"train": fit, "sanity_check": validation, "validate": validation}
+    loops |= {"test": trainer.test_loop, "predict": trainer.predict_loop}
+    counts = ((stage, loop.batch_progress) for stage, loop in loops.items())
+    return {key: Batches(n.total.ready, n.total.processed, n.current.ready) for key, n in counts}

@@ -1,18 +1,25 @@
 """What following a step's memory needs from the dispatcher, autograd and the CPU allocator."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import profiler_legacy
-from torch.utils._pytree import tree_map
 
 from lightning_memguard._compat.dispatch import Handler, OperatorMode, tensors_in
 
 _autograd: Any = torch.autograd
+# Stands in for the legacy profiler, whose constructor warns on every call.
+_MEMORY_ONLY: Any = SimpleNamespace(
+    **dict.fromkeys(["record_shapes", "with_stack", "with_flops", "with_modules"], False),
+    profiler_kind=_autograd.ProfilerState.CPU,
+    profile_memory=True,
+)
 
 
 def real_and_fake_operators(handler: Handler) -> OperatorMode:
@@ -25,21 +32,12 @@ def operator_name(operator: Any) -> str:
     return str(operator.__name__).partition(".")[0]
 
 
-def results_by_shape(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """What an operator would return, on the meta device. Empty if that depends on values."""
-
-    def to_meta(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return torch.empty_strided(
-                value.shape, value.stride(), dtype=value.dtype, device="meta"
-            )
-        return torch.device("meta") if isinstance(value, torch.device) else value
-
-    try:
-        args, kwargs = tree_map(to_meta, (args, kwargs))
-        return tensors_in(operator(*args, **kwargs))
-    except Exception:  # An operator without a meta kernel raises whatever it likes.
-        return []
+def result_bytes(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """The size of what an operator would return, or 0 if shapes do not tell."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with suppress(Exception), mode:  # Without a meta kernel it raises whatever it likes.
+        return sum(each.nbytes for each in tensors_in(operator(*args, **kwargs)))
+    return 0
 
 
 def next_node_number() -> int:
@@ -53,34 +51,19 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-@contextmanager
-def host_allocations() -> Iterator[list[int]]:
-    """After the block, the list has the bytes of each allocation, and negative ones for each free.
+def with_host_allocations(call: Callable[[], Any]) -> tuple[Any, list[int]]:
+    """A call's result, and the bytes of its allocations and, negative, of its frees.
 
-    It stays empty while another profiler runs. The legacy profiler starts in microseconds and
-    prints nothing, unlike its successor.
+    There are none while another profiler runs. The legacy one starts in microseconds, silently.
     """
-    changes: list[int] = []
     if _autograd._profiler_enabled():
-        yield changes
-        return
-    config = profiler_legacy.profile.config(_MemoryOnly())  # type: ignore[arg-type,no-untyped-call]
-    _autograd._enable_profiler_legacy(config)
+        return call(), []
+    _autograd._enable_profiler_legacy(profiler_legacy.profile.config(_MEMORY_ONLY))  # type: ignore[no-untyped-call]
     try:
-        yield changes
+        result = call()
     finally:
-        threads = _autograd._disable_profiler_legacy()
-    changes += (
-        e.cpu_memory_usage() for each in threads for e in each if e.kind() == "memory_alloc"
-    )
-
-
-class _MemoryOnly:
-    """The profiler's options. Its own constructor warns on every call."""
-
-    profiler_kind = _autograd.ProfilerState.CPU
-    profile_memory = True
-    record_shapes = with_stack = with_flops = with_modules = False
+        events = chain.from_iterable(_autograd._disable_profiler_legacy())
+    return result, [each.cpu_memory_usage() for each in events if each.kind() == "memory_alloc"]
 
 
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:

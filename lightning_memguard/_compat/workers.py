@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 import multiprocessing
 import multiprocessing.util
 import re
@@ -14,6 +15,12 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+
+# From the SIGCHLD handler, which raises wherever the main thread happens to be, or from a fetch.
+_DIED = re.compile(
+    r"DataLoader worker \(pid[(s)]* [\d, ]+\) "
+    r"(?:is killed by signal: (?P<signal>[A-Za-z ]*)|exited(?:.* exit code (?P<code>\d+))?)"
+)
 
 
 class ChildHook:
@@ -63,7 +70,7 @@ def why_fixed(loader: DataLoader[Any]) -> str | None:
         return "the worker count decides how a DataPipe is sharded"
     kind = type(loader)
     if (kind.__iter__, kind._get_iterator) != (DataLoader.__iter__, DataLoader._get_iterator):
-        return f"{kind.__name__} iterates in a way of its own"
+        return f"{kind.__name__} has its own iteration"
     return None
 
 
@@ -72,29 +79,39 @@ def batches_in_flight(loader: DataLoader[Any]) -> int:
     return loader.num_workers * (loader.prefetch_factor or 0)
 
 
+def without_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A shallow copy of a loader, which neither uses nor leaves persistent workers."""
+    vars(twin := copy.copy(loader)).update(_iterator=None, persistent_workers=False)
+    return twin
+
+
 class ResizedLoader:
     """Changes a loader in place, keeping its sampler's order and the RNG, and can put it back."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
-        self._original = loader.num_workers, loader.prefetch_factor
-        self._read_ahead = batches_in_flight(loader)
+        self._loader = loader
+        self.original = loader.num_workers, loader.prefetch_factor or 1
 
     def resize(self, num_workers: int, prefetch_factor: int) -> None:
         """Apply from the next ``iter(loader)`` on. The current pass must be over."""
-        loader = self.loader
+        loader = self._loader
         loader.num_workers, loader.prefetch_factor = num_workers, prefetch_factor
-        extra = self._read_ahead - batches_in_flight(loader)
+        extra = math.prod(self.original) - batches_in_flight(loader)
         vars(loader)["_get_iterator"] = functools.partial(_start_workers, loader, extra)
         if loader._iterator is not None:
-            _replace_persistent_workers(loader, extra)
+            # Starting workers draws a seed and reads the sampler, which the next pass of persistent
+            # ones would not have done. So they start idle, on a seed that follows from the old one.
+            idle = _with_sampler(loader, [])
+            idle.generator = torch.Generator().manual_seed(int(loader._iterator._base_seed))
+            _end_persistent_workers(loader)
+            loader._iterator = idle._get_iterator()
+            loader._iterator._index_sampler = _ReadAhead(loader._index_sampler, extra)
 
     def restore(self) -> None:
         """Give the loader its own settings back."""
-        loader = self.loader
-        loader.num_workers, loader.prefetch_factor = self._original
-        vars(loader).pop("_get_iterator", None)
-        _end_persistent_workers(loader)
+        self._loader.num_workers, self._loader.prefetch_factor = self.original
+        vars(self._loader).pop("_get_iterator", None)
+        _end_persistent_workers(self._loader)
 
 
 class _ReadAhead:
@@ -122,22 +139,10 @@ def _start_workers(loader: DataLoader[Any], extra: int) -> Any:
     return _with_sampler(loader, _ReadAhead(loader._index_sampler, extra))._get_iterator()
 
 
-def _replace_persistent_workers(loader: DataLoader[Any], extra: int) -> None:
-    # Starting workers draws a seed and reads the sampler, which the next pass of persistent ones
-    # would not have done. So they start idle, on a seed that follows from the old one.
-    idle = _with_sampler(loader, [])
-    idle.generator = torch.Generator().manual_seed(int(loader._iterator._base_seed))  # type: ignore[union-attr]
-    _end_persistent_workers(loader)
-    iterator = idle._get_iterator()
-    iterator._index_sampler = _ReadAhead(loader._index_sampler, extra)
-    loader._iterator = iterator
-
-
 def _end_persistent_workers(loader: DataLoader[Any]) -> None:
-    iterator: Any = loader._iterator
-    loader._iterator = None
+    iterator, loader._iterator = loader._iterator, None
     if iterator is not None:
-        iterator._shutdown_workers()
+        iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _with_sampler(loader: DataLoader[Any], sampler: Iterable[Any]) -> DataLoader[Any]:
@@ -147,44 +152,27 @@ def _with_sampler(loader: DataLoader[Any], sampler: Iterable[Any]) -> DataLoader
     return twin
 
 
-# From the SIGCHLD handler, which raises wherever the main thread happens to be, or from a fetch.
-_DIED = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\) (is killed by signal|exited)")
-_SIGNAL = re.compile(r"is killed by signal: ([A-Za-z ]+)")
-_EXIT_CODE = re.compile(r"exited unexpectedly with exit code (\d+)")
-
-
 def is_worker_death(error: BaseException | None) -> bool:
     """Whether this is torch's report of a dead worker."""
     return isinstance(error, RuntimeError) and _DIED.match(str(error)) is not None
 
 
-def find_worker_death(error: BaseException) -> RuntimeError | None:
-    """The outermost report of a dead worker, in an error or in those that it was raised from."""
-    return next((link for link in _chain(error) if is_worker_death(link)), None)
-
-
-def worker_exit_code(death: RuntimeError) -> int | None:
-    """How the worker ended, as ``Process.exitcode`` has it: negative for a signal."""
-    for link in filter(is_worker_death, _chain(death)):
-        if match := _EXIT_CODE.search(str(link)):
-            return int(match[1])
-        if match := _SIGNAL.search(str(link)):
-            for number in signal.Signals:
-                # macOS appends the number, as in "Killed: 9".
-                if (signal.strsignal(number) or "").partition(":")[0] == match[1]:
-                    return -number
+def find_worker_death(error: BaseException) -> tuple[BaseException, int | None] | None:
+    """The outermost such report in an error's chain, and the worker's ``Process.exitcode``."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    deaths = list(filter(is_worker_death, chain))
+    # macOS appends a signal's number, as in "Killed: 9".
+    signals = {(signal.strsignal(n) or "").partition(":")[0]: -n for n in signal.Signals}
+    for match in filter(None, (_DIED.match(str(each)) for each in deaths)):
+        if code := int(match["code"]) if match["code"] else signals.get(match["signal"]):
+            return deaths[0], code
+    if not deaths:
+        return None
     # No SIGCHLD arrives under forkserver, or once a Trainer has reset the signal handlers at the
     # end of an earlier run. Then only the iterator's Process objects know.
-    for frame, _ in traceback.walk_tb(death.__traceback__):
-        if frame.f_code.co_name == "_try_get_data":
-            for worker in frame.f_locals.get("failed_workers", ()):
-                return worker.exitcode  # type: ignore[no-any-return]
-    return None
-
-
-def _chain(error: BaseException | None) -> list[RuntimeError]:
-    links: list[BaseException] = []
-    while error is not None and not any(error is link for link in links):
-        links.append(error)
-        error = error.__cause__ or error.__context__
-    return [link for link in links if isinstance(link, RuntimeError)]
+    frames = (frame for frame, _ in traceback.walk_tb(deaths[0].__traceback__))
+    fetches = (frame.f_locals for frame in frames if frame.f_code.co_name == "_try_get_data")
+    codes = (worker.exitcode for each in fetches for worker in each.get("failed_workers", ()))
+    return deaths[0], next(codes, None)

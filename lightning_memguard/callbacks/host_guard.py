@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_memguard._compat.workers import find_worker_death
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.host.watch import HostWatch
 from lightning_memguard.options import check_choice, parse_limit
@@ -31,9 +30,6 @@ class HostGuard(GuardCallback):
             that reads ``get_worker_info()`` can give other samples. By default only
             ``prefetch_factor`` is halved, and only where that changes no sample.
 
-    Raises:
-        ValueError: If an option has no valid value.
-
     Example::
 
         Trainer(callbacks=[HostGuard(limit="16GiB", stop=True)])
@@ -50,32 +46,23 @@ class HostGuard(GuardCallback):
         check_choice("stop", stop, True, False)
         check_choice("reduce_workers", reduce_workers, True, False)
         self._limit_bytes = None if limit is None else parse_limit("limit", limit)
-        self._stop, self._reduce_workers = stop, reduce_workers
+        self._options = {"stop": stop, "reduce_workers": reduce_workers}
         self._watch: HostWatch | None = None
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._close()
+        self.teardown()
         emit = functools.partial(self._emit, trainer)
         track_fit(trainer, emit)
-        self._watch = HostWatch(
-            trainer,
-            emit,
-            limit_bytes=self._limit_bytes,
-            stop=self._stop,
-            reduce_workers=self._reduce_workers,
-        )
+        self._watch = HostWatch(trainer, emit, self._limit_bytes, **self._options)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
-            self._watch.start_training()
+            self._watch.start_loop()
 
-    @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch:
-            self._watch.check_soon()
+    on_validation_start = on_train_start
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,18 +97,18 @@ class HostGuard(GuardCallback):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
+    def teardown(self, *_: Any, **__: Any) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.reducer.restore()
 
     @override
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         try:
-            if self._watch and (death := find_worker_death(exception)):
-                self._watch.explain_death(death)
+            if self._watch:
+                self._watch.explain_death(exception)
         finally:
-            self._close()
+            self.teardown()
 
     @override
     def _gauges(self) -> Mapping[str, float]:
@@ -132,8 +119,3 @@ class HostGuard(GuardCallback):
         if own is None or any(limit.limit_bytes < own for limit in limits):
             return {}
         return {"host_limit_mib": own / MIB}
-
-    def _close(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch:
-            watch.close()

@@ -6,7 +6,6 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memguard._compat.running_loop import running_worker_pools
-from lightning_memguard._compat.steps import logged_step
 from lightning_memguard._compat.workers import is_worker_death
 from lightning_memguard.callbacks.base import GuardCallback, guards_of
 from lightning_memguard.leaks.messages import describe_leak
@@ -31,9 +30,6 @@ class LeakDetector(GuardCallback):
         patience: For how many batches growth may go on and still level off. Raise it for a cache
             that takes longer to fill. Growth that nears the limit is reported sooner.
 
-    Raises:
-        ValueError: If an option is out of range.
-
     Example:
         >>> detector = LeakDetector()
         >>> trainer = Trainer(callbacks=[detector])  # doctest: +SKIP
@@ -47,26 +43,24 @@ class LeakDetector(GuardCallback):
         self._patience = patience
         self._start_afresh()
 
+    def _start_afresh(self) -> None:
+        self._tracker: LeakTracker | None = LeakTracker(self._min_growth, self._patience)
+        self._batch = self._due = self._epoch_start = self._previous_epoch_start = 0
+        self._evaluated = self._evaluation_start = 0
+
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._start_afresh()
 
     @override
-    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._start_epoch(trainer, "train")
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._due = self._batch + 1  # The floor of whatever is cleared each epoch shows only now.
+        self._evaluation_start = self._evaluated
+        if trainer.training or trainer.state.fn != "fit":
+            self._previous_epoch_start, self._epoch_start = self._epoch_start, self._batch
 
-    @override
-    def on_validation_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._start_epoch(trainer, "validate")
-
-    @override
-    def on_test_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._start_epoch(trainer, "test")
-
-    @override
-    def on_predict_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._start_epoch(trainer, "predict")
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = on_train_epoch_start
 
     @override
     def on_train_batch_end(
@@ -74,63 +68,40 @@ class LeakDetector(GuardCallback):
     ) -> None:
         self._batch += 1
         if self._batch >= self._due:
-            self._check(trainer, "train", done=batch_idx + 1)
+            self._check(trainer, done=batch_idx + 1)
 
     @override
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._end_evaluation_batch(trainer, "validate")
+        self._batch += 1
+        self._evaluated += 1
+        if self._batch >= self._due:
+            self._check(trainer, done=self._evaluated - self._evaluation_start)
 
-    @override
-    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._end_evaluation_batch(trainer, "test")
-
-    @override
-    def on_predict_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._end_evaluation_batch(trainer, "predict")
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     @override
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         # A short run is how people hunt a leak, so growth that lasts to its end is judged now.
         if self._batch > 0:
             self._batch += 1
-            self._check(trainer, "train", done=0, ending=True)
+            self._check(trainer, done=0, ending=True)
 
-    def _start_afresh(self) -> None:
-        self._tracker: LeakTracker | None = LeakTracker(self._min_growth, self._patience)
-        self._batch = self._due = self._epoch_start = self._previous_epoch_start = 0
-        self._evaluated = self._evaluation_start = 0
-
-    def _start_epoch(self, trainer: Trainer, stage: str) -> None:
-        # The floor of whatever is cleared each epoch shows only now.
-        self._due = self._batch + 1
-        self._evaluation_start = self._evaluated
-        if stage == "train" or trainer.state.fn != "fit":
-            self._previous_epoch_start, self._epoch_start = self._epoch_start, self._batch
-
-    def _end_evaluation_batch(self, trainer: Trainer, stage: str) -> None:
-        self._batch += 1
-        self._evaluated += 1
-        if self._batch >= self._due:
-            self._check(trainer, stage, done=self._evaluated - self._evaluation_start)
-
-    def _check(self, trainer: Trainer, stage: str, *, done: int, ending: bool = False) -> None:
-        tracker, training = self._tracker, stage == "train"
+    def _check(self, trainer: Trainer, *, done: int, ending: bool = False) -> None:
+        tracker, training = self._tracker, trainer.training
         if tracker is None:
             return
         try:
             run = TrainerView(
                 trainer,
-                stage,
                 batch=self._batch,
                 stage_batch=self._batch - self._evaluated if training else self._evaluated,
-                step=logged_step(trainer),
                 epoch_start=self._epoch_start,
                 previous_epoch_start=self._previous_epoch_start,
                 done=done,
                 ending=ending,
                 own_limit_bytes=lambda: _own_limit_bytes(trainer),
             )
-            leaks = tracker.check(run, stage, running_worker_pools(trainer))
+            leaks = tracker.check(run, running_worker_pools(trainer))
         except Exception as error:
             # torch raises this from a signal handler, and so also in the middle of our code.
             if is_worker_death(error):

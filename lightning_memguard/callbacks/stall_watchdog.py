@@ -1,6 +1,7 @@
 """The callback that says where a run is stuck."""
 
 import functools
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
@@ -23,9 +24,6 @@ class StallWatchdog(GuardCallback):
         abort: Whether to end the process after the event, with exit code 124, so that a scheduler
             can requeue the job. No checkpoint is saved and no hook runs.
 
-    Raises:
-        ValueError: If an option has no valid value.
-
     Example::
 
         Trainer(callbacks=[StallWatchdog(timeout=600, abort=True)])
@@ -42,14 +40,14 @@ class StallWatchdog(GuardCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._close()
+        self.teardown()
         emit = functools.partial(self._emit, trainer)
         self._watch = StallWatch(trainer, emit, timeout_s=self._timeout_s, abort=self._abort)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
-            self._watch.end_set_up()
+            self._watch.boundaries += 1  # Set-up is over, but a resume may still move the counts.
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -73,20 +71,13 @@ class StallWatchdog(GuardCallback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
+        self.teardown()
         super().on_fit_end(trainer, pl_module)
 
     @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-
-    @override
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        self._close()
-
-    def _close(self) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
+
+    on_exception = teardown

@@ -1,6 +1,7 @@
-"""Estimates what the DataLoaders' prefetch queues take, and lowers their workers and prefetch."""
+"""What DataLoaders' workers and prefetch queues take, how to lower that, and why a worker died."""
 
 import contextlib
+import signal
 import time
 from typing import Any
 
@@ -8,107 +9,97 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_memguard._compat.workers import ResizedLoader, batches_in_flight, why_fixed
-from lightning_memguard.host import messages
-from lightning_memguard.probes.prefetch import (
-    Prefetch,
-    loaders_with_workers,
-    nth_loader,
-    prefetches,
-)
+from lightning_memguard.diagnosis.advice import host as advice
+from lightning_memguard.host.pressure import describe_holders, describe_use
+from lightning_memguard.probes.host import HostReading
+from lightning_memguard.probes.prefetch import loaders_with_workers, nth_loader, prefetches
 from lightning_memguard.probes.process import SharedMemory
-from lightning_memguard.probes.workers import worker_pids
+from lightning_memguard.units import format_bytes
 
 _REMEASURE_S = 5.0
+_SIGKILL, _SIGBUS = 9, getattr(signal, "SIGBUS", 7)  # Windows has neither name.
 
 
 class PrefetchQueues:
-    """The batches that wait in the current loaders. ``shared`` is from before any worker."""
+    """What the current loaders' queues take when full. ``shared`` is from before any worker."""
+
+    total_bytes = 0
 
     def __init__(self, shared: SharedMemory | None) -> None:
         self._free_bytes = shared.total_bytes - shared.used_bytes if shared else None
-        self._queues: list[Prefetch] = []
-        self._source: object = None
-        self._measured_at = 0.0
-
-    @property
-    def total_bytes(self) -> int:
-        """What the queues take when they are full."""
-        return sum(queue.total_bytes for queue in self._queues)
+        self._measured: object = None
 
     def measure(self, trainer: Trainer, batch: object, dataloader_idx: int) -> None:
         """Size the queues by a batch: a loader's first, and a later one now and then."""
-        source, now = (trainer.state.stage, dataloader_idx), time.monotonic()
-        if source != self._source or now - self._measured_at >= _REMEASURE_S:
-            self._source, self._measured_at = source, now
-            loaders = _current_loaders(trainer)
-            if not trainer.training:
-                loaders = nth_loader(loaders, dataloader_idx)
-            self._queues = list(prefetches(loaders, batch))
+        now = trainer.state.stage, dataloader_idx, time.monotonic() // _REMEASURE_S
+        if now != self._measured:
+            self._measured, loaders = now, _current_loaders(trainer)
+            loaders = loaders if trainer.training else nth_loader(loaders, dataloader_idx)
+            self._queues = sorted(prefetches(loaders, batch), key=lambda each: -each.total_bytes)
+            self.total_bytes = sum(queue.total_bytes for queue in self._queues)
 
-    def shortfall(self, shared: SharedMemory | None, local_ranks: int) -> str | None:
-        """A warning, if shared memory is too small for the queues or nearly full."""
+    def shortfall(self, shared: SharedMemory | None, ranks: int) -> str | None:
+        """A warning, if shared memory is too small for this machine's ranks, or nearly full."""
         if not self.total_bytes or shared is None or self._free_bytes is None:
             return None
-        needed = self.total_bytes * local_ranks
-        if needed > self._free_bytes:
-            queue = max(self._queues, key=lambda queue: queue.total_bytes)
-            settings = f"num_workers={queue.num_workers}, prefetch_factor={queue.prefetch_factor}"
-            return messages.describe_shortfall(
-                queue.batch_bytes, needed, self._free_bytes, settings, local_ranks
+        if self.total_bytes * ranks > self._free_bytes:
+            queue, on_ranks = self._queues[0], f" on each of {ranks} ranks" if ranks > 1 else ""
+            text = (
+                f"batches of {format_bytes(queue.batch_bytes)} with num_workers="
+                f"{queue.num_workers}, prefetch_factor={queue.prefetch_factor}{on_ranks} can take "
+                f"{format_bytes(self.total_bytes * ranks)} of shared memory, and /dev/shm has "
+                f"{format_bytes(self._free_bytes)} for them."
             )
-        if shared.used_bytes >= 0.9 * shared.total_bytes:
-            return messages.describe_full(shared)
-        return None
+        elif shared.used_bytes >= 0.9 * shared.total_bytes:
+            text = f"shared memory is low.{describe_shared(shared)}"
+        else:
+            return None
+        return f"{text} When it is full, workers die or hang.\n  {advice.MORE_SHARED_MEMORY}"
 
 
 class LoaderReducer:
-    """Halves the prefetch of a fit's loaders until ``restore``, and their workers if allowed to.
-
-    Each worker has generators and state of its own, so only a lower prefetch keeps the samples.
-    """
+    """Halves the prefetch of a fit's loaders until ``restore``, and their workers if allowed to."""
 
     def __init__(self, *, fewer_workers: bool) -> None:
-        self.fewer_workers = fewer_workers
+        self.fewer_workers, self.is_pending, self._halvings = fewer_workers, False, 0
         self._resized: dict[int, ResizedLoader] = {}
-        self._halvings = 0
 
-    def obstacle(self, trainer: Trainer) -> str | None:
-        """Why the loaders that are running cannot be made smaller, if none of them can."""
-        loaders = loaders_with_workers(_current_loaders(trainer)) or loaders_with_workers(
-            [trainer.train_dataloader, trainer.val_dataloaders]
-        )
-        reasons = [self._obstacle(loader) for loader in loaders]
-        if not reasons:
-            return "they do not belong to a plain DataLoader"
-        return reasons[0] if all(reasons) else None
+    def request(self, trainer: Trainer) -> str:
+        """Halve from the next epoch on, if any running loader allows it. Says what will happen."""
+        fitted = [trainer.train_dataloader, trainer.val_dataloaders]
+        loaders = loaders_with_workers(_current_loaders(trainer)) or loaders_with_workers(fitted)
+        reasons = list(map(self._obstacle, loaders)) or ["they are no plain DataLoaders"]
+        if all(reasons):
+            return f"HostGuard leaves the loaders alone: {reasons[0]}."
+        self.is_pending = True
+        return "The next epoch, if there is one, prefetches fewer batches."
 
-    def start_epoch(self, trainer: Trainer, *, halve: bool) -> list[str]:
-        """Make the loaders smaller, reloaded ones too. Returns the changes if told to halve."""
-        self._halvings += halve
-        if not self._halvings:
-            return []
+    def start_epoch(self, trainer: Trainer) -> str | None:
+        """Make the loaders smaller, reloaded ones too. After a request, says what has changed."""
+        is_new, self.is_pending = self.is_pending, False
+        self._halvings += is_new
         stages = {"training": trainer.train_dataloader, "validation": trainer.val_dataloaders}
-        loaders = {
-            id(loader): (stage, loader)
-            for stage, nest in reversed(stages.items())
-            for loader in loaders_with_workers(nest)
-        }
-        for key in self._resized.keys() - loaders.keys():
+        for key in self._resized.keys() - map(id, loaders_with_workers(stages)):
             self._resized.pop(key).restore()
         changes = []
-        for key, (stage, loader) in reversed(loaders.items()):
-            halvings = halve if key in self._resized else self._halvings
-            if halvings and self._obstacle(loader) is None:
-                workers, prefetch = loader.num_workers, loader.prefetch_factor or 1
-                resized = self._resized.setdefault(key, ResizedLoader(loader))
-                # Never to 0: the dataset would then draw from the model's random numbers.
-                fewer = max(workers >> halvings, 1) if self.fewer_workers else workers
-                resized.resize(fewer, max(prefetch >> halvings, 1))
-                changes.append(
-                    f"the {stage} loader from num_workers={workers}, prefetch_factor={prefetch} "
-                    f"to {loader.num_workers} and {loader.prefetch_factor}"
-                )
-        return changes if halve else []
+        for stage, nest in stages.items() if self._halvings else ():
+            for loader in (each for each in loaders_with_workers(nest) if not self._obstacle(each)):
+                old = loader.num_workers, loader.prefetch_factor
+                resized = self._resized.setdefault(id(loader), ResizedLoader(loader))
+                # Never to 0 workers: the dataset would then draw from the model's random numbers.
+                workers, prefetch = (max(n >> self._halvings, 1) for n in resized.original)
+                if (new := (workers if self.fewer_workers else old[0], prefetch)) != old:
+                    resized.resize(*new)
+                    changes.append(f"the {stage} loader from {old} to {new}")
+        if not is_new or not changes:
+            return None
+        effect = "The samples and their order are unchanged."
+        if self.fewer_workers:
+            effect = "Random augmentation draws other numbers, and persistent workers start afresh."
+        return (
+            f"host memory is short, so from epoch {trainer.current_epoch} on HostGuard lowers "
+            f"(num_workers, prefetch_factor) of {', and of '.join(changes)}.\n  {effect}"
+        )
 
     def restore(self) -> None:
         """Put every loader back, even if a worker's death interrupts one."""
@@ -124,17 +115,45 @@ class LoaderReducer:
         return why_fixed(loader)
 
 
-def joining_workers(trainer: Trainer) -> tuple[int, int]:
-    """The workers that run now, and how many more the next validation will start beside them."""
+def workers_in_validation(trainer: Trainer) -> int:
+    """How many workers will run during the next validation, with training's. 0 if it has none."""
     loaders = loaders_with_workers(trainer.val_dataloaders)
     if not loaders or not trainer.training or not trainer.enable_validation:
-        return 0, 0
+        return 0
     # Validation's loaders run one after the other, and only persistent workers outlast their turn.
-    needed = max((each.num_workers for each in loaders if not each.persistent_workers), default=0)
-    needed += sum(each.num_workers for each in loaders if each.persistent_workers)
-    needed += sum(each.num_workers for each in loaders_with_workers(trainer.train_dataloader))
-    running = len(worker_pids())
-    return running, max(0, needed - running) if running else 0
+    count = max((each.num_workers for each in loaders if not each.persistent_workers), default=0)
+    count += sum(each.num_workers for each in loaders if each.persistent_workers)
+    return count + sum(each.num_workers for each in loaders_with_workers(trainer.train_dataloader))
+
+
+def describe_shared(shared: SharedMemory | None) -> str:
+    """A sentence to append, if there is a ``/dev/shm``."""
+    sizes = (shared.used_bytes, shared.total_bytes) if shared else ()
+    return f" /dev/shm has {' of '.join(map(format_bytes, sizes))} in use." if shared else ""
+
+
+def describe_death(exit_code: int | None, last: HostReading, age_s: float, oom_killed: bool) -> str:
+    """How a worker ended, the likely cause, and the last readings."""
+    how = "died" if exit_code is None else f"exited with code {exit_code}"
+    if exit_code is not None and exit_code < 0:
+        # In torch's words, which `explain` reads. torch has them only if SIGCHLD reached it.
+        how = f"was killed by signal: {signal.strsignal(-exit_code)}"
+    cause, cure = "The likely cause is the kernel's OOM killer.", advice.KILLED_WORKER
+    if exit_code == -_SIGBUS:
+        cause = "The likely cause is that shared memory ran out, or that a mapped file shrank."
+        cure = advice.MORE_SHARED_MEMORY
+    elif exit_code not in (None, -_SIGKILL):
+        cause = "The likely cause is no lack of memory, but the dataset's code or another process."
+        cure = "Try num_workers=0."
+    elif oom_killed:
+        cause = "The kernel's OOM killer ended it: the job's cgroup counted a kill."
+    elif last.fullest.fraction < 0.8:
+        cause = "The usual cause is the OOM killer, but memory was not short when last read."
+        cure = "One huge sample can fill it at once. `dmesg` lists the kernel's kills."
+    return (
+        f"a DataLoader worker {how}. {cause} {cure}\n  Last readings, {age_s:.1f} s earlier: host "
+        f"memory at {describe_use(last.fullest)}. {describe_holders(last)}"
+    ) + describe_shared(last.shared)
 
 
 def _current_loaders(trainer: Trainer) -> object:

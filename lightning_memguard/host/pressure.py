@@ -1,102 +1,111 @@
-"""Decides when host memory is about to run out, and how soon to check again."""
+"""Decides when host memory is about to run out and how soon to check again, and says so."""
 
-import itertools
 import math
-from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import pairwise
 
+from lightning_memguard.diagnosis.advice import host as advice
 from lightning_memguard.probes.host import HostLimit, HostReading
-from lightning_memguard.units import GIB, MIB
+from lightning_memguard.units import GIB, MIB, format_bytes
 
-THRESHOLD = 0.9
 LONGEST_PAUSE_S = 2.0
-_SHORTEST_PAUSE_S = 0.01
+_THRESHOLD = 0.9
 # More than a few processes can fault in, so that no rise gets far between two checks.
 _FASTEST_GROWTH_BYTES_PER_S = 8 * GIB
 # A run's first steps allocate gradients and optimizer state: two rises are no trend.
 _RISES = 3
-# A run may live just under a ulimit, with recovery to catch what fails. So only growth counts
-# there, beyond what the interpreter's own heap shows, and being near is no reason to check often.
-_LEAST_ULIMIT_GROWTH_BYTES = MIB
-_ULIMIT_PAUSE_S = 0.25
-
-
-@dataclass(frozen=True)
-class Pressure:
-    """A limit that is near. ``growth_bytes`` is per batch, if the trend is what raised it."""
-
-    limit: HostLimit
-    growth_bytes: float | None = None
+_LIMITS = {
+    "machine": "the machine's {}, where the kernel kills the job",
+    "cgroup": "the job's {} cgroup limit, where the kernel kills it",
+    "memory.high": "the job's {} cgroup limit (memory.high), where the kernel throttles it",
+    "option": "the {} limit",
+    "ulimit": "the process's {} ulimit, where an allocation fails",
+}
 
 
 class PressureTrend:
-    """Follows the last few readings."""
+    """Follows the last few readings. ``horizon`` is how many batches ahead it looks."""
 
     def __init__(self) -> None:
-        self._readings: deque[tuple[int, HostReading]] = deque(maxlen=_RISES + 1)
+        self._used: dict[int, dict[str, int]] = {}  # By batch, and by the limit's source.
 
     def add(self, batch: int, reading: HostReading) -> None:
         """Record the reading after the run's ``batch``-th batch, in place of an earlier one."""
-        if self._readings and self._readings[-1][0] == batch:
-            self._readings.pop()
-        self._readings.append((batch, reading))
+        self._reading = reading
+        self._used[batch] = {limit.source: limit.used_bytes for limit in reading.limits}
+        self._used = dict([*self._used.items()][-_RISES - 1 :])
 
-    def pressure(self, horizon: int) -> Pressure | None:
-        """The limit that is 90% used, or that steady growth reaches within ``horizon`` batches."""
-        reading = self._readings[-1][1]
-        if reading.fullest.fraction >= THRESHOLD:
-            return Pressure(reading.fullest)
-        for limit in reading.limits:
-            rates = self._rates(limit)
-            if len(rates) == _RISES and _batches_left(limit, min(rates)) <= horizon:
-                return Pressure(limit, min(rates))
-        return None
+    def pressure(self, horizon: int) -> HostLimit | None:
+        """The limit that is 90% used, or that steady growth reaches within the horizon."""
+        if self._reading.fullest.fraction >= _THRESHOLD:
+            return self._reading.fullest
+        limits = self._reading.limits
+        return next((e for e in limits if _batches_left(e, self._growth(e)) <= horizon), None)
 
     def pause_s(self, horizon: int) -> float:
-        """How long the next check can wait."""
-        limits = self._readings[-1][1].limits
-        for limit in limits:
+        """How long the next check can wait: as long as the fastest growth needs to matter."""
+        pause_s = LONGEST_PAUSE_S
+        for limit in self._reading.limits:
             rates = self._rates(limit)
             if not rates or _batches_left(limit, rates[-1]) <= 4 * horizon:
                 return 0.0
-        return min(LONGEST_PAUSE_S, *map(_safe_pause_s, limits))
+            headroom = _THRESHOLD * limit.limit_bytes - limit.used_bytes
+            # A run may live just under a ulimit, with recovery to catch what fails.
+            shortest_s = 0.25 if limit.is_per_process else 0.01
+            pause_s = min(pause_s, max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest_s))
+        return pause_s
+
+    def describe(self, limit: HostLimit) -> str:
+        text = f"host memory is at {describe_use(limit)}."
+        if 0 < (left := _batches_left(limit, growth := self._growth(limit))) < math.inf:
+            text += f" It grows by {format_bytes(growth)} a batch: {max(left, 1):,.0f} more fit."
+        return text
+
+    def _growth(self, limit: HostLimit) -> float:
+        rates = self._rates(limit)
+        return min(rates) if len(rates) == _RISES else 0
 
     def _rates(self, limit: HostLimit) -> list[float]:
-        series = [
-            (batch, earlier.used_bytes)
-            for batch, reading in self._readings
-            for earlier in reading.limits
-            if earlier.source == limit.source
-        ]
-        return [(new[1] - old[1]) / (new[0] - old[0]) for old, new in itertools.pairwise(series)]
+        source = limit.source
+        series = [(batch, used[source]) for batch, used in self._used.items() if source in used]
+        return [(new[1] - old[1]) / (new[0] - old[0]) for old, new in pairwise(series)]
+
+
+def _batches_left(limit: HostLimit, rate: float) -> float:
+    least = MIB if limit.is_per_process else 0  # A ulimit also shows Python's own heap grow.
+    return (limit.limit_bytes - limit.used_bytes) / rate if rate > least else math.inf
 
 
 def is_large(size_bytes: float, reading: HostReading, limit: HostLimit) -> bool:
     """Whether some memory outside this process is enough to explain the pressure on a limit."""
-    # The last test spares a small job on a machine that others have filled.
+    # The share of the limit spares a small job on a machine that others have filled.
+    least_bytes = max(reading.process_bytes / 4, 0.02 * limit.limit_bytes)
+    return not limit.is_per_process and size_bytes >= least_bytes
+
+
+def joining_warning(reading: HostReading, running: int, joining: int, ranks: int) -> str | None:
+    """A warning, if validation's workers would fill a limit when they join those that run."""
+    each_bytes = (reading.workers_bytes or 0) // running
+    limits = []
+    for limit in reading.limits:
+        more_bytes = joining * each_bytes * (1 if limit.source == "option" else ranks)
+        limits.append(replace(limit, used_bytes=limit.used_bytes + more_bytes))
+    now, then = reading.fullest.fraction, replace(reading, limits=tuple(limits)).fullest
+    # Near a limit, the pressure itself is the news, unless these workers would pass it.
+    if not (now < _THRESHOLD <= then.fraction or now < 1 <= then.fraction):
+        return None
     return (
-        not limit.is_per_process
-        and size_bytes >= 0.2 * (reading.process_bytes + size_bytes)
-        and size_bytes >= 0.02 * limit.limit_bytes
+        f"validation will start {joining} workers beside training's. If each takes "
+        f"{format_bytes(each_bytes)}, as those do, host memory will be at {describe_use(then)}.\n"
+        f"  {advice.FEWER_VALIDATION_WORKERS}"
     )
 
 
-def fullest_after(extra_bytes: float, reading: HostReading, local_ranks: int) -> HostLimit:
-    """The fullest limit, once the workers of each rank on this machine have taken some more."""
-    limits = []
-    for limit in reading.limits:
-        ranks = 1 if limit.source == "option" else local_ranks
-        limits.append(replace(limit, used_bytes=limit.used_bytes + round(ranks * extra_bytes)))
-    return replace(reading, limits=tuple(limits)).fullest
+def describe_use(limit: HostLimit) -> str:
+    name = _LIMITS[limit.source].format(format_bytes(limit.limit_bytes))
+    return f"{format_bytes(limit.used_bytes)}, {limit.fraction:.0%} of {name}"
 
 
-def _batches_left(limit: HostLimit, rate: float) -> float:
-    least = _LEAST_ULIMIT_GROWTH_BYTES if limit.is_per_process else 0
-    return (limit.limit_bytes - limit.used_bytes) / rate if rate > least else math.inf
-
-
-def _safe_pause_s(limit: HostLimit) -> float:
-    """How long the fastest growth would take to reach the threshold."""
-    headroom = THRESHOLD * limit.limit_bytes - limit.used_bytes
-    shortest_s = _ULIMIT_PAUSE_S if limit.is_per_process else _SHORTEST_PAUSE_S
-    return max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest_s)
+def describe_holders(reading: HostReading) -> str:
+    workers = f" and its workers {format_bytes(size)}" if (size := reading.workers_bytes) else ""
+    return f"This process holds {format_bytes(reading.process_bytes)}{workers}."

@@ -10,28 +10,16 @@ from lightning.pytorch import Trainer
 
 from lightning_memguard._compat import exchange
 from lightning_memguard._compat.steps import is_accumulating, optimizer_steps
-from lightning_memguard._compat.workers import is_worker_death, worker_exit_code
+from lightning_memguard._compat.workers import find_worker_death, is_worker_death
 from lightning_memguard.diagnosis.advice import host as advice
 from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER, holder_cure
 from lightning_memguard.events import EventKind
-from lightning_memguard.host import messages
-from lightning_memguard.host.loaders import LoaderReducer, PrefetchQueues, joining_workers
-from lightning_memguard.host.pressure import (
-    LONGEST_PAUSE_S,
-    THRESHOLD,
-    Pressure,
-    PressureTrend,
-    fullest_after,
-    is_large,
-)
+from lightning_memguard.host import loaders, pressure
 from lightning_memguard.leaks.trainer_view import memory_share_bytes, other_children
 from lightning_memguard.memory.owners import training_state
-from lightning_memguard.probes.host import HostProbe, HostReading
-from lightning_memguard.trainer.checkpoint import (
-    can_save_alone,
-    save_checkpoint,
-    save_checkpoint_on_all_ranks,
-)
+from lightning_memguard.probes.host import HostLimit, HostProbe, HostReading
+from lightning_memguard.probes.workers import worker_pids
+from lightning_memguard.trainer import checkpoint
 from lightning_memguard.trainer.oom_report.holders import find_large_objects
 from lightning_memguard.units import format_bytes
 from lightning_memguard.user_text import attach, headline
@@ -48,20 +36,19 @@ class HostWatch:
         self,
         trainer: Trainer,
         emit: Callable[[EventKind, str], None],
-        *,
         limit_bytes: int | None,
+        *,
         stop: bool,
         reduce_workers: bool,
     ) -> None:
-        self._trainer, self._emit = trainer, emit
-        self._fitting = trainer.state.fn == "fit"
+        self._trainer, self._emit, self._fitting = trainer, emit, trainer.state.fn == "fit"
         self._stops = stop and self._fitting
-        self._probe, self._trend = HostProbe(limit_bytes), PressureTrend()
-        self._reducer = LoaderReducer(fewer_workers=reduce_workers)
+        self._probe, self._trend = HostProbe(limit_bytes), pressure.PressureTrend()
+        self.reducer = loaders.LoaderReducer(fewer_workers=reduce_workers)
         self._batches = self._global_step = 0
         self._next_check = self._read_at = 0.0
-        self._has_stepped = self._epoch_ended = False
-        self._under_pressure = self._checkpoint_pending = self._reduction_pending = False
+        self._has_stepped = self._has_trained = False
+        self._under_pressure = self._checkpoint_pending = False
         self._first_children: int | None = None
         self._emitted: set[str] = set()
         self.last: HostReading | None = None
@@ -70,23 +57,14 @@ class HostWatch:
             exchange.release(_CHECKPOINT)
             self._read()
         self._first = self.last
-        self._queues = PrefetchQueues(self.last.shared if self.last else None)
+        self._queues = loaders.PrefetchQueues(self.last.shared if self.last else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy and pickle as ``None``: a copied callback is not attached to this run."""
         return type(None), ()
 
-    @property
-    def _at_optimizer_step(self) -> bool:
-        return self._has_stepped and not is_accumulating(self._trainer)
-
-    def check_soon(self) -> None:
-        """Check after the next batch, however recent the last check is."""
-        self._next_check = 0.0
-
-    def start_training(self) -> None:
-        self._global_step = optimizer_steps(self._trainer)
-        self.check_soon()
+    def start_loop(self) -> None:
+        self._next_check, self._global_step = 0.0, optimizer_steps(self._trainer)
 
     def after_batch(self, batch: object, dataloader_idx: int) -> None:
         self._batches += 1
@@ -99,54 +77,48 @@ class HostWatch:
         self._batches += 1
         if time.monotonic() >= self._next_check:
             self._sample(batch, 0)
-        if self._checkpoint_pending and self._at_optimizer_step:
+        if self._checkpoint_pending and self._is_at_optimizer_step():
             self._emit("notice", f"host memory is short. {self._save()}")
         if self._stops:
             self._stop_if_under_pressure()
 
     def end_epoch(self) -> None:
-        self._epoch_ended = True
         if self._stops:
             self._stop_if_under_pressure()
-        if self._under_pressure and not self._reduction_pending:
+        if self._under_pressure and not self.reducer.is_pending:
             with self._reporting_errors():
                 self._check()
 
     def start_epoch(self) -> None:
-        # The workers of a fit's first epoch have started already.
-        if self._epoch_ended:
-            halve, self._reduction_pending = self._reduction_pending, False
+        if self._has_trained:  # The workers of a fit's first epoch have started already.
             with self._reporting_errors():
-                if changes := self._reducer.start_epoch(self._trainer, halve=halve):
-                    epoch, fewer = self._trainer.current_epoch, self._reducer.fewer_workers
-                    text = messages.describe_reduction(epoch, changes, fewer_workers=fewer)
+                if text := self.reducer.start_epoch(self._trainer):
                     self._emit("workers_reduced", text)
+        self._has_trained = True
 
-    def explain_death(self, death: RuntimeError) -> None:
+    def explain_death(self, error: BaseException) -> None:
         """Report a dead worker, and add the report to the error that the user will see."""
         last, age_s = self.last, time.monotonic() - self._read_at
-        if last is None or self._first is None:
-            return
-        with self._reporting_errors():
-            killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
-            text = messages.describe_death(worker_exit_code(death), last, age_s, killed)
-            attach(death, text)
-            self._emit("worker_died", text)
+        if last and self._first and (found := find_worker_death(error)):
+            with self._reporting_errors():
+                is_killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
+                attach(found[0], text := loaders.describe_death(found[1], last, age_s, is_killed))
+                self._emit("worker_died", text)
 
-    def close(self) -> None:
-        self._reducer.restore()
+    def _is_at_optimizer_step(self) -> bool:
+        return self._has_stepped and not is_accumulating(self._trainer)
 
     def _read(self, **options: bool) -> HostReading:
         self.last, self._read_at = self._probe.read(**options), time.monotonic()
         return self.last
 
-    def _emit_once(self, kind: EventKind, message: str) -> None:
-        if kind not in self._emitted:
+    def _emit_once(self, kind: EventKind, message: str | None) -> None:
+        if message and kind not in self._emitted:
             self._emitted.add(kind)
             self._emit(kind, message)
 
     def _sample(self, batch: object, dataloader_idx: int) -> None:
-        self._next_check = time.monotonic() + LONGEST_PAUSE_S
+        self._next_check = time.monotonic() + pressure.LONGEST_PAUSE_S
         with self._reporting_errors():
             self._queues.measure(self._trainer, batch, dataloader_idx)
         with self._reporting_errors():
@@ -157,93 +129,74 @@ class HostWatch:
         if self._first_children is None:
             self._first_children = len(other_children(trainer))
         horizon = _HORIZON_BATCHES + trainer.accumulate_grad_batches
-        running, joining = joining_workers(trainer)
-        reading = self._read(with_workers=bool(joining) or self._under_pressure)
+        expected = loaders.workers_in_validation(trainer)
+        running = len(worker_pids()) if expected else 0
+        reading = self._read(with_workers=0 < running < expected or self._under_pressure)
         self._trend.add(self._batches, reading)
-        pressure = self._trend.pressure(horizon)
-        if pressure and not self._under_pressure:
+        if self._trend.pressure(horizon) and not self._under_pressure:
             # Between measurements the workers' memory is an estimate.
-            reading = self._read(with_workers=True, fresh=True)
-            self._trend.add(self._batches, reading)
-            pressure = self._trend.pressure(horizon)
-        if pressure:
-            self._act(pressure, reading)
+            self._trend.add(self._batches, reading := self._read(with_workers=True, fresh=True))
+        if limit := self._trend.pressure(horizon):
+            self._act(limit, reading)
         if not self._under_pressure:
             self._next_check = time.monotonic() + self._trend.pause_s(horizon)
-        if joining and reading.workers_bytes:
-            each_bytes = reading.workers_bytes / running
-            then = fullest_after(joining * each_bytes, reading, trainer.num_devices)
-            # Near a limit, the pressure itself is the news, unless these workers would pass it.
-            if reading.fullest.fraction < 1 and then.fraction >= (1 if pressure else THRESHOLD):
-                text = messages.describe_joining(joining, each_bytes, then)
-                self._emit_once("host_pressure", text)
-        if warning := self._queues.shortfall(reading.shared, trainer.num_devices):
-            self._emit_once("shared_memory_low", warning)
+        ranks = trainer.num_devices
+        if 0 < running < expected:
+            text = pressure.joining_warning(reading, running, expected - running, ranks)
+            self._emit_once("host_pressure", text)
+        self._emit_once("shared_memory_low", self._queues.shortfall(reading.shared, ranks))
 
-    def _act(self, pressure: Pressure, reading: HostReading) -> None:
-        queued = self._queues.total_bytes
+    def _act(self, limit: HostLimit, reading: HostReading) -> None:
+        queued, outlook = self._queues.total_bytes, ""
         loading = (reading.workers_bytes or 0) + queued
-        reducible = loading if self._reducer.fewer_workers else queued
-        helps = self._fitting and is_large(reducible, reading, pressure.limit)
-        obstacle = self._reducer.obstacle(self._trainer) if helps else None
-        self._reduction_pending |= helps and obstacle is None
+        reducible = loading if self.reducer.fewer_workers else queued
+        if self._fitting and pressure.is_large(reducible, reading, limit):
+            outlook = self.reducer.request(self._trainer)
         if self._under_pressure:
             return
         self._under_pressure = True
-        lines = [messages.describe_pressure(pressure, reading, queued)]
-        if self._fitting:
-            lines.append(self._save())
+        holders = pressure.describe_holders(reading)
+        holders += f" Prefetched batches take up to {format_bytes(queued)}." if queued else ""
+        lines = [self._trend.describe(limit), holders, self._save() if self._fitting else ""]
         with self._reporting_errors():
-            lines.append(self._advice(pressure, reading, loading))
+            lines.append(self._advice(limit, reading, loading))
         if self._stops:
-            lines.append(
-                "Training stops at the next optimizer step that min_epochs and min_steps allow."
-            )
-        elif obstacle:
-            lines.append(f"HostGuard leaves the loaders alone: {obstacle}.")
-        elif helps:
-            lines.append("The next epoch, if there is one, prefetches fewer batches.")
-        self._emit("host_pressure", "\n  ".join(lines))
+            outlook = "Training stops at the next step that min_epochs and min_steps allow."
+        self._emit("host_pressure", "\n  ".join(filter(None, [*lines, outlook])))
 
-    def _advice(self, pressure: Pressure, reading: HostReading, loading_bytes: int) -> str:
+    def _advice(self, limit: HostLimit, reading: HostReading, loading_bytes: int) -> str:
         """What holds enough memory to matter: new children, the loaders, or an object."""
         trainer, before = self._trainer, self._first_children or 0
         children = other_children(trainer)
         size = memory_share_bytes(children) if len(children) >= before + _MANY_CHILDREN else 0
-        if is_large(size, reading, pressure.limit):
+        if pressure.is_large(size, reading, limit):
             return (
                 f"The number of child processes has grown from {before} to {len(children)}, and "
                 f"they hold {format_bytes(size)}. {WITHOUT_HOLDER['children']}"
             )
-        if is_large(loading_bytes, reading, pressure.limit):
+        if pressure.is_large(loading_bytes, reading, limit):
             return f"{advice.FEWER_WORKERS}."
-        state = training_state(trainer.lightning_module, trainer.optimizers)
-        holders = find_large_objects(
-            trainer, torch.device("cpu"), [each.tensor for each in state], ()
-        )
-        for holder in holders:
-            if holder.size_bytes >= pressure.limit.used_bytes / 10 and holder.role != "dataset":
+        known = [e.tensor for e in training_state(trainer.lightning_module, trainer.optimizers)]
+        for holder in find_large_objects(trainer, torch.device("cpu"), known, ()):
+            if holder.size_bytes >= limit.used_bytes / 10 and holder.role != "dataset":
                 cure = holder_cure(holder.held.kind, holder.held.amounts)
                 return f"{holder.name} holds {format_bytes(holder.size_bytes)}. {cure}"
         return advice.MORE_HOST_MEMORY
 
     def _save(self) -> str:
         """Save the run's one checkpoint, or put that off. Returns what to tell the user."""
-        if not can_save_alone(self._trainer):
+        if not checkpoint.can_save_alone(self._trainer):
             if self._stops:
                 return "All ranks save a checkpoint as they stop."
-            return (
-                "No checkpoint was saved, as this strategy needs every rank for it. "
-                "HostGuard(stop=True) has the ranks save together and stop."
-            )
-        self._checkpoint_pending = not self._at_optimizer_step
+            return "No checkpoint was saved: this strategy needs every rank, and so stop=True."
+        self._checkpoint_pending = not self._is_at_optimizer_step()
         if self._checkpoint_pending:
             return "A checkpoint follows at the next optimizer step."
         # Ranks that share a limit reach it together, and writing takes memory too.
         if not exchange.claim(_CHECKPOINT):
             return "Another rank has taken on the checkpoint; its event has the path."
         try:
-            return f"Saved a checkpoint to {save_checkpoint(self._trainer, _CHECKPOINT)}"
+            return f"Saved a checkpoint to {checkpoint.save_checkpoint(self._trainer, _CHECKPOINT)}"
         except Exception as error:
             if is_worker_death(error):
                 raise
@@ -253,14 +206,14 @@ class HostWatch:
     def _stop_if_under_pressure(self) -> None:
         """Stop if any rank is under pressure. A collective: all ranks call it equally often."""
         trainer = self._trainer
-        ready = self._under_pressure and self._at_optimizer_step
+        ready = self._under_pressure and self._is_at_optimizer_step()
         if trainer.world_size > 1:
             ready = trainer.strategy.reduce_boolean_decision(ready, all=False)
         if not ready:
             return
         self._stops, trainer.should_stop = False, True
-        if not can_save_alone(trainer):
-            path = save_checkpoint_on_all_ranks(trainer, _CHECKPOINT)
+        if not checkpoint.can_save_alone(trainer):
+            path = checkpoint.save_checkpoint_on_all_ranks(trainer, _CHECKPOINT)
             self._emit("notice", f"host memory is short. Saved a checkpoint to {path}")
         elif not self._under_pressure:
             self._emit("notice", "training stops, as another rank is short of host memory.")

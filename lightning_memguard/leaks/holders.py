@@ -3,10 +3,11 @@
 import gc
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard._compat.running_loop import compiled_graphs
@@ -15,9 +16,7 @@ from lightning_memguard.leaks.sizing import Held, ObjectPath, ObjectSizer, membe
 from lightning_memguard.user_text import private
 
 SNAPSHOT_SECONDS = 1.0
-FIGURES: ObjectPath = ("matplotlib.pyplot",)
-PREDICTIONS: ObjectPath = ("Trainer.predict_loop.predictions",)
-
+_PREDICTIONS: ObjectPath = ("Trainer.predict_loop.predictions",)
 _LONG = 16  # A library's container is followed from this length on.
 
 
@@ -28,7 +27,6 @@ class HeapSnapshot:
     Attributes:
         held: By path: the owner, the attribute, and on to the attribute's parts.
         lengths: Of the containers among libraries' globals, which are measured only once they grow.
-        complete: Whether everything was measured.
     """
 
     held: dict[ObjectPath, Held] = field(default_factory=dict)
@@ -37,23 +35,12 @@ class HeapSnapshot:
     compiled_graphs: int = 0
 
 
-@dataclass(frozen=True)
-class Holder:
+class Holder(NamedTuple):
     """An object that held ``gain`` more of some amount in the second snapshot."""
 
     path: ObjectPath
     held: Held
     gain: float
-    in_metric: bool = False
-
-    @property
-    def name(self) -> str:
-        return path_name(self.path)
-
-    @property
-    def attributes(self) -> list[str]:
-        """The attribute names on its path."""
-        return [part[1:] for part in self.path if part.startswith(".")]
 
 
 def path_name(path: ObjectPath) -> str:
@@ -70,39 +57,29 @@ def take_snapshot(
 ) -> HeapSnapshot:
     """Measure the owners' attributes, then the globals, for about ``SNAPSHOT_SECONDS`` at most.
 
-    Args:
-        owners: Objects whose attributes are named after their class.
-        last: An owner that reaches nearly everything, and so gets only what is left.
-        predictions: What ``Trainer.predict`` has collected.
-        earlier: The snapshot that this one will be compared with.
+    ``last`` is an owner that reaches nearly everything, and so gets only what is left.
+    ``earlier`` is the snapshot that this one will be compared with.
     """
-    deadline = time.thread_time() + SNAPSHOT_SECONDS
-    modules = objects.loaded_modules()
-    result = HeapSnapshot(compiled_graphs=compiled_graphs())
-    collecting = gc.isenabled()
-    gc.disable()  # A collection would run finalizers, and takes longer than the snapshot.
-    try:
-        # Through the manager any logger reaches all others, and would be blamed for their records.
-        sizer = ObjectSizer([*owners, last, *modules.values(), logging.Logger.manager])
-        with plain_tensors():
-            sizer.measure(PREDICTIONS, predictions)
-            for path, value in _search_roots(sizer, owners, last, modules, result, earlier):
-                if time.thread_time() > deadline:
-                    result.complete = False
-                    break
-                try:
-                    sizer.measure(path, value)
-                except (RuntimeError, TypeError, ValueError):
-                    # Another thread changed it, or it is a kind of tensor that cannot be read.
-                    result.complete = False
-    finally:
-        if collecting:
-            gc.enable()
-    result.held = sizer.held
-    if PREDICTIONS in result.held:
-        result.held[PREDICTIONS] = Held(result.held[PREDICTIONS].amounts, "predictions")
+    deadline, modules = time.thread_time() + SNAPSHOT_SECONDS, objects.loaded_modules()
+    # Through the manager any logger reaches all others, and would be blamed for their records.
+    sizer = ObjectSizer([*owners, last, *modules.values(), logging.Logger.manager])
+    result = HeapSnapshot(sizer.held, compiled_graphs=compiled_graphs())
+    with plain_tensors(), ExitStack() as undo:
+        undo.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()  # A collection would run finalizers, and takes longer than the snapshot.
+        sizer.measure(_PREDICTIONS, predictions)
+        for path, value in _roots(owners, last, modules, result.lengths, earlier):
+            if time.thread_time() > deadline:
+                result.complete = False
+                break
+            try:
+                sizer.measure(path, value)
+            except (RuntimeError, TypeError, ValueError):
+                result.complete = False  # Another thread changed it, or it cannot be read.
+    if _PREDICTIONS in result.held:
+        result.held[_PREDICTIONS] = replace(result.held[_PREDICTIONS], kind="predictions")
     if count_figures := modules.get("matplotlib.pyplot", {}).get("get_fignums"):
-        result.held[FIGURES] = Held({"figures": len(count_figures())}, "figures")
+        result.held["matplotlib.pyplot",] = Held({"figures": len(count_figures())}, "figures")
     return result
 
 
@@ -112,7 +89,7 @@ def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) 
     for path in after.held:
         parts[path[:-1] if path[:-1] in after.held else ()].append(path)
 
-    def find(path: ObjectPath, in_metric: bool) -> list[Holder]:
+    def find(path: ObjectPath, outer_kind: str) -> list[Holder]:
         held = after.held[path]
         gain = held.amounts.get(amount, 0)
         if path in after.lengths:
@@ -121,75 +98,53 @@ def grown(before: HeapSnapshot, after: HeapSnapshot, amount: str, least: float) 
             gain -= before.held[path].amounts.get(amount, 0)
         if gain < least:
             return []
-        in_metric = in_metric or held.kind == "metric"
+        held = replace(held, kind="metric") if outer_kind == "metric" else held
         known = [part for part in parts.get(path, ()) if part in before.held]
-        inner = [holder for part in known for holder in find(part, in_metric)]
+        inner = [holder for part in known for holder in find(part, held.kind)]
         is_explained = sum(holder.gain for holder in inner) >= 0.7 * gain
-        return inner if is_explained else [Holder(path, held, gain, in_metric)]
+        return inner if is_explained else [Holder(path, held, gain)]
 
     # If the first snapshot ran out of time, a path that it lacks need not be new.
     tops = [path for path in parts[()] if before.complete or path in before.held]
-    return sorted((h for path in tops for h in find(path, False)), key=lambda h: -h.gain)
+    return sorted((h for path in tops for h in find(path, "")), key=lambda h: -h.gain)
 
 
-def _search_roots(
-    sizer: ObjectSizer,
+def _roots(
     owners: Sequence[object],
     last: object,
     modules: Mapping[str, dict[str, Any]],
-    result: HeapSnapshot,
+    lengths: dict[ObjectPath, int],
     earlier: HeapSnapshot | None,
 ) -> Iterator[tuple[ObjectPath, object]]:
     """Everything to measure, in the order that gives shared objects their most useful name."""
     owners = [owner for owner in owners if not objects.is_ours(objects.home(type(owner)))]
-    names: list[str] = []
+    read, counts = objects.AttributeReader(), Counter[str]()
     for owner in owners:
-        name = objects.class_name(type(owner))
-        names.append(name)
-        twins = names.count(name)
-        unique = name if twins == 1 else f"{name}#{twins}"
-        yield from _named_attributes(unique, members(owner, sizer.attributes))
-
+        counts[name := objects.class_name(type(owner))] += 1
+        name += f"#{counts[name]}" if counts[name] > 1 else ""
+        yield from _named(name, members(owner, read))
     homes = {objects.home(type(owner)) for owner in owners}
-    others = {name: found for name, found in modules.items() if not objects.is_ours(name)}
-    own = {
-        n: found for n, found in others.items() if n in homes or not objects.is_installed(n, found)
-    }
     classes = {id(cls): cls for owner in owners for cls in objects.own_classes(type(owner))}
-    for name, variables in own.items():
-        variables = dict(variables)
-        yield from _named_attributes(name, variables)
-        for value in variables.values():
-            if issubclass(type(value), type) and objects.home(value) == name:
-                classes[id(value)] = value
+    others = {name: found for name, found in modules.items() if not objects.is_ours(name)}
+    for name in [n for n in others if n in homes or not objects.is_installed(n, others[n])]:
+        yield from _named(name, variables := dict(others.pop(name)))
+        defined = (each for each in variables.values() if issubclass(type(each), type))
+        classes |= {id(cls): cls for cls in defined if objects.home(cls) == name}
     for cls in classes.values():
-        yield from _named_attributes(objects.class_name(cls), objects.class_attributes(cls))
+        yield from _named(objects.class_name(cls), objects.class_attributes(cls))
+    yield from _named(objects.class_name(type(last)), members(last, read))
+    # Measuring all of the libraries' containers would take seconds.
+    for module, variables in others.items():
+        for name, value in list(variables.items()):
+            is_container = issubclass(type(value), objects.CONTAINERS) and name != "__builtins__"
+            if is_container and (length := objects.length(value) or 0) >= _LONG:
+                lengths[path := (module, f".{name}")] = length
+                if earlier is not None and length > earlier.lengths.get(path, 0):
+                    yield path, value
 
-    if last is not None:
-        name = objects.class_name(type(last))
-        yield from _named_attributes(name, members(last, sizer.attributes))
-    for name in others.keys() - own.keys():
-        yield from _grown_containers(name, others[name], result, earlier)
 
-
-def _named_attributes(
-    owner: str, attributes: Mapping[str, Any]
-) -> Iterator[tuple[ObjectPath, object]]:
-    for name, value in attributes.items():
+def _named(owner: str, attributes: Mapping[str, Any]) -> Iterator[tuple[ObjectPath, object]]:
+    for name, value in list(attributes.items()):
         # Special names hold the interpreter's own tables, but `__getitem__` may carry a cache.
         if type(name) is str and (callable(value) or not name[:2] == name[-2:] == "__"):
             yield (owner, f".{name}"), value
-
-
-def _grown_containers(
-    module: str, variables: dict[str, Any], result: HeapSnapshot, earlier: HeapSnapshot | None
-) -> Iterator[tuple[ObjectPath, object]]:
-    """A library's containers that got longer. Measuring all of them would take seconds."""
-    for name, value in list(variables.items()):
-        if issubclass(type(value), objects.CONTAINERS) and name != "__builtins__":
-            length = objects.container_type(value).__len__(value)
-            if length >= _LONG:
-                path = (module, f".{name}")
-                result.lengths[path] = length
-                if earlier is not None and length > earlier.lengths.get(path, 0):
-                    yield path, value

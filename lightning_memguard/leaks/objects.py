@@ -7,6 +7,7 @@ import functools
 import sys
 import sysconfig
 from collections import deque
+from collections.abc import Callable, Mapping
 from itertools import islice
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -16,21 +17,12 @@ _FRAMEWORKS = ("builtins", "typing", "torch", "lightning", "pytorch_lightning", 
 CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 CACHED_FUNCTION: Any = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FIELDS = (GetSetDescriptorType, MemberDescriptorType)
 
-
-def class_attributes(cls: type) -> dict[str, Any]:
-    """What a class defines itself, whatever its metaclass says."""
-    return dict(type.__dict__["__dict__"].__get__(cls))
-
-
-def ancestors(cls: type) -> tuple[type, ...]:
-    """A class and its bases."""
-    return tuple(type.__dict__["__mro__"].__get__(cls))
-
-
-def class_name(cls: type) -> str:
-    """A class's ``__name__``."""
-    return str(type.__dict__["__name__"].__get__(cls))
+# A class's own `__dict__`, `__mro__` and `__name__`, whatever its metaclass says.
+class_attributes: Callable[[type], Mapping[str, Any]] = type.__dict__["__dict__"].__get__
+ancestors: Callable[[type], tuple[type, ...]] = type.__dict__["__mro__"].__get__
+class_name: Callable[[type], str] = type.__dict__["__name__"].__get__
 
 
 def home(cls: type) -> str:
@@ -40,7 +32,6 @@ def home(cls: type) -> str:
 
 
 def is_ours(module_name: str) -> bool:
-    """Whether a module belongs to this package."""
     return module_name.partition(".")[0] == _PACKAGE
 
 
@@ -51,12 +42,14 @@ def own_classes(cls: type) -> list[type]:
 
 def container_type(value: object) -> Any:
     """The built-in container that a value is or extends. Its methods are safe to call."""
-    cls = type(value)
-    return (
-        next(base for base in CONTAINERS if issubclass(cls, base))
-        if issubclass(cls, CONTAINERS)
-        else None
-    )
+    if not issubclass(cls := type(value), CONTAINERS):
+        return None
+    return next(base for base in CONTAINERS if issubclass(cls, base))
+
+
+def length(value: object) -> int | None:
+    """How many entries it has, if it is a container."""
+    return base.__len__(value) if (base := container_type(value)) else None
 
 
 def entries(value: Any, most: int) -> list[Any]:
@@ -99,11 +92,8 @@ class AttributeReader:
             self._fields[id(cls)] = [
                 (name, field)
                 for own in map(class_attributes, ancestors(cls))
-                for name, field in own.items()
-                if (
-                    name == "__dict__"
-                    and type(field) in (GetSetDescriptorType, MemberDescriptorType)
-                )
+                for name, field in list(own.items())
+                if (name == "__dict__" and type(field) in _FIELDS)
                 or ("__slots__" in own and type(field) is MemberDescriptorType)
             ]
         return self._fields[id(cls)]

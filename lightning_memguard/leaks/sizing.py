@@ -1,5 +1,6 @@
 """Adds up the memory that Python objects keep alive, in bounded time, changing nothing."""
 
+import functools
 import gc
 import heapq
 import io
@@ -8,7 +9,7 @@ import mmap
 import socket
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
@@ -28,11 +29,9 @@ ObjectPath = tuple[str, ...]
 
 _ATOMS = frozenset(map(id, (int, float, bool, complex, type(None))))
 _CODE = (type, ModuleType, CodeType)
-_DEEPEST = 24
+_DEEPEST, _MOST_NAMED_KEYS = 24, 32
 _MOST_VISITS = 40_000  # For one attribute, so that it cannot starve the others.
-_MOST_NODES = 2_000  # For one graph.
-_MOST_HOPS = 100_000
-_MOST_NAMED_KEYS = 32
+_MOST_NODES, _MOST_HOPS = 2_000, 100_000  # For one graph.
 _SAMPLE, _INNER_SAMPLE, _UNSCALED = 256, 24, 4
 _NODE_BYTES = 512  # Roughly, for an autograd node or a tensor without its data.
 
@@ -57,21 +56,18 @@ class Held:
 
 
 class ObjectSizer:
-    """Measures objects in turn. What several of them share counts for the first.
+    """Measures objects in turn, without entering the ``skipped``. What they share counts once.
 
     It refers to what it has measured, so drop it after use. Use it under ``plain_tensors``.
-
-    Args:
-        skipped: Objects not to enter, such as those that are measured under a name of their own.
     """
 
     def __init__(self, skipped: Iterable[object]) -> None:
         self.held: dict[ObjectPath, Held] = {}
-        self.attributes = objects.AttributeReader()
+        self._read = objects.AttributeReader()
         # The objects are kept so that a temporary's id cannot be used again.
         self._seen = {id(value): value for value in skipped}
         self._storages: set[int] = set()
-        self._saved_fields: dict[type, list[str]] = {}
+        self._saved_fields: Callable[[type], list[str]] = functools.cache(graphs.saved_fields)
         self._total: defaultdict[str, float] = defaultdict(float)
         self._visits = 0
 
@@ -82,46 +78,39 @@ class ObjectSizer:
         self._named(path, value, 0, _SAMPLE)
 
     def _named(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
-        if path is None:
-            return self._visit(None, value, depth, sample)
-        base = objects.container_type(value)
-        if id(type(value)) in _ATOMS or (base is not None and not base.__len__(value)):
-            return None
-        before = dict(self._total)
+        if self._visits <= 0 or id(type(value)) in _ATOMS or objects.length(value) == 0:
+            return
+        before = dict(self._total) if path else {}
         self._visit(path, value, depth, sample)
+        if not path:
+            return
         amounts = {key: total - before.get(key, 0) for key, total in self._total.items()}
         has_handles = amounts.get("descriptors") or amounts.get("children")
         if has_handles or amounts.get("host", 0) >= _NODE_BYTES:
             self.held[path] = _describe(path, value, amounts)
-        return None
 
     def _visit(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
         cls, total = type(value), self._total
         self._visits -= 1
         if id(cls) in _ATOMS:
             total["host"] += 24 * (cls is float)
+        elif depth > _DEEPEST or not self._is_new(value):
             return
-        if id(value) in self._seen or depth > _DEEPEST:
-            return
-        self._seen[id(value)] = value
-        if cls is str or cls is bytes or cls is bytearray:
+        elif cls is str or cls is bytes or cls is bytearray:
             total["host"] += sys.getsizeof(value)
         elif issubclass(cls, torch.Tensor):
             total["tensors"] += 1
             self._storage(value, is_kept=True)
             self._graph(graphs.node_of(value))
         elif issubclass(cls, np.ndarray):
-            total["arrays"] += 1
             self._array(value, depth)
-        elif (base := objects.container_type(value)) is not None:
-            self._container(path, value, base, depth, sample)
+        elif issubclass(cls, objects.CONTAINERS):
+            self._container(path, value, depth, sample)
         elif cls is mmap.mmap and not value.closed:
             total["shared"] += len(value)
             total["descriptors"] += 1
-        elif (cls is io.FileIO and not value.closed) or (
-            cls is socket.socket and value.fileno() >= 0
-        ):
-            total["descriptors"] += 1
+        elif cls is io.FileIO or cls is socket.socket:
+            total["descriptors"] += not value.closed if cls is io.FileIO else value.fileno() >= 0
         elif cls is itertools.cycle:
             before = _bytes_in(total)
             self._instance(None, value, depth, sample)
@@ -129,38 +118,35 @@ class ObjectSizer:
         elif not (issubclass(cls, _CODE) or objects.is_ours(objects.home(cls))):
             self._instance(None if _is_profiler(cls) else path, value, depth, sample)
 
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
     def _instance(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
         self._total["host"] += 64
         self._total["objects"] += 1
-        if issubclass(type(value), BaseProcess | Popen):
-            self._total["children"] += 1
-        attributes = members(value, self.attributes)
-        for name, member in attributes.items():
-            if self._visits <= 0:
-                return
+        self._total["children"] += issubclass(type(value), BaseProcess | Popen)
+        for name, member in members(value, self._read).items():
             self._named(path and (*path, f".{name}"), member, depth + 1, sample)
-        if type(value) is not FunctionType and not issubclass(type(value), torch.nn.Module):
+        if self._visits > 0 and not issubclass(type(value), FunctionType | torch.nn.Module):
             # What has no name: a cell's content, the results in an `lru_cache`, a frame's locals.
-            rest = gc.get_referents(value)
-            self._sampled(objects.entries(rest, sample), len(rest), depth)
+            self._sampled(gc.get_referents(value), depth, sample)
 
-    def _container(
-        self, path: ObjectPath | None, value: Any, base: Any, depth: int, sample: int
-    ) -> None:
-        length = base.__len__(value)
+    def _container(self, path: ObjectPath | None, value: Any, depth: int, sample: int) -> None:
+        base = objects.container_type(value)
         self._total["host"] += base.__sizeof__(value)
-        if base is dict and path and length <= _MOST_NAMED_KEYS:
+        if base is dict and path and base.__len__(value) <= _MOST_NAMED_KEYS:
             for key, item in list(dict.items(value)):
-                if self._visits > 0:
-                    named = (*path, f"[{key!r}]") if type(key) is str and len(key) < 60 else None
-                    self._named(named, item, depth + 1, sample)
+                named = (*path, f"[{key!r}]") if type(key) is str and len(key) < 60 else None
+                self._named(named, item, depth + 1, sample)
         else:
-            self._sampled(objects.entries(value, sample), length, depth)
+            self._sampled(value, depth, sample)
 
-    def _sampled(self, items: list[Any], length: int, depth: int) -> None:
+    def _sampled(self, container: Any, depth: int, sample: int) -> None:
         # What all entries share is counted for the first few, so extrapolate from the later ones.
-        done, mark = 0, {}
-        for item in items:
+        done, mark, length = 0, {}, objects.length(container) or 0
+        for item in objects.entries(container, sample):
             if done == _UNSCALED:
                 mark = dict(self._total)
             self._visit(None, item, depth + 1, _INNER_SAMPLE)
@@ -178,66 +164,49 @@ class ObjectSizer:
         """Count a tensor's storage. ``is_kept`` says that the user holds it, not a graph."""
         self._total["host"] += _NODE_BYTES
         found = graphs.storage_of(tensor)
-        if found is None or found[0] in self._storages:
+        if found is None or found[0] in self._storages or found[1].device.type == "meta":
             return
         identity, storage = found
         self._storages.add(identity)
-        if is_kept and storage.device.type != "meta":
-            # Its siblings may show the rest, as the rows of an unbound batch do.
+        if is_kept:  # Its siblings may show the rest, as the rows of an unbound batch do.
             viewed = torch.numel(tensor) * torch.Tensor.element_size(tensor) * tensors_on(storage)
             self._total["unviewed"] += max(storage.nbytes() - viewed, 0)
-        if storage.device.type == "cpu" and storage.is_shared():
-            self._total["shared"] += storage.nbytes()
-            self._total["descriptors"] += 1
-        elif storage.device.type != "meta":
-            self._total["host" if storage.device.type == "cpu" else "device"] += storage.nbytes()
+        place = "device" if storage.device.type != "cpu" else "host"
+        is_shared = place == "host" and storage.is_shared()
+        self._total["shared" if is_shared else place] += storage.nbytes()
+        self._total["descriptors"] += is_shared
 
     def _array(self, array: Any, depth: int) -> None:
-        fields = np.ndarray.__dict__
-        owner = fields["base"].__get__(array)
+        owner = vars(np.ndarray)["base"].__get__(array)
+        self._total["arrays"] += not issubclass(type(owner), np.ndarray)
         if issubclass(type(owner), torch.Tensor):
             self._storage(owner)
-        elif issubclass(type(owner), np.ndarray):
-            if id(owner) not in self._seen:
-                self._seen[id(owner)] = owner
-                self._array(owner, depth)
-        elif issubclass(type(owner), mmap.mmap | bytes | bytearray):
+        elif issubclass(type(owner), np.ndarray | mmap.mmap | bytes | bytearray):
             self._visit(None, owner, depth + 1, _INNER_SAMPLE)
         else:
-            self._total["host"] += fields["nbytes"].__get__(array)
+            self._total["host"] += vars(np.ndarray)["nbytes"].__get__(array)
 
     def _graph(self, root: Any) -> None:
         """Measure an autograd graph's newest nodes, and extrapolate to the older ones."""
-        if root is None or id(root) in self._seen:
+        if root is None or not self._is_new(root):
             return
-        self._seen[id(root)] = root
         queue = [(-graphs.sequence_number(root), id(root), root)]
-        mark: dict[str, float] = {}
-        marked_age = 0
-        for count in range(_MOST_NODES):
-            if not queue:
-                return
+        mark, marked_age, count = dict(self._total), 0, 0
+        while queue and (count := count + 1) <= _MOST_NODES:
             age, _, node = heapq.heappop(queue)
-            if count >= _MOST_NODES // 2 and not mark and -age != graphs.LEAF_AGE:
+            if count > _MOST_NODES // 2 and not marked_age and -age != graphs.LEAF_AGE:
                 mark, marked_age = dict(self._total), -age
-            self._node(node)
-            for child in _children(node):
-                if id(child) not in self._seen:
-                    self._seen[id(child)] = child
-                    heapq.heappush(queue, (-graphs.sequence_number(child), id(child), child))
+            self._visits -= 1
+            self._total["nodes"] += 1
+            self._total["host"] += _NODE_BYTES
+            for saved in graphs.saved_values(node, self._saved_fields(type(node))):
+                if issubclass(type(saved), torch.Tensor):
+                    self._storage(saved)  # type: ignore[arg-type]
+            for child in filter(self._is_new, _children(node)):
+                heapq.heappush(queue, (-graphs.sequence_number(child), id(child), child))
         ages = [-age for age, _, _ in queue if -age != graphs.LEAF_AGE]
         if ages and marked_age > max(ages):
             self._scale_up(mark, (max(ages) - self._oldest(root)) / (marked_age - max(ages)))
-
-    def _node(self, node: Any) -> None:
-        self._visits -= 1
-        self._total["nodes"] += 1
-        self._total["host"] += _NODE_BYTES
-        if type(node) not in self._saved_fields:
-            self._saved_fields[type(node)] = graphs.saved_fields(type(node))
-        for saved in graphs.saved_values(node, self._saved_fields[type(node)]):
-            if issubclass(type(saved), torch.Tensor):
-                self._storage(saved)  # type: ignore[arg-type]
 
     def _oldest(self, node: Any) -> int:
         for _ in range(_MOST_HOPS):
@@ -269,9 +238,8 @@ def _bytes_in(amounts: Mapping[str, float]) -> float:
 
 def _is_profiler(cls: type) -> bool:
     # By name, since each of Lightning's two namespaces has a class of its own.
-    return any(
-        objects.home(base).endswith(".profilers.profiler") for base in objects.ancestors(cls)
-    )
+    homes = map(objects.home, objects.ancestors(cls))
+    return any(home.endswith(".profilers.profiler") for home in homes)
 
 
 def _describe(path: ObjectPath, value: Any, amounts: dict[str, float]) -> Held:

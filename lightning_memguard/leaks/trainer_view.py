@@ -8,19 +8,17 @@ from functools import cached_property
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memguard._compat.running_loop import (
-    loader_worker_pids,
-    logged_metrics,
-    running_loaders,
-)
-from lightning_memguard.leaks import bytecode, datasets, holders, objects
-from lightning_memguard.leaks.holders import HeapSnapshot, Holder
-from lightning_memguard.leaks.trend import Resource, ResourceLimit
+from lightning_memguard._compat import running_loop
+from lightning_memguard._compat.steps import logged_step
+from lightning_memguard.leaks import code_reading, objects
+from lightning_memguard.leaks.holders import HeapSnapshot, Holder, take_snapshot
+from lightning_memguard.leaks.trend import Resource
 from lightning_memguard.probes import process
 from lightning_memguard.probes.allocator import device_memory, pinned_bytes
 from lightning_memguard.probes.host import HostProbe
 from lightning_memguard.probes.overflow import overflow_bytes
-from lightning_memguard.probes.process import anonymous_bytes, free_heap_bytes, inherited_bytes
+
+_STAGE_NAMES = {"train": "training", "sanity_check": "sanity_val", "validate": "val"}
 
 
 @dataclass
@@ -28,76 +26,61 @@ class TrainerView:
     """The run at the end of one batch.
 
     Attributes:
-        stage: ``train``, ``validate``, ``test`` or ``predict``.
-        batch: The batches so far, of all stages.
-        stage_batch: The batches so far, of this stage.
-        step: The step on the axis of ``self.log``.
+        batch: The batches so far, of all stages. ``stage_batch`` counts training or else the rest.
         epoch_start: The value of ``batch`` when the epoch began; in a fit, the training epoch.
-        previous_epoch_start: The same for the epoch before.
         done: The batches so far in this stage's epoch.
         ending: Whether training is over.
         own_limit_bytes: Gives the limit that the user set on this process and its workers.
     """
 
     trainer: Trainer
-    stage: str
     batch: int
     stage_batch: int
-    step: int
     epoch_start: int
     previous_epoch_start: int
     done: int
     ending: bool
     own_limit_bytes: Callable[[], int | None]
 
-    def read(self, resource: Resource) -> float | None:
-        """How much is in use; for ``free_heap``, with what is freed but still resident.
+    def __post_init__(self) -> None:
+        self.stage = getattr(self.trainer.state.stage, "value", "")
+        self.step, self._device = logged_step(self.trainer), self.trainer.strategy.root_device
 
-        Overflow memory is included, since a leak goes on there once the limit is reached.
-        """
+    def read(self, resource: Resource) -> float | None:
+        """How much is in use, in overflow memory too. ``free_heap`` adds what malloc keeps."""
         if resource in ("host", "free_heap"):
-            if (resident := anonymous_bytes()) is None:
-                return None
-            freed = (free_heap_bytes() or 0) if resource == "host" else 0
+            freed = (process.free_heap_bytes() or 0) if resource == "host" else 0
             # The kernel lists pinned memory as shared, so it is not in the anonymous memory.
-            return resident - freed + pinned_bytes() + overflow_bytes(torch.device("cpu"))
+            others = pinned_bytes() + overflow_bytes(torch.device("cpu"))
+            return (process.anonymous_bytes() or 0) - freed + others
         if resource == "children":
             return len(other_children(self.trainer))
-        if resource == "descriptors":
-            return process.open_descriptors()
-        if resource == "shared":
-            shared = process.shared_memory()
-            return None if shared is None else shared.used_bytes
-        device = self.trainer.strategy.root_device
-        memory = device_memory(device)
-        return None if memory is None else memory.allocated_bytes + overflow_bytes(device)
+        if (used := self._use(resource)[0]) is not None and resource == "device":
+            return used + overflow_bytes(self._device)
+        return used
 
-    def headroom(self, resource: Resource) -> ResourceLimit | None:
-        """The resource's limit and what is free under it, if that is known."""
-        if resource == "descriptors":
-            return ResourceLimit.of(process.descriptor_limit(), process.open_descriptors())
-        if resource == "shared":
-            shared = process.shared_memory()
-            return ResourceLimit.of(shared.total_bytes, shared.used_bytes) if shared else None
-        if resource == "device":
-            memory = device_memory(self.trainer.strategy.root_device)
-            return ResourceLimit.of(memory.limit_bytes, memory.allocated_bytes) if memory else None
-        if resource == "children":
-            # As many as host memory holds, if each is like the newest few.
-            pids = sorted(other_children(self.trainer))
-            each = memory_share_bytes(pids[-4:]) / max(1, len(pids[-4:]))
-            more = self._host_limit(with_ulimits=False).free / each if each else None
-            return None if more is None else ResourceLimit(len(pids) + more, more)
-        # A ulimit binds each process alone, so this one's says nothing about the workers.
-        return self._host_limit(with_ulimits=resource != "workers")
+    def headroom(self, resource: Resource) -> tuple[float, float]:
+        """The resource's limit and what is free under it. Both are infinite if unknown."""
+        if resource in ("descriptors", "shared", "device"):
+            used, limit = self._use(resource)
+            return limit or math.inf, (limit or math.inf) - (used or 0)
+        # A ulimit binds each process alone, so this one's says nothing about the others.
+        free, limit = min(
+            (each.limit_bytes - each.used_bytes, each.limit_bytes)
+            for each in HostProbe(self.own_limit_bytes()).read().limits
+            if resource in ("host", "free_heap") or not each.is_per_process
+        )
+        if resource != "children":
+            return limit, free
+        pids = sorted(other_children(self.trainer))
+        size = memory_share_bytes(pids[-4:])  # As many as fit, if each is like the newest few.
+        more = free / size * len(pids[-4:]) if size else math.inf
+        return len(pids) + more, more
 
     def take_snapshot(self, earlier: HeapSnapshot | None) -> HeapSnapshot:
-        """What the run's objects hold."""
         predictions = self.trainer.predict_loop.predictions if self.stage == "predict" else None
         owners = [*self._hook_owners, *self._datasets]
-        return holders.take_snapshot(
-            owners, last=self.trainer, predictions=predictions, earlier=earlier
-        )
+        return take_snapshot(owners, last=self.trainer, predictions=predictions, earlier=earlier)
 
     def records_operators(self) -> bool:
         """Whether the Trainer runs torch's profiler, whose records no Python object shows."""
@@ -106,9 +89,7 @@ class TrainerView:
 
     def batches_to_epoch_end(self) -> float | None:
         """The batches left in this stage's epoch, or until ``max_steps`` if that comes first."""
-        if self.ending:
-            return 0
-        left = min(self._epoch_length() - self.done, self._batches_to_max_steps())
+        left = 0 if self.ending else min(self._left_in_epoch(), self._left_to_max_steps())
         return None if left == math.inf else max(0, left)
 
     def has_more_epochs(self) -> bool:
@@ -119,7 +100,7 @@ class TrainerView:
         if self.stage != "train" or self.stage_batch > self.done:
             return True
         is_last = trainer.max_epochs == trainer.current_epoch + 1
-        return not is_last and self._epoch_length() - self.done < self._batches_to_max_steps()
+        return not is_last and self._left_in_epoch() < self._left_to_max_steps()
 
     def is_cleared_each_epoch(self, holder: Holder) -> bool:
         """Whether a holder should stop growing when the epoch ends."""
@@ -127,15 +108,15 @@ class TrainerView:
             return False
         if holder.held.kind == "figures":
             return not self._emptied.isdisjoint({"plt", "pyplot"})
-        # A dataset's cache is full after one pass.
-        if holder.path[0] in self._dataset_classes:
+        if holder.path[0] in self._dataset_classes:  # A dataset's cache is full after one pass.
             return self.has_more_epochs()
-        unnamed = bytecode.SOME_METRIC if holder.in_metric else bytecode.SOME_CONTAINER
-        return not self._emptied.isdisjoint({unnamed, *holder.attributes})
+        is_metric = holder.held.kind == "metric"
+        unnamed = code_reading.SOME_METRIC if is_metric else code_reading.SOME_CONTAINER
+        return not self._emptied.isdisjoint({unnamed, *_attribute_names(holder)})
 
     def is_cleared_in_steps(self, holder: Holder) -> bool:
         """Whether the steps themselves empty a holder now and then."""
-        return not self._flushed.isdisjoint(holder.attributes)
+        return not self._flushed.isdisjoint(_attribute_names(holder))
 
     @cached_property
     def _hook_owners(self) -> list[object]:
@@ -145,45 +126,39 @@ class TrainerView:
 
     @cached_property
     def _datasets(self) -> list[object]:
-        read = objects.AttributeReader()
-        found = [read(loader).get("dataset") for loader in running_loaders(self.trainer)]
+        read, loaders = objects.AttributeReader(), running_loop.running_loaders(self.trainer)
+        found = [read(loader).get("dataset") for loader in loaders]
         # A plain list has no attributes, and is better known by the name that its owner gives it.
         return list({id(each): each for each in found if read(each)}.values())
 
     @cached_property
     def _dataset_classes(self) -> set[str]:
-        return {name for each in self._datasets for name in datasets.class_names(each)}
+        return {name for each in self._datasets for name in code_reading.dataset_classes(each)}
 
     @cached_property
     def _emptied(self) -> set[str]:
-        logged = {name.rpartition(".")[2] for name in logged_metrics(self.trainer)}
-        return bytecode.emptied_each_epoch(self._hook_owners) | logged
+        logged = {name.rpartition(".")[2] for name in running_loop.logged_metrics(self.trainer)}
+        return logged.union(code_reading.emptied_names(self._hook_owners, each_epoch=True))
 
     @cached_property
     def _flushed(self) -> set[str]:
-        return bytecode.emptied_in_steps(self._hook_owners)
+        return set(code_reading.emptied_names(self._hook_owners, each_epoch=False))
 
-    def _host_limit(self, *, with_ulimits: bool) -> ResourceLimit:
-        limits = [
-            ResourceLimit(each.limit_bytes, each.limit_bytes - each.used_bytes)
-            for each in HostProbe(self.own_limit_bytes()).read().limits
-            if with_ulimits or not each.is_per_process
-        ]
-        return min(limits, key=lambda limit: limit.free)
+    def _use(self, resource: Resource) -> tuple[int | None, int | None]:
+        """What is in use, and the limit."""
+        if resource == "descriptors":
+            return process.open_descriptors(), process.descriptor_limit()
+        if resource == "shared" and (shared := process.shared_memory()):
+            return shared.used_bytes, shared.total_bytes
+        if resource == "device" and (memory := device_memory(self._device)):
+            return memory.allocated_bytes, memory.limit_bytes
+        return None, None
 
-    def _epoch_length(self) -> float:
-        trainer = self.trainer
-        if self.stage == "train":
-            return trainer.num_training_batches
-        kind = (
-            "sanity_val"
-            if trainer.sanity_checking
-            else {"validate": "val"}.get(self.stage, self.stage)
-        )
-        length: float | list[float] = getattr(trainer, f"num_{kind}_batches")
-        return sum(length) if isinstance(length, list) else length
+    def _left_in_epoch(self) -> float:
+        length = getattr(self.trainer, f"num_{_STAGE_NAMES.get(self.stage, self.stage)}_batches")
+        return float(sum(length) if isinstance(length, list) else length) - self.done
 
-    def _batches_to_max_steps(self) -> float:
+    def _left_to_max_steps(self) -> float:
         trainer = self.trainer
         if self.stage != "train" or trainer.max_steps < 0:
             return math.inf
@@ -192,9 +167,13 @@ class TrainerView:
 
 def other_children(trainer: Trainer) -> set[int]:
     """The child processes that do not work for the Trainer's present loaders. Linux only."""
-    return (process.child_pids() or set()) - loader_worker_pids(trainer)
+    return (process.child_pids() or set()) - running_loop.loader_worker_pids(trainer)
 
 
 def memory_share_bytes(pids: Iterable[int]) -> int:
     """The processes' anonymous memory, with each shared page divided among those that map it."""
-    return sum((anonymous_bytes(pid) or 0) - (inherited_bytes(pid) or 0) for pid in pids)
+    return sum((process.anonymous_bytes(n) or 0) - (process.inherited_bytes(n) or 0) for n in pids)
+
+
+def _attribute_names(holder: Holder) -> list[str]:
+    return [part[1:] for part in holder.path if part.startswith(".")]

@@ -4,23 +4,14 @@ The *floor* at a moment is the lowest reading from then until now: memory that w
 back. Growth is a floor that rose in every part of a window, by a real amount, without slowing.
 """
 
-import math
 from bisect import bisect_left
-from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
 Resource = Literal[
-    "host",
-    "free_heap",
-    "device",
-    "shared",
-    "descriptors",
-    "children",
-    "workers",
-    "worker_descriptors",
+    "host", "free_heap", "device", "shared", "descriptors", "children", "workers", "worker_files"
 ]
 
 _SHORTEST_WINDOW = 8
@@ -29,19 +20,13 @@ _LEAST_SHARE = 0.4  # Of the usual rise: what every part of the window must reac
 _LAST_SHARE = 0.75  # ...and what the last part must, or the growth is levelling off.
 _LONG_WINDOW = 32_768  # Each such stretch asks for the minimum once more, up to 16 times.
 _MOST_LEVELS = 512
+_END = attrgetter("end")
 
 
-@dataclass(frozen=True)
-class Growth:
-    """A floor that is still rising.
+class Growth(NamedTuple):
+    """A floor that has risen by ``amount`` for ``batches``, lately at ``rate`` for each batch.
 
-    Attributes:
-        rate: The rise for each batch.
-        amount: The rise since it began.
-        batches: How many batches ago it began.
-        since_step: The logged step at which it began.
-        steps_per_batch: Logged steps for each batch: under 1 with accumulation or validation.
-        window: Over how many batches the rate was measured.
+    The rate is over ``window`` batches. Steps are the logged ones, which validation does not move.
     """
 
     rate: float
@@ -52,30 +37,19 @@ class Growth:
     window: int
 
 
-class ResourceLimit(NamedTuple):
-    """A limit, and how much is still free under it."""
-
-    limit: float
-    free: float
-
-    @staticmethod
-    def of(limit: float | None, used: float | None) -> "ResourceLimit | None":
-        return None if limit is None or used is None else ResourceLimit(limit, limit - used)
-
-
-@dataclass(frozen=True)
-class Leak:
-    """Growth against its limit. ``culprit`` identifies the leak, and ``cause`` explains it."""
+class Leak(NamedTuple):
+    """Growth against a limit, which is infinite if unknown. ``culprit`` identifies the leak."""
 
     resource: Resource
     growth: Growth
-    headroom: ResourceLimit | None
+    limit: float
+    free: float
     culprit: str
     cause: str = ""
 
     @property
     def batches_left(self) -> float:
-        return math.inf if self.headroom is None else max(0, self.headroom.free) / self.growth.rate
+        return max(0, self.free) / self.growth.rate
 
     def has_lasted(self, patience: float) -> bool:
         """Whether it has had its time to level off, or has used half of its headroom."""
@@ -85,8 +59,10 @@ class Leak:
         """Whether some more batches fit; if their number is unknown, as many as there have been."""
         return 1.1 * (self.growth.batches if batches is None else batches) < self.batches_left
 
-    def is_much_worse(self, reported: "Leak") -> bool:
-        """Whether it is four times as fast as it was reported, or ten times as near its limit."""
+    def is_much_worse(self, reported: "Leak | None") -> bool:
+        """Whether it is new, four times as fast as reported, or ten times as near its limit."""
+        if reported is None:
+            return True
         is_nearer = self.batches_left < min(reported.batches_left, 1e15) // 10
         return is_nearer or self.growth.rate > 4 * reported.growth.rate
 
@@ -100,17 +76,13 @@ class _Level(NamedTuple):
     step: int
 
 
-_END = attrgetter("end")
-
-
 class Trend:
     """Follows one quantity, at every time scale, in bounded memory."""
 
     def __init__(self, minimum: float) -> None:
-        self.minimum = minimum
+        self.minimum, self._judged = minimum, 0.0
         self.growth: Growth | None = None
         self._levels: list[_Level] = []
-        self._judged = 0.0
 
     def add(self, batch: int, step: int, value: float) -> Growth | None:
         """Take the reading after a batch, counted from the start, and say if there is growth."""

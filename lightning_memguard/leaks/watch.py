@@ -2,10 +2,10 @@
 
 import gc
 import math
-from dataclasses import replace
 
+from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER
 from lightning_memguard.leaks import messages
-from lightning_memguard.leaks.holders import HeapSnapshot, Holder, grown
+from lightning_memguard.leaks.holders import HeapSnapshot, Holder, grown, path_name
 from lightning_memguard.leaks.trainer_view import TrainerView
 from lightning_memguard.leaks.trend import Growth, Leak, Resource, Trend
 
@@ -18,9 +18,7 @@ class LeakWatch:
     """Compares a heap snapshot from early in a resource's growth with one after it has lasted."""
 
     def __init__(self, resource: Resource, minimum: float, patience: int) -> None:
-        self.resource = resource
-        self.trend = Trend(minimum)
-        self._patience = patience
+        self.resource, self.trend, self._patience = resource, Trend(minimum), patience
         self._first: HeapSnapshot | None = None
         self._first_batch = self._second_batch = 0
         self._peak, self._earlier_peak = 0.0, -math.inf
@@ -35,15 +33,14 @@ class LeakWatch:
         if self._first is not None and self._first_batch < run.batch - growth.batches:
             self._first, self._harmless, self._earlier_peak = None, [], self._peak
         self._peak = value
-        leak = Leak(self.resource, growth, run.headroom(self.resource), culprit=self.resource)
-        if self._reported is not None and not leak.is_much_worse(self._reported):
+        leak = Leak(self.resource, growth, *run.headroom(self.resource), culprit=self.resource)
+        if not leak.is_much_worse(self._reported):
             return None
         if self._first is None:
             # Skip the snapshot while memory only climbs to a level from which it has fallen before,
             # as it does in every epoch that collects outputs and clears them.
-            is_new = value >= self._earlier_peak + self.trend.minimum or _outlived_epoch(
-                run, growth
-            )
+            is_high = value >= self._earlier_peak + self.trend.minimum
+            is_new = is_high or _outlived_epoch(run, growth)
             if is_new and 3 * growth.batches >= min(self._patience, leak.batches_left):
                 self._first, self._first_batch = run.take_snapshot(None), run.batch
                 wait = min(max(growth.window / 9, self._patience / 4), leak.batches_left / 4)
@@ -77,7 +74,7 @@ class LeakWatch:
             leaking.sort(key=run.is_cleared_each_epoch)
             is_cleared = run.is_cleared_each_epoch(leaking[0]) and not _outlived_epoch(run, growth)
             cause = messages.name_holders(self.resource, leaking, is_cleared=is_cleared)
-            return replace(leak, culprit=leaking[0].name, cause=cause)
+            return leak._replace(culprit=path_name(leaking[0].path), cause=cause)
         if holders:
             return None
         if self._holders(second, first, growth.rate, batches):
@@ -85,15 +82,20 @@ class LeakWatch:
             return None
         if not self._matters_without_holder(leak):
             return None
-        if (freed := self._collect_garbage(run)) > growth.amount / 3:
-            return replace(leak, culprit="garbage", cause=messages.collected(self.resource, freed))
+        before = run.read(self.resource) or 0
+        gc.collect()
+        if (freed := before - (run.read(self.resource) or 0)) > growth.amount / 3:
+            size = messages.size(self.resource, freed)
+            cause = f"One garbage collection freed {size}, which reference cycles held."
+            return leak._replace(culprit="garbage", cause=f"{cause} {WITHOUT_HOLDER['garbage']}")
         if recompiles:
-            return replace(leak, culprit="compile", cause=messages.recompiled(compiled, batches))
+            cause = f"torch.compile has compiled {compiled:,} more graphs in {batches:,} batches."
+            return leak._replace(culprit="compile", cause=f"{cause} {WITHOUT_HOLDER['compile']}")
         is_host = self.resource == "host"
         suspects = grown(first, second, "objects", max(8, batches / 8)) if is_host else []
         lead = "profiler" if is_host and run.records_operators() else self.resource
         complete = first.complete and second.complete
-        return replace(leak, cause=messages.unexplained(lead, suspects, complete=complete))
+        return leak._replace(cause=messages.unexplained(lead, suspects, complete=complete))
 
     def _holders(
         self, first: HeapSnapshot, second: HeapSnapshot, rate: float, batches: int
@@ -117,11 +119,6 @@ class LeakWatch:
         if self.resource == "free_heap":  # Ragged batches fragment a healthy heap for a while.
             return leak.has_lasted(4 * self._patience)
         return leak.growth.amount >= 2 * self.trend.minimum
-
-    def _collect_garbage(self, run: TrainerView) -> float:
-        before = run.read(self.resource) or 0
-        gc.collect()
-        return before - (run.read(self.resource) or 0)
 
 
 def _outlived_epoch(run: TrainerView, growth: Growth) -> bool:

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
 from lightning_memguard.units import format_bytes
 
-# A number in the middle of a name tells one of several repeated blocks.
+# Repeated blocks count together, as in `blocks.*.attention`.
 _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 _LEAST_SHARE = 0.01
 
@@ -29,12 +30,9 @@ class Allocation:
     """One tensor's storage, however many views it has.
 
     Attributes:
-        kind: What it is held for.
-        size_bytes: The size of the storage.
         layer: The layer that owns or made it, or the attribute that keeps it. Empty for neither.
         source: The operator that made it, or its name in its owner, such as ``exp_avg``.
         shape: ``None`` for memory that is not one tensor.
-        dtype: As in ``float32``.
     """
 
     kind: Kind
@@ -64,54 +62,40 @@ class Breakdown:
         return sum(allocation.size_bytes for allocation in self.allocations)
 
     def bytes_of(self, *kinds: Kind) -> int:
-        """The bytes of some kinds together."""
         return sum(each.size_bytes for each in self.allocations if each.kind in kinds)
-
-    def by_kind(self) -> list[tuple[Kind, int]]:
-        """The kinds that hold anything, the largest first."""
-        sizes = Counter({kind: self.bytes_of(kind) for kind in Kind})
-        return (+sizes).most_common()
-
-    def by_layer(self) -> list[tuple[str, int]]:
-        """The largest first. Repeated blocks count together, as in ``blocks.*.attention``."""
-        sizes: Counter[str] = Counter()
-        for each in self.allocations:
-            if each.layer and each.kind is not Kind.KEPT:
-                sizes[_BLOCK_NUMBER.sub("*", each.layer)] += each.size_bytes
-        return sizes.most_common()
 
     def by_holder(self) -> list[tuple[str, int]]:
         """The user's objects, the largest first."""
-        sizes: Counter[str] = Counter()
-        for each in self.allocations:
-            if each.kind is Kind.KEPT:
-                sizes[each.layer or each.source] += each.size_bytes
-        return sizes.most_common()
-
-    def largest(self) -> list[Allocation]:
-        """The tensors, the largest first."""
-        tensors = (each for each in self.allocations if each.shape is not None)
-        return sorted(tensors, key=lambda each: -each.size_bytes)
+        kept = (each for each in self.allocations if each.kind is Kind.KEPT)
+        return _totals((each.layer or each.source, each) for each in kept)
 
     def sections(self, most: int = 5) -> dict[str, list[tuple[str, int]]]:
         """Names and bytes of the kinds and of ``most`` of each of the rest, but for trifles."""
-        least = _LEAST_SHARE * self.total_bytes
-        tensors = [(str(each), each.size_bytes) for each in self.largest()[:most]]
-        return {
-            "By kind": [(kind.value, size) for kind, size in self.by_kind()],
-            "Your objects": [
-                (name, size) for name, size in self.by_holder()[:most] if size >= least
-            ],
-            "By layer": [(name, size) for name, size in self.by_layer()[:most] if size >= least],
-            "Largest tensors": [(name, size) for name, size in tensors if size >= least],
+        least, every = _LEAST_SHARE * self.total_bytes, self.allocations
+        layers = (each for each in every if each.layer and each.kind is not Kind.KEPT)
+        tensors = sorted((e for e in every if e.shape is not None), key=lambda e: -e.size_bytes)
+        lists = {
+            "Your objects": self.by_holder(),
+            "By layer": _totals((_BLOCK_NUMBER.sub("*", each.layer), each) for each in layers),
+            "Largest tensors": [(str(each), each.size_bytes) for each in tensors[:most]],
         }
+        shown = {
+            key: [row for row in rows[:most] if row[1] >= least] for key, rows in lists.items()
+        }
+        return {"By kind": _totals((each.kind.value, each) for each in every), **shown}
 
     def table(self, most: int = 5) -> list[str]:
         """The sections as lines for a terminal."""
         total, lines = self.total_bytes, []
         for title, rows in self.sections(most).items():
             lines += [f"{title}:"] if rows else []
-            lines += [
-                f"  {format_bytes(size):>10} {size / total:4.0%}  {name}" for name, size in rows
-            ]
+            for name, size in rows:
+                lines.append(f"  {format_bytes(size):>10} {size / total:4.0%}  {name}")
         return lines
+
+
+def _totals(named: Iterable[tuple[str, Allocation]]) -> list[tuple[str, int]]:
+    sizes: Counter[str] = Counter()
+    for name, allocation in named:
+        sizes[name] += allocation.size_bytes
+    return (+sizes).most_common()

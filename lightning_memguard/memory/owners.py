@@ -1,13 +1,14 @@
-"""Finds the tensors that have an owner: the model, an optimizer or the batch."""
+"""Finds the tensors that have an owner: the model, an optimizer, the batch or a stack frame."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from lightning_memguard._compat.graphs import node_of, saved_fields, saved_values, storage_of
@@ -16,7 +17,7 @@ from lightning_memguard._compat.tracking import dense_parts
 from lightning_memguard.containers import children
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 
-_DEEPEST = 5
+_DEEPEST, _MOST_NODES = 5, 100_000
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,13 @@ class Owned:
     layer: str = ""
     source: str = ""
 
-    def allocations(
-        self, device: torch.device
-    ) -> Iterator[tuple[torch.UntypedStorage, Allocation]]:
+    def allocations(self, device: torch.device) -> Iterator[tuple[UntypedStorage, Allocation]]:
         """Its storages on a device. A sparse tensor has several, and of a DTensor one is local."""
-        if nn.parameter.is_lazy(self.tensor):
-            return
-        for part in dense_parts(self.tensor):
+        for part in () if nn.parameter.is_lazy(self.tensor) else dense_parts(self.tensor):
             if part.device.type == device.type and (found := storage_of(part)) is not None:
-                shape = None if part.is_nested else tuple(part.shape)
-                size = found[1].nbytes()
-                yield (
-                    found[1],
-                    Allocation(self.kind, size, self.layer, self.source, shape, dtype_name(part)),
-                )
-
-
-def dtype_name(tensor: Tensor) -> str:
-    """As in ``float32``."""
-    return str(tensor.dtype).removeprefix("torch.")
+                storage, shape = found[1], None if part.is_nested else tuple(part.shape)
+                names = self.layer, self.source, shape, str(part.dtype).removeprefix("torch.")
+                yield storage, Allocation(self.kind, storage.nbytes(), *names)
 
 
 def training_state(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[Owned]:
@@ -66,7 +55,6 @@ def training_state(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterat
 
 
 def batch_tensors(batch: Any) -> Iterator[Owned]:
-    """The tensors of a batch."""
     return (Owned(tensor, Kind.BATCH) for tensor in tensors_within(batch))
 
 
@@ -81,7 +69,7 @@ def kept_tensors(module: nn.Module) -> Iterator[Owned]:
 
 def breakdown_of(owned: Iterable[Owned], device: torch.device) -> Breakdown:
     """The storages of some tensors, each under the name of the first tensor that has it."""
-    found: dict[torch.UntypedStorage, Allocation] = {}
+    found: dict[UntypedStorage, Allocation] = {}
     for each in owned:
         for storage, allocation in each.allocations(device):
             found.setdefault(storage, allocation)
@@ -96,9 +84,6 @@ def tensors_within(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
         items = children(list(value) if isinstance(value, deque) else value)
         for item in list((getattr(value, "__dict__", {}) if items is None else items).values()):
             yield from tensors_within(item, depth - 1)
-
-
-_MOST_NODES = 100_000
 
 
 def running_layer(frames: Sequence[FrameType], module: nn.Module) -> str:
@@ -124,13 +109,11 @@ def local_tensors(frames: Sequence[FrameType]) -> Iterator[Owned]:
 def _saved_for(tensors: Sequence[Tensor]) -> Iterator[Owned]:
     pending = [node_of(tensor) for tensor in tensors]
     seen: set[Any] = {None}
-    fields: dict[type, list[str]] = {}
+    fields_of: Callable[[type], list[str]] = cache(saved_fields)
     while pending and len(seen) < _MOST_NODES:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
-            if type(node) not in fields:
-                fields[type(node)] = saved_fields(type(node))
-            for saved in saved_values(node, fields[type(node)]):
+            for saved in saved_values(node, fields_of(type(node))):
                 if isinstance(saved, Tensor):
                     yield Owned(saved, Kind.ACTIVATIONS, source=f"saved for {node.name()}")

@@ -13,15 +13,10 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from lightning_memguard._compat import tracking
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.eager import forced_eager
-from lightning_memguard._compat.tracking import (
-    host_allocations,
-    next_node_number,
-    operator_name,
-    real_and_fake_operators,
-    running_node_number,
-)
+from lightning_memguard._compat.tracking import running_node_number
 from lightning_memguard.memory.breakdown import Allocation, Kind
 from lightning_memguard.memory.owners import Owned
 from lightning_memguard.memory.timeline import Lifetime, Site, StepPhase, Timeline
@@ -44,17 +39,16 @@ class _Live:
 class MemoryTracker:
     """Follows the storages on one device, and keeps none of them alive. It is slow.
 
-    Attributes:
-        live_bytes: The size of the storages that are alive now.
-        phase: What operators outside a backward pass are part of. The caller keeps it current.
+    The caller keeps ``phase`` current. ``workspaces`` adds what kernels take for themselves, and
+    resets CUDA's peak.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.timeline = Timeline()
+    def __init__(self, module: nn.Module, device: torch.device, workspaces: bool = False) -> None:
+        self.timeline, self.device, self._layers = Timeline(), device, _LayerTracker(module)
         self.phase: StepPhase = "forward"
         self.live_bytes = self._batch = 0
-        self._device, self._layers = device, _LayerTracker(module)
         self._live: dict[int, _Live] = {}
+        self._workspaces, self._on_cuda = workspaces, workspaces and has_cuda_statistics(device)
         self._in_backward = self._with_workspaces = False
 
     @contextmanager
@@ -65,22 +59,26 @@ class MemoryTracker:
                 forced_eager(),
                 register_module_forward_pre_hook(self._layers.enter),
                 register_module_forward_hook(self._layers.leave, always_call=True),
-                real_and_fake_operators(self._run),
+                tracking.real_and_fake_operators(self._run),
             ):
                 yield
+            if self._on_cuda:  # The allocator also serves libraries, as with cuBLAS's workspaces.
+                size = max(0, self._requested()["current"] - self.live_bytes)
+                self.add_constant(Allocation(Kind.OTHER, size, source="libraries"))
         finally:
             self._live.clear()
 
-    def begin_batch(self, phase: StepPhase, *, with_workspaces: bool = False) -> None:
-        """Start the record of another batch, if asked with what kernels take for themselves."""
+    def begin_batch(self, phase: StepPhase, is_first: bool = False) -> None:
         self._batch += 1
-        self.phase, self._with_workspaces = phase, with_workspaces
+        # In a first batch, cudnn.benchmark takes all that is free, only to time its algorithms.
+        is_tuning = is_first and torch.backends.cudnn.benchmark
+        self.phase, self._with_workspaces = phase, self._workspaces and not is_tuning
 
     def claim(self, owned: Iterable[Owned]) -> None:
         """Name storages after their owners, for all their life. The first claim holds."""
         claimed = set()
         for each in owned:
-            for storage, allocation in each.allocations(self._device):
+            for storage, allocation in each.allocations(self.device):
                 if id(storage) not in claimed:
                     claimed.add(id(storage))
                     self._add(storage, allocation).settle(**vars(allocation))
@@ -93,24 +91,45 @@ class MemoryTracker:
             allocation = Allocation(Kind.OTHER, temporary_bytes, site.layer, source)
             self.timeline.lifetimes.append(Lifetime(allocation, index, index + 1))
 
+    def add_constant(self, allocation: Allocation) -> None:
+        """Record memory that is held all the time."""
+        self.timeline.lifetimes.append(Lifetime(allocation, 0))
+
     def _run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         phase = self.phase if running_node_number() is None else "backward"
-        site = Site(self._batch, phase, self._layers.current(), operator_name(operator))
+        site = Site(self._batch, phase, self._layers.current(), tracking.operator_name(operator))
         if phase == "backward" and not self._in_backward:
             self._settle_activations()
         self._in_backward = phase == "backward"
         # An input that is new to the tracker was made elsewhere, as by NumPy.
         self._note((args, kwargs), Kind.OTHER, "", "")
         call = partial(operator, *args, **kwargs)
-        result, extra = run_measured(call, self._device) if self._with_workspaces else (call(), 0)
+        result, extra = self._measured(call) if self._with_workspaces else (call(), 0)
         kind = Kind.ACTIVATIONS if torch.is_grad_enabled() else Kind.OTHER
         self._note(result, kind, site.layer, site.operator)
         self.add_site(site, extra, f"workspace of {site.operator}")
         return result
 
+    def _measured(self, call: Callable[[], Any]) -> tuple[Any, int]:
+        """An operator's result, and the most that it took beyond that."""
+        if self.device.type == "cpu":
+            result, changes = tracking.with_host_allocations(call)
+            return result, max(accumulate(changes, initial=0)) - sum(changes)
+        if not self._on_cuda:
+            return call(), 0
+        torch.cuda.reset_peak_memory_stats(self.device)
+        result, requested = call(), self._requested()
+        return result, requested["peak"] - requested["current"]
+
+    def _requested(self) -> dict[str, int]:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        # cudaMallocAsync counts only what is allocated, which it does not round up.
+        name = "requested_bytes" if stats["requested_bytes"]["all"]["peak"] else "allocated_bytes"
+        return dict(stats[name]["all"])
+
     def _note(self, value: Any, kind: Kind, layer: str, source: str) -> None:
         for tensor in tensors_in(value):
-            for storage, allocation in Owned(tensor, kind, layer, source).allocations(self._device):
+            for storage, allocation in Owned(tensor, kind, layer, source).allocations(self.device):
                 self._add(storage, allocation)
 
     def _add(self, storage: torch.UntypedStorage, allocation: Allocation) -> _Live:
@@ -144,9 +163,8 @@ class MemoryTracker:
 class _LayerTracker:
     """Tells which layer an operator belongs to, in the forward and in the backward pass.
 
-    ``torch.utils.module_tracker`` follows the backward pass with hooks on every layer's inputs and
-    outputs, which change the graph that is to be measured. Autograd numbers its nodes as it makes
-    them, so it is enough to note which numbers each layer used.
+    It notes the numbers of each layer's autograd nodes. The hooks of ``torch.utils.module_tracker``
+    would change the graph that is to be measured.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -175,37 +193,10 @@ class _LayerTracker:
     def _note(self) -> None:
         # A checkpointed block runs again on autograd's thread, which counts nodes by itself.
         if running_node_number() is None:
-            self._first_nodes.append(next_node_number())
+            self._first_nodes.append(tracking.next_node_number())
             self._layers.append(self._open[-1] if self._open else "")
-
-
-def run_measured(call: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
-    """An operator's result, and the most that it took beyond that. It resets CUDA's peak."""
-    if device.type == "cpu":
-        with host_allocations() as changes:
-            result = call()
-        return result, max(accumulate(changes, initial=0)) - sum(changes)
-    if not has_cuda_statistics(device):
-        return call(), 0
-    torch.cuda.reset_peak_memory_stats(device)
-    result = call()
-    requested = _requested(device)
-    return result, requested["peak"] - requested["current"]
-
-
-def untracked_bytes(device: torch.device, tracked_bytes: int) -> int:
-    """What else CUDA's allocator has handed out, such as cuBLAS's workspaces."""
-    is_known = has_cuda_statistics(device)
-    return max(0, _requested(device)["current"] - tracked_bytes) if is_known else 0
 
 
 def has_cuda_statistics(device: torch.device) -> bool:
     """Whether it is a CUDA device without a pluggable allocator such as RMM."""
     return device.type == "cuda" and device_memory(device) is not None
-
-
-def _requested(device: torch.device) -> dict[str, int]:
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    # cudaMallocAsync counts only what is allocated, which it does not round up.
-    name = "requested_bytes" if stats["requested_bytes"]["all"]["peak"] else "allocated_bytes"
-    return dict(stats[name]["all"])

@@ -1,27 +1,21 @@
-"""Decides how long a run may stand still, and says what it waits for."""
+"""Says what a run that stands still waits for, and why."""
 
 import itertools
 import re
+import sys
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from lightning_memguard._compat import frames
 from lightning_memguard._compat.frames import Stack
 from lightning_memguard.diagnosis.advice import host as advice
-from lightning_memguard.host.messages import describe_shared
-from lightning_memguard.probes.process import SharedMemory
+from lightning_memguard.host.loaders import describe_shared
+from lightning_memguard.probes.process import shared_memory
 from lightning_memguard.probes.worker_stacks import WorkerStack
 
 Wait = Literal["data", "step", "hook", "ranks", "backward"]
-
-USUAL_PATIENCE_S = 300.0
-# Under the 30 minutes after which Lightning's process group gives up without saying why.
-_UNSTEADY_FACTOR = 4
-_SLOW_WORK_FACTOR = 12
-
-_WAITS: dict[Wait, str] = {
+_WAITS: dict[Wait | None, str] = {
     "data": "waits on data",
     "step": "waits on its own step",
     "hook": "waits on its own code, outside the step",
@@ -33,12 +27,10 @@ _OPENMP = re.compile(r"lib[gi]?omp|\b(sklearn|xgboost|lightgbm|numba|faiss)\b")
 _LISTED = 8
 
 
-@dataclass(frozen=True)
-class RankStatus:
+class RankStatus(NamedTuple):
     """Where a rank is. Ranks exchange it as JSON.
 
     Attributes:
-        place: In words, such as ``in training batch 3 of epoch 0``.
         wait: What it waits for, or ``None`` while it moves.
         patience_s: How long it means to stand still before it reports.
         ended: Pairs of an epoch that it ended and its number of training batches.
@@ -52,166 +44,111 @@ class RankStatus:
     running: Sequence[int] | None = None
 
 
-@dataclass(frozen=True)
-class Stall:
-    """What was seen of a run that stands still. ``ranks`` includes this rank, if there are any."""
-
-    idle_s: float
-    own: RankStatus
-    stack: Stack
-    workers: Sequence[WorkerStack] = ()
-    ranks: Mapping[int, RankStatus] = field(default_factory=dict)
-    shared: SharedMemory | None = None
-    has_opencv: bool = False
-
-
 def what_waits(stack: Stack, *, in_batch: bool, distributed: bool) -> Wait:
-    """What the training thread waits for."""
-    if distributed and frames.is_in_collective(stack):
+    # Only the innermost frame counts, since DDP's are also above the module that it wraps.
+    if distributed and frames.COLLECTIVE.is_in(stack[-1:]):
         return "ranks"
-    if frames.is_loading(stack):
+    if frames.LOADING.is_in(stack):
         return "data"
-    if distributed and frames.is_in_backward(stack):
+    if distributed and frames.BACKWARD.is_in(stack[-1:]):
         return "backward"
     return "step" if in_batch else "hook"
 
 
-def default_patience_s(stack: Stack, *, steady: bool, longest_pause_s: float) -> float:
-    """How long to wait without a timeout. ``steady``: at a batch that is not a loop's first."""
-    factor = 1 if steady else _UNSTEADY_FACTOR
-    if frames.is_slow_by_nature(stack):
-        factor = _SLOW_WORK_FACTOR
-    return max(factor * USUAL_PATIENCE_S, 3 * longest_pause_s)
-
-
-def describe_stall(stall: Stall) -> str:
-    """The message of a ``stall`` event: the verdict, known causes, and then the stacks."""
-    wait = stall.own.wait
-    assert wait is not None
-    if wait == "backward" and (_has_culprit(stall.ranks) or _uneven_counts(stall.ranks)):
-        wait = "ranks"
+def describe_stall(
+    own: RankStatus, stack: Stack, workers: Sequence[WorkerStack], ranks: Mapping[int, RankStatus]
+) -> str:
+    """The verdict, known causes, and then the stacks. ``ranks`` includes this one, under DDP."""
+    wait, causes = own.wait, list(_loader_causes(stack, workers))
+    if wait in ("ranks", "backward"):
+        cause = _uneven_counts(ranks)
+        if not cause and any(rank.wait in ("data", "step", "hook") for rank in ranks.values()):
+            cause = "The cause is on a rank that waits on data or on itself: see its own report."
+        wait = "ranks" if cause else wait
+        causes.append(cause or advice.UNMATCHED_COLLECTIVE)
+    users_call = max([1, *frames.TRAINER_CALL.positions(stack)]) - 1
     lines = [
-        f"no progress for {round(stall.idle_s, 1):g} s, {stall.own.place}. The run {_WAITS[wait]}.",
-        *_loader_causes(stall),
-        *_rank_causes(stall),
-        *_describe_ranks(stall.ranks),
-        "Main thread (most recent call last):",
-        *_format(frames.from_trainer_call(stall.stack)),
-        *_describe_workers(stall.workers),
+        f"{own.place}. The run {_WAITS[wait]}.",
+        *causes,
+        *_grouped("Rank", {rank: _describe_rank(status) for rank, status in ranks.items()}),
+        f"Main thread {_format(stack[users_call:])}",
+        *_grouped("Worker pid", {worker.pid: _describe_worker(worker) for worker in workers}),
     ]
-    return "\n  ".join(lines)
+    return "\n".join(lines).replace("\n", "\n  ")
 
 
-def _loader_causes(stall: Stall) -> list[str]:
-    causes = []
-    busy = [worker for worker in stall.workers if not frames.is_idle_worker(worker.frames)]
-    forked = [worker for worker in busy if worker.forked and worker.frames]
-    evidence = " ".join(
-        f"{worker.library} {worker.frames[-1].filename} {worker.frames[-1].line}"
-        for worker in forked
-    )
+def _own_frames(worker: WorkerStack) -> Stack:
+    """A forked worker also carries the frames of its parent."""
+    return worker.frames[max(frames.WORKER_LOOP.positions(worker.frames), default=0) :]
+
+
+def _is_idle(worker: WorkerStack) -> bool:
+    own = _own_frames(worker)
+    return frames.WORKER_LOOP.is_in(own) and frames.QUEUE_GET.is_in(own[1:2])
+
+
+def _loader_causes(stack: Stack, workers: Sequence[WorkerStack]) -> Iterator[str]:
+    forked = [each for each in workers if each.forked and each.frames and not _is_idle(each)]
+    evidence = " ".join(f"{w.library} {w.frames[-1].filename} {w.frames[-1].line}" for w in forked)
     if _OPENMP.search(evidence):
-        causes.append(
-            "Likely cause: OpenMP after fork. A forked worker waits for threads that only its "
-            f"parent has. {advice.OPENMP_AFTER_FORK}"
-        )
-    elif _OPENCV.search(evidence) or (forked and stall.has_opencv):
-        causes.append(
-            f"{'Likely' if _OPENCV.search(evidence) else 'Possible'} cause: OpenCV after fork, "
-            f"whose thread pool does not survive it. {advice.OPENCV_AFTER_FORK}"
-        )
-    if stall.workers and frames.is_receiving(stall.stack):
-        shared = stall.shared
+        yield f"Likely cause: OpenMP after fork, without its threads. {advice.OPENMP_AFTER_FORK}"
+    elif (is_likely := _OPENCV.search(evidence)) or (forked and "cv2" in sys.modules):
+        cause = f"{'Likely' if is_likely else 'Possible'} cause: OpenCV after fork"
+        yield f"{cause}, without its threads. {advice.OPENCV_AFTER_FORK}"
+    if workers and frames.RECEIVING.is_in(stack):
+        use = describe_shared(shared := shared_memory())
         if shared and shared.used_bytes >= 0.9 * shared.total_bytes:
-            causes.append(
-                f"Likely cause: shared memory is full; {describe_shared(shared)}. "
-                f"{advice.MORE_SHARED_MEMORY}"
-            )
-        elif not busy:
-            now = f" ({describe_shared(shared)})" if shared else ""
-            causes.append(
+            yield f"Likely cause: shared memory is full.{use} {advice.MORE_SHARED_MEMORY}"
+        elif all(map(_is_idle, workers)):
+            yield (
                 "Likely cause: every worker is idle, so one failed to send its batch and printed a "
-                f"traceback. That happens when a batch does not fit in shared memory{now}, when "
-                "file descriptors run out, and when a batch does not pickle."
+                f"traceback: no shared memory or descriptor was left, or it does not pickle.{use}"
             )
-    return causes
-
-
-def _rank_causes(stall: Stall) -> list[str]:
-    if stall.own.wait not in ("ranks", "backward"):
-        return []
-    if uneven := _uneven_counts(stall.ranks):
-        return [f"Likely cause: uneven batch counts. {uneven} {advice.EVEN_BATCH_COUNTS}"]
-    if _has_culprit(stall.ranks):
-        return ["The cause is on a rank that waits on data or on itself: see its own report."]
-    return [advice.UNMATCHED_COLLECTIVE]
-
-
-def _has_culprit(ranks: Mapping[int, RankStatus]) -> bool:
-    return any(rank.wait in ("data", "step", "hook") for rank in ranks.values())
 
 
 def _uneven_counts(ranks: Mapping[int, RankStatus]) -> str | None:
-    shortest: dict[int, tuple[int, int]] = {}
-    for rank, status in ranks.items():
-        for epoch, count in status.ended:
-            shortest[epoch] = min(shortest.get(epoch, (count, rank)), (count, rank))
-    for rank, status in ranks.items():
-        counts = [(epoch, count, "") for epoch, count in status.ended]
-        if status.running:
-            counts.append((status.running[0], status.running[1], "at least "))
-        for epoch, count, bound in counts:
-            fewest, other = shortest.get(epoch, (count, rank))
-            if count > fewest:
-                return (
-                    f"In epoch {epoch}, rank {other} had {fewest} batches and rank {rank} "
-                    f"{bound}{count}."
-                )
+    ended = [(epoch, n, rank, "") for rank, each in ranks.items() for epoch, n in each.ended]
+    running = [(e.running[0], e.running[1], k, "at least ") for k, e in ranks.items() if e.running]
+    shortest = {epoch: (count, rank) for epoch, count, rank, _ in sorted(ended, reverse=True)}
+    for epoch, count, rank, bound in ended + running:
+        fewest, other = shortest.get(epoch, (count, rank))
+        if count > fewest:
+            return (
+                f"Likely cause: uneven batch counts. In epoch {epoch}, rank {other} had {fewest} "
+                f"batches and rank {rank} {bound}{count}. {advice.EVEN_BATCH_COUNTS}"
+            )
     return None
 
 
-def _describe_ranks(ranks: Mapping[int, RankStatus]) -> list[str]:
-    groups: dict[str, list[int]] = {}
-    for rank, status in ranks.items():
-        moving = "still moves, or has left the run"
-        waits = "is in its backward pass" if status.wait == "backward" else None
-        state = f"{status.place}, {waits or _WAITS[status.wait]}" if status.wait else moving
-        groups.setdefault(state, []).append(rank)
-    # The odd one out comes first, as it is usually to blame.
-    ordered = sorted(groups.items(), key=lambda group: len(group[1]))[:_LISTED]
-    return [f"Rank {_listed(members)}: {state}." for state, members in ordered]
+def _describe_rank(status: RankStatus) -> str:
+    if status.wait is None:
+        return "still moves, or has left the run."
+    waits = "is in its backward pass" if status.wait == "backward" else _WAITS[status.wait]
+    return f"{status.place}, {waits}."
 
 
-def _describe_workers(workers: Sequence[WorkerStack]) -> list[str]:
-    groups: dict[tuple[str, ...], list[int]] = {}
-    for worker in workers:
-        if not worker.frames:
-            lines = [f"{worker.status}, gave no stack. Try `py-spy dump --pid PID`."]
-        elif frames.is_idle_worker(worker.frames):
-            lines = ["idle."]
-        else:
-            stack = _format(frames.from_worker_loop(worker.frames))
-            lines = [f"{worker.status} (most recent call last):", *stack]
-        groups.setdefault(tuple(lines), []).append(worker.pid)
-    return [
-        line
-        for (state, *stack), pids in groups.items()
-        for line in (f"Worker pid {_listed(pids)}: {state}", *stack)
-    ]
+def _describe_worker(worker: WorkerStack) -> str:
+    if not worker.frames:
+        return f"{worker.status}, gave no stack. Try `py-spy dump --pid PID`."
+    return "idle." if _is_idle(worker) else f"{worker.status} {_format(_own_frames(worker))}"
 
 
-def _format(stack: Stack) -> list[str]:
+def _grouped(title: str, states: Mapping[int, str]) -> Iterator[str]:
+    """Each state once. The odd one out comes first, as it is usually to blame."""
+    groups: dict[str, list[str]] = {}
+    for number, state in states.items():
+        groups.setdefault(state, []).append(str(number))
+    for state, numbers in sorted(groups.items(), key=lambda group: len(group[1]))[:_LISTED]:
+        more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
+        yield f"{title} {', '.join(numbers[:_LISTED])}{more}: {state}"
+
+
+def _format(stack: Stack) -> str:
     """As a traceback, with Lightning's dozens of frames folded so that the user's stand out."""
-    lines = []
-    for is_lightning, group in itertools.groupby(stack, frames.is_lightning):
+    text = "(most recent call last):\n"
+    for is_lightning, group in itertools.groupby(stack, lambda f: frames.LIGHTNING.is_in([f])):
         shown = list(group)
         if is_lightning and len(shown) > 2:
-            lines.append(f"  [{len(shown) - 1} frames of Lightning]")
-            shown = shown[-1:]
-        lines += "".join(traceback.format_list(shown)).splitlines()
-    return lines
-
-
-def _listed(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
-    return ", ".join(map(str, numbers[:_LISTED])) + more
+            text, shown = f"{text}  [{len(shown) - 1} frames of Lightning]\n", shown[-1:]
+        text += "".join(traceback.format_list(shown))
+    return text.rstrip()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_memguard._compat import exchange, frames, workers
-from lightning_memguard._compat.steps import BatchCounter, optimizer_steps
+from lightning_memguard._compat.steps import batch_counts, optimizer_steps
 from lightning_memguard._compat.workers import ChildHook, ResizedLoader
 from tests.host.data import Rows, leave_trace
 from tests.host.tools import Model, Validated
@@ -69,15 +69,14 @@ def test_the_store_takes_posts_and_claims():
 @pytest.mark.parametrize("call", ["fit", "validate", "test", "predict"])
 def test_a_batch_has_begun_in_its_step_and_ended_when_the_next_is_fetched(call):
     trainer, seen = quiet_trainer(), []
-    counter = BatchCounter(trainer)
 
     def note(*_):
-        seen.append(counter.running())
+        seen.append(batch_counts(trainer)[trainer.state.stage.value])
 
     model = Model(note) if call == "fit" else Validated(note)
     getattr(trainer, call)(model, DataLoader(Rows(2, at=1, call=note)))
     assert seen == [(1, 0, 1), (1, 1, 1), (2, 1, 2)]
-    assert counter.training().begun == trainer.global_step
+    assert batch_counts(trainer)["train"].begun == trainer.global_step
 
 
 def test_optimizer_steps_are_the_global_step():
@@ -100,8 +99,8 @@ def test_frames_of_loading_and_backward():
     weight = torch.ones((), requires_grad=True)
     weight.register_hook(lambda _: stacks.append(traceback.extract_stack()[:-1]))
     (weight * 2).backward()
-    assert [frames.is_loading(stack) for stack in stacks] == [True, False]
-    assert [frames.is_in_backward(stack) for stack in stacks] == [False, True]
+    assert [frames.LOADING.is_in(stack) for stack in stacks] == [True, False]
+    assert [frames.BACKWARD.is_in(stack[-1:]) for stack in stacks] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -115,5 +114,4 @@ def test_frames_of_loading_and_backward():
 def test_a_worker_death_is_found_behind_another_error(text, exit_code):
     death, wrapper = RuntimeError(f"DataLoader worker {text}"), ValueError()
     wrapper.__cause__ = death
-    assert workers.find_worker_death(wrapper) is death
-    assert workers.worker_exit_code(death) == exit_code
+    assert workers.find_worker_death(wrapper) == (death, exit_code)

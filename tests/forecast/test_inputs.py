@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memguard import MemGuard, preflight
@@ -44,9 +45,17 @@ def test_batches_past_the_trainers_limit_do_not_count():
     assert "Scanned all 2 training batches" in text
 
 
+def test_a_combined_loader_that_has_been_started_goes_on_where_it_was():
+    rows = torch.randn(24, 8)
+    combined = iter(CombinedLoader(DataLoader(rows, 8)))
+    next(combined)
+    assert preflight(quiet_trainer(), Plain(), combined).fits
+    assert torch.equal(next(combined)[0], rows[8:16])
+
+
 def test_a_one_shot_iterator_is_refused_and_left_unread():
     rows = (torch.ones(8) for _ in range(4))
-    with pytest.raises(ValueError, match=r"one-shot iterator \(generator\)"):
+    with pytest.raises(ValueError, match=r"training loader \(generator\) is a one-shot"):
         preflight(quiet_trainer(), Plain(), rows)
     dataset = Stream(rows)
     with pytest.raises(ValueError, match=r"Stream\.rows is a one-shot iterator"):

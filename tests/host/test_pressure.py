@@ -16,7 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, StallWatchdog
-from lightning_memguard.host import watch as host_watch
+from lightning_memguard.host import pressure
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
 from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
@@ -172,10 +172,10 @@ def test_living_near_a_ulimit_is_no_pressure(case):
 @pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
 def test_growth_towards_a_ulimit_is_stopped_with_a_checkpoint():
     steps, events = run_isolated(fit_under_a_cap, "leaking")
-    (pressure,) = (event for event in events if event.kind == "host_pressure")
+    (found,) = (event for event in events if event.kind == "host_pressure")
     assert steps < 10
-    assert "ulimit" in pressure.message
-    assert "Saved a checkpoint" in pressure.message
+    assert "ulimit" in found.message
+    assert "Saved a checkpoint" in found.message
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -319,7 +319,7 @@ def test_ranks(tmp_path):
 
 
 def test_the_horizon_covers_an_accumulation_window(monkeypatch):
-    monkeypatch.setattr(host_watch, "LONGEST_PAUSE_S", 0)
+    monkeypatch.setattr(pressure, "LONGEST_PAUSE_S", 0)
     monkeypatch.setattr(PressureTrend, "pause_s", lambda *_: 0)
     guard = HostGuard(stop=True)
     model = Model(lambda model: set_cgroup(monkeypatch, 50 * len(model.seen)))

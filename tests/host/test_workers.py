@@ -17,10 +17,11 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from lightning_memguard import HostGuard, explain
 from lightning_memguard.host import loaders
 from lightning_memguard.host import watch as host_watch
-from lightning_memguard.host.loaders import PrefetchQueues
 from lightning_memguard.probes import host
+from lightning_memguard.probes.prefetch import Prefetch
 from lightning_memguard.probes.process import SharedMemory
 from lightning_memguard.probes.workers import worker_memory, worker_pids
+from lightning_memguard.trainer import checkpoint
 from lightning_memguard.units import MIB
 from tests.host.data import Rows, Stream, end_by
 from tests.host.tools import Model, Validated, kinds, of_kind, set_cgroup
@@ -111,7 +112,7 @@ def test_by_default_only_the_prefetch_is_lowered_and_no_sample_changes(
     def note(trainer, *_):
         seen[trainer.current_epoch] = trainer.train_dataloader.prefetch_factor
 
-    monkeypatch.setattr(PrefetchQueues, "total_bytes", 4000 * MIB)
+    monkeypatch.setattr(loaders, "prefetches", lambda *_: [Prefetch(1000 * MIB, 4, 2, 4)])
     guard, seen = HostGuard(limit="1MiB"), {}
     guard.on_train_batch_start = note
     expected, expected_draws = fit(None, make, limit_train_batches=3)
@@ -127,7 +128,7 @@ def test_by_default_only_the_prefetch_is_lowered_and_no_sample_changes(
 def test_validation_s_workers_are_announced_if_they_would_pass_the_limit(
     workers, persistent, joining, monkeypatch
 ):
-    monkeypatch.setattr(loaders, "worker_pids", lambda: [1])
+    monkeypatch.setattr(host_watch, "worker_pids", lambda: [1])
     monkeypatch.setattr(host, "_workers_bytes", lambda _: 200 * MIB)
     set_cgroup(monkeypatch, 450)
     validation = [
@@ -276,7 +277,7 @@ def test_a_death_is_explained_wherever_the_signal_handler_raises(during, monkeyp
         elif during == "probe":
             monkeypatch.setattr(host, "job_memory", kill_and_wait)
         else:
-            monkeypatch.setattr(host_watch, "save_checkpoint", kill_and_wait)
+            monkeypatch.setattr(checkpoint, "save_checkpoint", kill_and_wait)
 
     set_cgroup(monkeypatch, 100)
     guard = HostGuard(limit="1MiB")

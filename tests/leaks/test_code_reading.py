@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lightning_memguard.leaks.bytecode import SOME_METRIC, emptied_each_epoch, emptied_in_steps
-from lightning_memguard.leaks.datasets import caches, class_names, largest_collection
+from lightning_memguard.leaks.code_reading import (
+    SOME_METRIC,
+    dataset_caches,
+    dataset_classes,
+    emptied_names,
+    largest_collection,
+)
 
 SEEN = []
 
@@ -33,8 +38,8 @@ def test_what_the_hooks_empty():
             SEEN.clear()
 
     expected = {"cleared", "assigned", "SEEN", SOME_METRIC}
-    assert emptied_each_epoch([Module()]) == expected
-    assert emptied_in_steps([Module()]) == {"flushed"}
+    assert set(emptied_names([Module()], each_epoch=True)) == expected
+    assert set(emptied_names([Module()], each_epoch=False)) == {"flushed"}
 
 
 class Rows(Dataset):
@@ -114,14 +119,14 @@ def with_attributes(dataset, **attributes):
     ],
 )
 def test_the_caches_of_a_dataset(dataset, expected):
-    assert caches(dataset) == expected
+    assert dataset_caches(dataset) == expected
 
 
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ([("path", 1)] * 30_000, ("Innocent.files", 60_000)),
-        (np.full(30_000, "path", object), ("Innocent.files", 30_000)),
+        ([("path", 1)] * 30_000, (60_000, "Innocent.files")),
+        (np.full(30_000, "path", object), (30_000, "Innocent.files")),
         (np.full(30_000, "path"), None),
         (["path"] * 100, None),
     ],
@@ -132,4 +137,4 @@ def test_only_many_python_objects_are_blamed_for_copying(files, expected):
 
 def test_wrapped_datasets_and_their_bases_are_datasets_and_transforms_are_not():
     dataset = Subset(with_attributes(Extending(), transform=Remember()), [0])
-    assert class_names(dataset) == {"Subset", "Extending", "Memoized", "Rows"}
+    assert dataset_classes(dataset) == {"Subset", "Extending", "Memoized", "Rows"}

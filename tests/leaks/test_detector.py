@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memguard import LeakDetector, MemGuard
 from lightning_memguard.callbacks.base import GuardCallback
-from lightning_memguard.leaks import trainer_view
+from lightning_memguard.probes import process
 from lightning_memguard.probes.data_cap import can_cap_host, host_cap, prepare_host
 from lightning_memguard.probes.overflow import overflow_bytes
 from lightning_memguard.probes.process import rss_bytes
@@ -169,7 +169,7 @@ def test_growth_that_lasts_to_the_end_of_a_short_run_is_reported():
 
 
 def test_a_failing_probe_gives_one_notice_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr(trainer_view, "anonymous_bytes", lambda: 1 / 0)
+    monkeypatch.setattr(process, "anonymous_bytes", lambda: 1 / 0)
     detector = LeakDetector()
     assert fit(detector, batches=8) == fit(batches=8)
     (event,) = detector.events
@@ -181,7 +181,7 @@ def test_the_death_of_a_worker_is_not_taken_for_a_failing_probe(monkeypatch):
     def interrupted():
         raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
 
-    monkeypatch.setattr(trainer_view, "anonymous_bytes", interrupted)
+    monkeypatch.setattr(process, "anonymous_bytes", interrupted)
     detector = LeakDetector()
     with pytest.raises(RuntimeError, match="killed by signal"):
         fit(detector, batches=8)

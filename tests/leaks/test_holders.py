@@ -44,7 +44,7 @@ def gains(owners, grow, amount="host", least=32 * KIB):
     before = take_snapshot(owners)
     grow()
     found = grown(before, take_snapshot(owners, earlier=before), amount, least)
-    return {plain(holder.name): holder.gain for holder in found}
+    return {plain(holders.path_name(holder.path)): holder.gain for holder in found}
 
 
 def test_the_innermost_holders_are_named_with_their_gain():

@@ -1,16 +1,23 @@
 """The decisions, on plain values: a list that gains a MiB a batch, unless a test says otherwise."""
 
 import random
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
+from lightning_memguard.diagnosis.advice import leaks as advice
+from lightning_memguard.leaks import watch
 from lightning_memguard.leaks.holders import HeapSnapshot
 from lightning_memguard.leaks.messages import describe_leak
 from lightning_memguard.leaks.sizing import Held
 from lightning_memguard.leaks.tracker import LeakTracker
-from lightning_memguard.leaks.trend import ResourceLimit
 from lightning_memguard.units import MIB
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage(monkeypatch):
+    """These runs have none, and a collection takes longer than all their batches."""
+    monkeypatch.setattr(watch, "gc", SimpleNamespace(collect=lambda: 0))
 
 
 class Run:
@@ -26,7 +33,7 @@ class Run:
         return self.curve(self.batch) * MIB if resource == self.resource or resident else 0
 
     def headroom(self, resource):
-        return ResourceLimit(self.limit, self.limit - self.read(resource))
+        return self.limit, self.limit - self.read(resource)
 
     def take_snapshot(self, earlier):
         self.snapshots += 1
@@ -51,7 +58,7 @@ class Run:
             self.step, self.checks = self.batch // 2, self.checks + 1
             self.epoch_start = (self.batch - 1) // self.epoch * self.epoch
             self.previous_epoch_start = max(0, self.epoch_start - self.epoch)
-            found.update((self.batch, leak) for leak in tracker.check(self, "train", []))
+            found.update((self.batch, leak) for leak in tracker.check(self, []))
             self.batch = min(self.batch + tracker.gap, self.epoch_start + self.epoch + 1)
         return found
 
@@ -99,7 +106,8 @@ def test_outputs_cleared_each_epoch_cost_few_snapshots_and_no_event(epoch):
 def test_cleared_outputs_are_reported_if_they_will_not_fit():
     run = Run(epoch=5000, limit=4000)
     run.released = True
-    assert "will not fit" in next(iter(run.leaks(400).values())).cause
+    (leak,) = run.leaks(400).values()
+    assert leak.cause.endswith(advice.cleared_holder_cure("other", {}, "host"))
 
 
 @pytest.mark.parametrize(
@@ -114,21 +122,21 @@ def test_cleared_outputs_are_reported_if_they_will_not_fit():
 def test_the_fix_fits_what_is_held_although_a_hook_clears_it(resource, amounts, fix):
     run = Run(resource=resource, epoch=5000, limit=4000)
     run.released, run.amounts = True, amounts
-    cause = next(iter(run.leaks(400).values())).cause
-    assert "will not fit" in cause
-    assert fix in cause
+    (leak,) = run.leaks(400).values()
+    assert leak.cause.endswith(advice.cleared_holder_cure("other", amounts, resource))
+    assert fix in leak.cause
 
 
 @pytest.mark.parametrize(
-    ("holder", "graphs_a_batch", "words"),
+    ("holder", "graphs_a_batch", "culprit"),
     [
-        (None, 0.1, "torch.compile has compiled"),
-        (("linecache", ".cache"), 0.1, "torch.compile has compiled"),
-        (("Lit", ".outputs"), 0.1, "Lit.outputs holds"),
-        (None, 0.005, "Suspect native code"),
+        (None, 0.1, "compile"),
+        (("linecache", ".cache"), 0.1, "compile"),
+        (("Lit", ".outputs"), 0.1, "Lit.outputs"),
+        (None, 0.005, "host"),
     ],
 )
-def test_recompilation_is_blamed_after_the_users_objects(holder, graphs_a_batch, words):
+def test_recompilation_is_blamed_after_the_users_objects(holder, graphs_a_batch, culprit):
     class Compiling(Run):
         def take_snapshot(self, earlier):
             held = {holder: Held({"host": self.read("host")})} if holder else {}
@@ -136,7 +144,7 @@ def test_recompilation_is_blamed_after_the_users_objects(holder, graphs_a_batch,
             return HeapSnapshot(held, lengths, compiled_graphs=int(graphs_a_batch * self.batch))
 
     (leak,) = Compiling().leaks(400).values()
-    assert words in leak.cause
+    assert leak.culprit == culprit
 
 
 def test_more_child_processes_explain_descriptors_that_no_object_holds():
@@ -156,7 +164,7 @@ def test_clearing_that_does_not_happen_is_an_excuse_for_one_epoch():
     run.released = True
     ((batch, leak),) = run.leaks(3000).items()
     assert 1000 < batch < 1100
-    assert "will not fit" not in leak.cause
+    assert leak.cause.endswith(advice.holder_cure("other", {}))
 
 
 @pytest.mark.parametrize(("limit", "events"), [(10**6, 0), (1500, 1)])

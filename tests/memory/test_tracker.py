@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_memguard._compat.tracking import host_allocations
+from lightning_memguard._compat.tracking import result_bytes, with_host_allocations
 from lightning_memguard.memory.breakdown import Allocation, Breakdown, Kind
 from lightning_memguard.memory.owners import batch_tensors, kept_tensors, training_state
 from lightning_memguard.memory.tracker import MemoryTracker
@@ -46,13 +46,16 @@ def test_each_kind_has_its_bytes_at_the_peak():
     weights = sum(each.nbytes for each in net.parameters())
     site, breakdown = tracked_step(net).peak()
     assert (site.phase, site.layer, site.operator) == ("backward", "body.1", "tanh_backward")
-    kinds = dict(breakdown.by_kind())
+    kinds = {kind: breakdown.bytes_of(kind) for kind in Kind}
     assert kinds[Kind.WEIGHTS] == kinds[Kind.GRADIENTS] == weights
     assert kinds[Kind.OPTIMIZER_STATE] == 2 * weights + 3 * 4
     assert kinds[Kind.ACTIVATIONS] == pytest.approx(1000 * 64 * 4, abs=16)
     assert (kinds[Kind.BATCH], kinds[Kind.KEPT]) == (1000 * 8 * 4, 400)
     assert kinds[Kind.OTHER] == pytest.approx(2 * 1000 * 64 * 4, abs=16)
-    assert str(breakdown.largest()[0]) == "body.1 (tanh), 1000 x 64 float32"
+    assert breakdown.sections()["Largest tensors"][0] == (
+        "body.1 (tanh), 1000 x 64 float32",
+        256_000,
+    )
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -95,11 +98,19 @@ def test_unusual_tensors_and_transforms_run_under_it():
 def test_repeated_blocks_count_together():
     layers = ["blocks.0.mlp", "blocks.11.mlp", "net.3", "conv2.up"]
     breakdown = Breakdown(tuple(Allocation(Kind.WEIGHTS, 10, layer) for layer in layers))
-    assert breakdown.by_layer() == [("blocks.*.mlp", 20), ("net.3", 10), ("conv2.up", 10)]
+    assert breakdown.sections()["By layer"] == [
+        ("blocks.*.mlp", 20),
+        ("net.3", 10),
+        ("conv2.up", 10),
+    ]
 
 
 def test_contract_the_cpu_allocator_reports_to_the_legacy_profiler():
-    with host_allocations() as changes:
-        kept = torch.empty(100)
-        torch.empty(50)
+    kept, changes = with_host_allocations(lambda: (torch.empty(100), torch.empty(50))[0])
     assert changes == [kept.nbytes, 200, -200]
+
+
+def test_contract_a_result_s_size_is_known_without_computing_it():
+    rows = torch.ones(1, 1).expand(2**20, 1)
+    assert result_bytes(torch.ops.aten.mm.default, (rows, rows.T), {}) == 4 * 2**40
+    assert result_bytes(torch.ops.aten.nonzero.default, (rows,), {}) == 0

@@ -8,8 +8,10 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from pathlib import Path
 from traceback import FrameSummary
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import psutil
@@ -20,6 +22,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from lightning_memguard import MemGuard, StallWatchdog
+from lightning_memguard._compat import frames
 from lightning_memguard.callbacks.base import GuardCallback
 from lightning_memguard.probes import worker_stacks
 from lightning_memguard.probes.process import SharedMemory
@@ -33,6 +36,10 @@ from tests.support.ranks import run_ranks
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks and signals workers")
+
+
+def stack_of(thread):
+    return traceback.extract_stack(sys._current_frames()[thread.ident])
 
 
 @pytest.fixture
@@ -121,17 +128,15 @@ def test_a_batch_that_a_worker_drops(used, words, monkeypatch):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
 
     def is_dropped():
-        receiving = analysis.frames.is_receiving(
-            stall_watch._stack_of(threading.main_thread().ident)
-        )
+        receiving = frames.RECEIVING.is_in(stack_of(threading.main_thread()))
         workers = watchdog._watch._stacks.collect() if receiving else []
-        idle = [analysis.frames.is_idle_worker(worker.frames) for worker in workers]
+        idle = list(map(analysis._is_idle, workers))
         return not messages and idle and all(idle)
 
     def interrupt(*_):
         raise TimeoutError
 
-    monkeypatch.setattr(stall_watch, "shared_memory", lambda: SharedMemory(used, 64))
+    monkeypatch.setattr(analysis, "shared_memory", lambda: SharedMemory(used, 64))
     examine_only_while(monkeypatch, is_dropped)
     loader = DataLoader(Rows(1), num_workers=1, collate_fn=lambda _: Unsendable())
     watchdog, messages = StallWatchdog(timeout=0.3), []
@@ -153,10 +158,10 @@ def test_a_batch_that_a_worker_drops(used, words, monkeypatch):
         ("image = resize(image, size)", True, False, None),
     ],
 )
-def test_opencv_is_named_only_after_a_fork(line, forked, loaded, words):
+def test_opencv_is_named_only_after_a_fork(line, forked, loaded, words, monkeypatch):
     worker = WorkerStack(7, "sleeping", (FrameSummary("data.py", 1, "load", line=line),), forked)
-    seen = analysis.Stall(1, analysis.RankStatus("here", "data"), [], [worker], has_opencv=loaded)
-    message = analysis.describe_stall(seen)
+    monkeypatch.setattr(analysis, "sys", SimpleNamespace(modules={"cv2"} if loaded else ()))
+    message = analysis.describe_stall(analysis.RankStatus("here", "data"), [], [worker], {})
     assert words in message if words else "cause" not in message
 
 
@@ -306,8 +311,7 @@ def test_the_default_is_patient_with_what_is_slow_by_nature(tmp_path):
     watchdog, patience = StallWatchdog(), {}
 
     def note(name):
-        watch, stack = watchdog._watch, stall_watch._stack_of(threading.get_ident())
-        patience[name] = watch._status(watch._position, stack).patience_s / 60
+        patience[name] = watchdog._watch._status(traceback.extract_stack()).patience_s / 60
 
     def backend(graph, inputs):
         note("compile")
@@ -328,7 +332,16 @@ def test_the_default_is_patient_with_what_is_slow_by_nature(tmp_path):
         **{"train 1": 20, "validate 3": 20, "metrics": 20},
         **{"compile": 60, "checkpoint": 60},
     }
-    assert analysis.default_patience_s([], steady=True, longest_pause_s=400) == 1200
+
+
+def test_the_default_is_at_least_three_times_the_longest_pause():
+    def each(_):
+        watchdog._watch._longest_pause_s = 500
+        seen.append(watchdog._watch._status([]).patience_s)
+
+    watchdog, seen = StallWatchdog(), []
+    quiet_trainer(watchdog).fit(Model(each), DataLoader(Rows(2)))
+    assert seen == [1500, 1500]
 
 
 def test_places_are_told_through_the_sanity_check_validation_and_a_resume(tmp_path):
@@ -336,8 +349,7 @@ def test_places_are_told_through_the_sanity_check_validation_and_a_resume(tmp_pa
         watchdog, seen = StallWatchdog(), []
 
         def note(*_):
-            watch = watchdog._watch
-            seen.append(watch._status(watch._position, []).place.removesuffix(" of epoch 0"))
+            seen.append(watchdog._watch._status([]).place.removesuffix(" of epoch 0"))
 
         def save(trainer, *_):
             if trainer.global_step == 3 and not fit:
@@ -373,11 +385,13 @@ def test_every_batch_is_progress_after_a_tuner_has_wound_the_counts_back():
             marks.clear()
 
     watchdog, marks = StallWatchdog(), []
-    model = Model(lambda _: marks.append(watchdog._watch._position))
+    model = Model(
+        lambda _: marks.append((watchdog._watch._position(), watchdog._watch._status([])))
+    )
     finder = EachEpoch(num_training_steps=5, update_attr=False)
     quiet_trainer(watchdog, finder).fit(model, DataLoader(Rows()))
-    assert len(set(marks)) == len(marks) >= 2
-    assert {mark.phase for mark in marks} == {"in"}
+    assert len({str(position) for position, _ in marks}) == len(marks) >= 2
+    assert {status.wait for _, status in marks} == {"step"}
 
 
 TUNERS = {
@@ -404,7 +418,7 @@ class Tunable(Validated):
 def test_every_batch_of_a_tuner_is_progress(tuner):
     """A tuner takes the callbacks off the Trainer while it runs its loops."""
     watchdog, positions = StallWatchdog(), []
-    model = Tunable(lambda _: positions.append(watchdog._watch._position))
+    model = Tunable(lambda _: positions.append(watchdog._watch._position()))
     TUNERS[tuner](quiet_trainer(watchdog), model)
     assert len(positions) >= 3
     assert all(before != after for before, after in itertools.pairwise(positions))
@@ -423,7 +437,7 @@ def test_a_stall_in_a_tuner_s_run_is_among_the_bundle_s_events(hang):
 
 
 def test_the_default_reports_in_the_end(hang, monkeypatch):
-    monkeypatch.setattr(analysis, "USUAL_PATIENCE_S", 0.1)
+    monkeypatch.setattr(stall_watch, "USUAL_PATIENCE_S", 0.1)
     watchdog = StallWatchdog()
     model = Model(lambda model: len(model.seen) == 2 and hang.users_own_function())
     quiet_trainer(watchdog, OnStall(lambda _: hang.released.touch())).fit(model, DataLoader(Rows()))
@@ -438,7 +452,7 @@ def test_only_the_default_waits_for_a_rank_that_compiles(timeout, reports, monke
 
     def each(_):
         watch = watchdog._watch
-        seen.extend(watch._examine(watch._position, idle_s) for idle_s in (3000, 3600))
+        seen.extend(watch._examine(watch._position(), idle_s) for idle_s in (3000, 3600))
 
     quiet_trainer(watchdog).fit(Model(each), DataLoader(Rows(1)))
     assert seen == reports
@@ -453,7 +467,7 @@ def test_counts_are_compared_within_an_epoch(ended, words):
         0: analysis.RankStatus("here", "ranks", ended=ended, running=(7, 2)),
         1: analysis.RankStatus(ended=[(0, 3), (9, 3)]),
     }
-    assert words in analysis.describe_stall(analysis.Stall(1, ranks[0], [], ranks=ranks))
+    assert words in analysis.describe_stall(ranks[0], [], [], ranks)
 
 
 @pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "5"}, {"abort": "yes"}])
@@ -470,7 +484,7 @@ def stall_on_two_ranks(folder, uneven):
     def is_stuck():
         if rank == 1:
             return hang.is_on()
-        stack = stall_watch._stack_of(fit.ident)
+        stack = stack_of(fit)
         waits = analysis.what_waits(stack, in_batch=True, distributed=True) in ("ranks", "backward")
         return waits and len(model.seen) >= 2 and Path(folder, "reported-1").exists()
 
