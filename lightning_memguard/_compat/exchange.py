@@ -76,7 +76,8 @@ def release(task: str) -> None:
 def _store() -> Any:
     if not dist.is_available() or not dist.is_initialized():
         return None
-    return dist.PrefixStore("memguard", dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore("memguard", c10d._get_default_store())
 
 
 def _new_key(store: Any, topic: str, rank: int) -> str:

@@ -90,10 +90,12 @@ class GuardCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Take up the state that this callback had as a member of a ``MemGuard``."""
+        """Take up state that was saved alone if this callback is now bundled, or the reverse."""
         states = checkpoint.get("callbacks", {})
         bundle = states.get(BUNDLE_KEY, {})
-        if self.state_key not in states and bundle.get("version") == BUNDLE_VERSION:
+        if self not in trainer.callbacks:  # type: ignore[attr-defined]
+            self._load_from(states)
+        elif self.state_key not in states and bundle.get("version") == BUNDLE_VERSION:
             self._load_from(bundle["members"])
 
     def _load_from(self, states: Mapping[str, dict[str, Any]]) -> None:

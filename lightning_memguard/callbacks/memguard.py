@@ -37,8 +37,7 @@ class MemGuard(GuardCallback):
     """Logs memory, retries out-of-memory steps, names leaks and explains hangs.
 
     Each member is ``True`` for its defaults, ``False`` for off, or a configured instance.
-    ``events``, ``history()``, the summary and the report cover all runs of this instance,
-    and those of its deep copies.
+    A Trainer takes only one ``OOMRecovery``, alone or as a member.
 
     Args:
         monitor: Samples memory for the loggers, ``history()`` and the run files.
@@ -47,9 +46,9 @@ class MemGuard(GuardCallback):
         host: Acts before the kernel kills the job.
         stall: Says where a run is stuck.
         summary: Whether to print a few lines when the run ends.
-        on_event: A function that gets each ``Event`` as it happens, on the rank and in the thread
-            where it happens. An error that it raises ends the run when the current batch ends,
-            or is added to the error of a run that is already failing.
+        on_event: Gets each ``Event`` at once, on its rank and in its thread, so use no collective.
+            Its error ends the run when the batch ends, or is added to that of a failing run.
+            Under ``ddp_spawn`` give a module-level function: a lambda does not pickle.
         verbose: With ``False``, nothing is printed or put in the progress bar, only recorded.
 
     Example::
@@ -81,9 +80,9 @@ class MemGuard(GuardCallback):
             raise ValueError(f"on_event must be None or a function of an Event; got {on_event!r}")
         super().__init__()
         self._relay = None if on_event is None else EventRelay(on_event)
-        self._monitor = _member("monitor", monitor, MemoryMonitor)
         members = [
-            self._monitor,  # First in and last out, so that its files get every event.
+            # First in and last out, so that its files get every event.
+            used_monitor := _member("monitor", monitor, MemoryMonitor),
             _member("recovery", recovery, OOMRecovery),
             _member("leaks", leaks, LeakDetector),
             _member("host", host, HostGuard),
@@ -91,6 +90,7 @@ class MemGuard(GuardCallback):
             self._relay,
         ]
         self._bundled = [member for member in members if member is not None]
+        self._monitor = used_monitor or MemoryMonitor()  # One that gets no hooks stays empty.
         self._routes: dict[str, list[GuardCallback]] = {}
         self._route(*_HOOKS)
         self._verbose, self._prints_summary = verbose, summary and verbose
@@ -101,7 +101,7 @@ class MemGuard(GuardCallback):
 
     def history(self) -> "pd.DataFrame":
         """This rank's samples, a row each. Empty with ``monitor=False``."""
-        return (self._monitor or MemoryMonitor()).history()
+        return self._monitor.history()
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the run as one self-contained HTML page, and return its path.
@@ -112,9 +112,8 @@ class MemGuard(GuardCallback):
         """
         from lightning_memguard.reporting.page import live_run, write_report
 
-        endings = dict.fromkeys(self._ranks, self._ending)
-        folder = self._monitor._folder if self._monitor else None
-        run = live_run(self.history(), self.events, endings, folder)
+        endings: dict[int, str | None] = dict.fromkeys(self._ranks, self._ending)
+        run = live_run(self.history(), self.events, endings, self._monitor._folder)
         return write_report(run, path, self._ranks)
 
     @override
@@ -132,16 +131,6 @@ class MemGuard(GuardCallback):
             member._load_from(state_dict["members"])
 
     @override
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        """Also hand each member the state that it had as a callback on its own."""
-        for member in self._routes["on_load_checkpoint"]:
-            member.on_load_checkpoint(trainer, pl_module, checkpoint)
-        for member in self._bundled:
-            member._load_from(checkpoint.get("callbacks", {}))
-
-    @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(isinstance(guard, OOMRecovery) for guard in guards_of(trainer)) > 1:
             raise ValueError(
@@ -156,7 +145,7 @@ class MemGuard(GuardCallback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        last = 1 if self._monitor else 0
+        last = self._bundled.count(self._monitor)
         self._clean_up(self._bundled[last:], "teardown", trainer, pl_module, stage)
         ranks = self._gather(trainer, self._facts(trainer))
         if warning := imbalance(ranks):
@@ -175,7 +164,7 @@ class MemGuard(GuardCallback):
     def _route(self, *hooks: str) -> None:
         """Find the members that have these hooks. A member switches one off with ``None``."""
         for name in hooks:
-            self._routes[name] = [m for m in self._bundled if _overrides(m, GuardCallback, name)]
+            self._routes[name] = [m for m in self._bundled if _overrides(m, Callback, name)]
             if vars(self).get(name, True) is None:
                 delattr(self, name)
             # Lightning then skips the hook, whose bookkeeping costs more than most hooks do.
@@ -220,7 +209,7 @@ class MemGuard(GuardCallback):
             is_new = stage == "fit" or counts != self._summarised
             is_wanted, ending = trainer.is_global_zero and is_new, FINISHED
         if is_wanted and self._prints_summary:
-            self._summarised, folder = counts, self._monitor._folder if self._monitor else None
+            self._summarised, folder = counts, self._monitor._folder
             show(trainer, summary(ranks, f"{stage} {ending}", trainer.world_size, folder))
         if self._relay is not None:
             self._relay.finish(error)

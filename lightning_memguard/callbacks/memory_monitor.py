@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class MemoryMonitor(GuardCallback):
-    """Logs host and device memory every ``log_every_n_steps`` steps and at the end of each epoch.
+    """Logs host and device memory every ``log_every_n_steps``, after each epoch and on an error.
 
     Keys such as ``memory/host_rss_mib`` lie on the step axis of ``self.log``. It needs no logger,
     never synchronises the device, and reports a failing probe once without raising.
@@ -48,11 +48,7 @@ class MemoryMonitor(GuardCallback):
         self._trainer: weakref.ref[Trainer] | None = None
 
     def history(self) -> "pd.DataFrame":
-        """This rank's samples, a row each, oldest first.
-
-        The columns are ``step``, ``time``, ``epoch``, ``stage``, ``rank`` and the logged keys
-        without their prefix. A long run is thinned to 4,096 rows or fewer that keep its peaks.
-        """
+        """This rank's samples, a row each, oldest first, with the logged keys as columns."""
         return self._history.frame()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -113,7 +113,7 @@ def _render(run: Run, ranks: Mapping[int, RankFacts]) -> str:
         findings=findings,
         counts=counts,
         elapsed=timedelta(seconds=round(times.max() - times.min())) if len(times) else None,
-        highest=pd.DataFrame(each.peaks for each in ranks.values()).max().to_dict(),
+        highest=pd.DataFrame([dict(each.peaks) for each in ranks.values()]).max().to_dict(),
         peak_labels=summary.PEAKS,
         limits=summary.LIMITS,
         charts=charts(run.samples, run.events),

@@ -181,7 +181,9 @@ class RunRecorder:
             return None
 
     def _open_files(self, trainer: Trainer) -> None:
-        claimed = trainer.is_global_zero and self._attempt(trainer, _WRITE, _claim_folder, trainer)
+        claimed = None
+        if trainer.is_global_zero:
+            claimed = self._attempt(trainer, _WRITE, _claim_folder, trainer)
         if folder := from_rank_zero(trainer, "folder", str(claimed or "")):
             self._writer = RunWriter(Path(folder), trainer.global_rank)
             while self._early_events:
