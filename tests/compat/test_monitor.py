@@ -1,7 +1,7 @@
 """What the monitor assumes of Lightning's private names.
 
-The step axis is also compared with `self.log` in tests/callbacks/test_memory_monitor.py; the store and
-the parts of a DTensor are used by two real ranks in tests/callbacks/test_monitor_ranks.py.
+The step axis is also compared with `self.log` in tests/callbacks/test_memory_monitor.py. Two real
+ranks use the store and the parts of a DTensor in tests/callbacks/test_monitor_ranks.py.
 """
 
 import torch

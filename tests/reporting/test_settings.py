@@ -44,7 +44,7 @@ def test_the_settings_need_no_recovery_and_keep_the_result(capsys):
     fit(Regressor(), LimitedSteps(2**19), MemGuard())
     summary = capsys.readouterr().err
     found = {stage: (size, count) for size, count, stage in re.findall(CODE, summary)}
-    assert re.search(r"Training steps: [56] of 6 split", summary)
+    assert re.search(r"Training steps: [45] of 6 split, [12] of 6 offloaded", summary)
     assert "# Try" not in summary
 
     limit = LimitedSteps(2**19)
