@@ -25,7 +25,7 @@ def list_scenarios():
     return list(SCENARIOS)
 
 
-def run_scenario(name, seed):
+def run_scenario(name, seed, ignores_shm):
     """One run's events, and the batch at which the first one came."""
     import numpy as np
     import torch
@@ -37,6 +37,8 @@ def run_scenario(name, seed):
     # What will fit must not depend on the machine, or on what else runs there.
     host.machine_memory = lambda: process.MachineMemory(24 << 30, 20 << 30)
     host.job_memory = lambda: None
+    if ignores_shm:
+        host.shared_memory = process.shared_memory = lambda: None
 
     class Timed(LeakDetector):
         first_batch = None
@@ -118,6 +120,7 @@ def main():
     parser.add_argument("names", nargs="*", help="the scenarios to run; by default all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102, 103, 104])
     parser.add_argument("--verbose", action="store_true", help="print every event")
+    parser.add_argument("--ignore-shm", action="store_true", help="others may fill /dev/shm")
     parser.add_argument("--json", type=Path, help="also write every run to this file")
     args = parser.parse_args()
 
@@ -128,7 +131,7 @@ def main():
 
     runs = []
     for name in args.names or isolated(list_scenarios):
-        runs += [isolated(run_scenario, name, seed) for seed in args.seeds]
+        runs += [isolated(run_scenario, name, seed, args.ignore_shm) for seed in args.seeds]
         print_row(runs[-len(args.seeds) :], args.verbose)
     print_totals(runs)
     if args.json:

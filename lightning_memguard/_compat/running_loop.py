@@ -30,15 +30,18 @@ def loader_worker_pids(trainer: Trainer) -> set[int]:
 
 
 def _iterators_of(*loops: Any) -> list[Any]:
-    modes = (getattr(getattr(e._data_fetcher, "iterator", None), "_iterator", None) for e in loops)
+    combined = (getattr(loop._data_fetcher, "iterator", None) for loop in loops)
+    modes = (getattr(each, "_iterator", None) for each in combined)
     return [each for mode in modes for each in getattr(mode, "iterators", ())]
 
 
 def _pools_of(iterators: list[Any]) -> list[WorkerPool]:
-    plain = (e for e in iterators if hasattr(e, "_workers") and hasattr(e, "_persistent_workers"))
-    return [
-        WorkerPool([w.pid for w in e._workers], e._dataset, e._persistent_workers) for e in plain
-    ]
+    pools = []
+    for each in iterators:
+        if hasattr(each, "_workers") and hasattr(each, "_persistent_workers"):
+            pids = [worker.pid for worker in each._workers]
+            pools.append(WorkerPool(pids, each._dataset, each._persistent_workers))
+    return pools
 
 
 def running_loaders(trainer: Trainer) -> list[object]:

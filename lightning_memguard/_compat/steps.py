@@ -36,7 +36,16 @@ def batch_counts(trainer: Trainer) -> dict[str, Batches]:
     """By the value of ``trainer.state.stage``. They move also when no callback is called."""
     fit = trainer.fit_loop.epoch_loop
     validation = fit.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-    loops: dict[str, Any] = {"train": fit, "sanity_check": validation, "validate": validation}
-    loops |= {"test": trainer.test_loop, "predict": trainer.predict_loop}
-    counts = ((stage, loop.batch_progress) for stage, loop in loops.items())
-    return {key: Batches(n.total.ready, n.total.processed, n.current.ready) for key, n in counts}
+    loops = {
+        "train": fit,
+        "sanity_check": validation,
+        "validate": validation,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+    }
+    return {stage: _batches_of(loop) for stage, loop in loops.items()}
+
+
+def _batches_of(loop: Any) -> Batches:
+    progress = loop.batch_progress
+    return Batches(progress.total.ready, progress.total.processed, progress.current.ready)

@@ -128,8 +128,10 @@ def workers_in_validation(trainer: Trainer) -> int:
 
 def describe_shared(shared: SharedMemory | None) -> str:
     """A sentence to append, if there is a ``/dev/shm``."""
-    sizes = (shared.used_bytes, shared.total_bytes) if shared else ()
-    return f" /dev/shm has {' of '.join(map(format_bytes, sizes))} in use." if shared else ""
+    if shared is None:
+        return ""
+    used, total = format_bytes(shared.used_bytes), format_bytes(shared.total_bytes)
+    return f" /dev/shm has {used} of {total} in use."
 
 
 def describe_death(exit_code: int | None, last: HostReading, age_s: float, oom_killed: bool) -> str:

@@ -39,8 +39,10 @@ class PressureTrend:
         """The limit that is 90% used, or that steady growth reaches within the horizon."""
         if self._reading.fullest.fraction >= _THRESHOLD:
             return self._reading.fullest
-        limits = self._reading.limits
-        return next((e for e in limits if _batches_left(e, self._growth(e)) <= horizon), None)
+        for limit in self._reading.limits:
+            if _batches_left(limit, self._growth(limit)) <= horizon:
+                return limit
+        return None
 
     def pause_s(self, horizon: int) -> float:
         """How long the next check can wait: as long as the fastest growth needs to matter."""
@@ -57,7 +59,8 @@ class PressureTrend:
 
     def describe(self, limit: HostLimit) -> str:
         text = f"host memory is at {describe_use(limit)}."
-        if 0 < (left := _batches_left(limit, growth := self._growth(limit))) < math.inf:
+        growth = self._growth(limit)
+        if 0 < (left := _batches_left(limit, growth)) < math.inf:
             text += f" It grows by {format_bytes(growth)} a batch: {max(left, 1):,.0f} more fit."
         return text
 

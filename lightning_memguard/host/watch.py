@@ -47,7 +47,7 @@ class HostWatch:
         self.reducer = loaders.LoaderReducer(fewer_workers=reduce_workers)
         self._batches = self._global_step = 0
         self._next_check = self._read_at = 0.0
-        self._has_stepped = self._has_trained = False
+        self._has_stepped = self._is_past_first_epoch = False
         self._under_pressure = self._checkpoint_pending = False
         self._first_children: int | None = None
         self._emitted: set[str] = set()
@@ -90,11 +90,11 @@ class HostWatch:
                 self._check()
 
     def start_epoch(self) -> None:
-        if self._has_trained:  # The workers of a fit's first epoch have started already.
+        if self._is_past_first_epoch:  # The workers of a fit's first epoch have started already.
             with self._reporting_errors():
                 if text := self.reducer.start_epoch(self._trainer):
                     self._emit("workers_reduced", text)
-        self._has_trained = True
+        self._is_past_first_epoch = True
 
     def explain_death(self, error: BaseException) -> None:
         """Report a dead worker, and add the report to the error that the user will see."""
@@ -102,7 +102,9 @@ class HostWatch:
         if last and self._first and (found := find_worker_death(error)):
             with self._reporting_errors():
                 is_killed = (self._read().oom_kills or 0) > (self._first.oom_kills or 0)
-                attach(found[0], text := loaders.describe_death(found[1], last, age_s, is_killed))
+                death, exit_code = found
+                text = loaders.describe_death(exit_code, last, age_s, is_killed)
+                attach(death, text)
                 self._emit("worker_died", text)
 
     def _is_at_optimizer_step(self) -> bool:
@@ -135,7 +137,8 @@ class HostWatch:
         self._trend.add(self._batches, reading)
         if self._trend.pressure(horizon) and not self._under_pressure:
             # Between measurements the workers' memory is an estimate.
-            self._trend.add(self._batches, reading := self._read(with_workers=True, fresh=True))
+            reading = self._read(with_workers=True, fresh=True)
+            self._trend.add(self._batches, reading)
         if limit := self._trend.pressure(horizon):
             self._act(limit, reading)
         if not self._under_pressure:
@@ -176,7 +179,8 @@ class HostWatch:
             )
         if pressure.is_large(loading_bytes, reading, limit):
             return f"{advice.FEWER_WORKERS}."
-        known = [e.tensor for e in training_state(trainer.lightning_module, trainer.optimizers)]
+        state = training_state(trainer.lightning_module, trainer.optimizers)
+        known = [each.tensor for each in state]
         for holder in find_large_objects(trainer, torch.device("cpu"), known, ()):
             if holder.size_bytes >= limit.used_bytes / 10 and holder.role != "dataset":
                 cure = holder_cure(holder.held.kind, holder.held.amounts)

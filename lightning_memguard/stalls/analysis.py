@@ -107,10 +107,15 @@ def _loader_causes(stack: Stack, workers: Sequence[WorkerStack]) -> Iterator[str
 
 
 def _uneven_counts(ranks: Mapping[int, RankStatus]) -> str | None:
-    ended = [(epoch, n, rank, "") for rank, each in ranks.items() for epoch, n in each.ended]
-    running = [(e.running[0], e.running[1], k, "at least ") for k, e in ranks.items() if e.running]
-    shortest = {epoch: (count, rank) for epoch, count, rank, _ in sorted(ended, reverse=True)}
-    for epoch, count, rank, bound in ended + running:
+    shortest: dict[int, tuple[int, int]] = {}  # By epoch: the fewest batches, and their rank.
+    counts = []
+    for rank, status in ranks.items():
+        for epoch, count in status.ended:
+            shortest[epoch] = min(shortest.get(epoch, (count, rank)), (count, rank))
+            counts.append((epoch, count, rank, ""))
+        if status.running:
+            counts.append((status.running[0], status.running[1], rank, "at least "))
+    for epoch, count, rank, bound in counts:
         fewest, other = shortest.get(epoch, (count, rank))
         if count > fewest:
             return (

@@ -54,7 +54,7 @@ class StallWatch:
         self._distributed, self._main = trainer.world_size > 1, threading.get_ident()
         self._callbacks = set(map(id, trainer.callbacks))  # type: ignore[attr-defined]
         self._longest_pause_s = self._not_before_s = 0.0
-        # Set-up lasts until the first. Only in a fit does a hook come before the workers start.
+        # 0 means set-up. Outside a fit no hook would end that before the workers start.
         self.boundaries = 0 if trainer.state.fn == "fit" else 1
         self._at_boundary: dict[str, Batches] = {}
         self._begun_before_epoch = math.inf
@@ -139,7 +139,8 @@ class StallWatch:
         stack = traceback.extract_stack(sys._current_frames()[self._main])
         if frames.DEBUGGING.is_in(stack):
             return False
-        self._post(own := self._status(stack))
+        own = self._status(stack)
+        self._post(own)
         if idle_s < max(own.patience_s, self._not_before_s):
             return False
         ranks = self._read_statuses()
@@ -174,11 +175,13 @@ class StallWatch:
             return RankStatus("in a Tuner's run", wait, patience_s, self._ended)
         if not self.boundaries:  # Building the model and the optimizer is no lack of progress yet.
             return RankStatus("during set-up", wait, max(patience_s, default_s))
-        name, batches, place = _STAGES.get(stage, ""), self._training_batches(), "between the loops"
+        name, batches = _STAGES.get(stage, ""), self._training_batches()
         if in_batch or begun > 0:
             place = f"{'in' if in_batch else 'after'} {name} batch {now.in_epoch - 1}"
         elif wait == "data":
             place = f"before the {'next' if trainer.training and batches else 'first'} {name} batch"
+        else:
+            place = "between the loops"
         if trainer.state.fn != "fit":
             return RankStatus(place, wait, patience_s)
         is_last = trainer.is_last_batch or batches >= trainer.num_training_batches

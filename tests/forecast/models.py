@@ -2,6 +2,7 @@
 
 import gc
 from itertools import accumulate
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_memguard import preflight
+from lightning_memguard.forecast import messages
 from tests.support.trainers import quiet_trainer
 
 
@@ -117,6 +120,12 @@ class Mlp(Task):
 
 
 FAMILIES = [LanguageModel, ResNet, Lstm]
+
+
+def with_estimate(*args, **kwargs):
+    """The result of `preflight`, and the estimate that its table describes."""
+    with mock.patch.object(messages, "verdict", wraps=messages.verdict) as verdict:
+        return preflight(*args, **kwargs), verdict.call_args.args[0]
 
 
 def peak_of_a_fit(model, *loaders, **options):

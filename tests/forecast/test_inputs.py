@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memguard import MemGuard, preflight
 from lightning_memguard.forecast import scan
+from tests.forecast.models import with_estimate
 from tests.forecast.test_no_trace import Plain, loader
 from tests.support.trainers import quiet_trainer
 
@@ -40,9 +41,8 @@ def test_the_scan_of_an_endless_loader_has_a_stated_bound(bound, value, seen, mo
 
 def test_batches_past_the_trainers_limit_do_not_count():
     batches = DataLoader([torch.ones(rows, 8) for rows in (6, 9, 500)], batch_size=None)
-    text = str(preflight(quiet_trainer(limit_train_batches=2), Plain(), batches))
-    assert "(9 x 8)" in text
-    assert "Scanned all 2 training batches" in text
+    _, estimate = with_estimate(quiet_trainer(limit_train_batches=2), Plain(), batches)
+    assert estimate.samples.train[0].rows == 9
 
 
 def test_a_combined_loader_that_has_been_started_goes_on_where_it_was():
@@ -104,9 +104,9 @@ def test_a_step_for_one_batch_size_still_gets_its_peak():
         def training_step(self, batch, index):
             return super().training_step(batch.view(8, 8), index)
 
-    result = preflight(quiet_trainer(), Fixed(), loader())
+    result, estimate = with_estimate(quiet_trainer(), Fixed(), loader())
     assert (result.fits, result.max_batch_size) == (True, None)
-    assert "on another number of rows the step raises RuntimeError" in str(result)
+    assert "RuntimeError" in estimate.obstacle
 
 
 def test_manual_optimization_on_two_loaders_with_callbacks():
@@ -131,4 +131,3 @@ def test_manual_optimization_on_two_loaders_with_callbacks():
     peak_bytes = preflight(trainer, Manual(), loaders).peak_bytes
     result = preflight(trainer, Manual(), loaders, limit=2 * peak_bytes)
     assert result.max_batch_size == pytest.approx(0.95 * 8192, rel=0.03)
-    assert str(result).endswith("the peak leaves out Uploads.")

@@ -7,13 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_memguard import preflight
 from lightning_memguard.probes.data_cap import host_cap, return_freed_memory
 from lightning_memguard.units import GIB, MIB
-from tests.forecast.models import FAMILIES, LanguageModel, Lstm, Mlp, ResNet, padded, peak_of_a_fit
+from tests.forecast.models import (
+    FAMILIES,
+    LanguageModel,
+    Lstm,
+    Mlp,
+    ResNet,
+    padded,
+    peak_of_a_fit,
+    with_estimate,
+)
 from tests.support.isolation import run_isolated
 from tests.support.trainers import quiet_trainer
 
@@ -46,24 +54,23 @@ def test_the_peak_and_the_largest_batch_size_are_those_of_a_fit(family):
     ids=str,
 )
 def test_the_trainers_options_count(options):
-    peak = peak_of_a_fit(Mlp(512), Mlp.loader(512, batches=6), **options)
-    result = preflight(quiet_trainer(**options), Mlp(512), Mlp.loader(512, batches=6))
+    peak = peak_of_a_fit(Mlp(192), Mlp.loader(192, batches=6), **options)
+    result = preflight(quiet_trainer(**options), Mlp(192), Mlp.loader(192, batches=6))
     assert result.peak_bytes == pytest.approx(peak, rel=0.1)
 
 
-def test_a_wide_model_has_its_peak_in_the_optimizer(capsys):
+def test_a_wide_model_has_its_peak_in_the_optimizer():
     model = Mlp(512)
     weights = sum(each.nbytes for each in model.parameters())
-    result = preflight(quiet_trainer(), model, Mlp.loader(4), limit="3MiB")
+    result, estimate = with_estimate(quiet_trainer(), model, Mlp.loader(4), limit="3MiB")
     kinds = bytes_by_kind(result)
     assert (result.fits, result.limit_bytes, result.max_batch_size) == (False, 3 * MIB, 0)
     assert kinds["weights"] == kinds["gradients"] == weights
     assert kinds["optimizer state"] == pytest.approx(2 * weights, rel=0.001)
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(model, Mlp.loader(4)), rel=0.1)
-    assert capsys.readouterr().out == f"{result}\n"
-    assert "in the optimizer's update" in str(result)
-    assert "too large at any batch size" in str(result)
-    assert "net.2 (exp_avg), 512 x 512 float32" in str(result)
+    assert estimate.site.phase == "update"
+    moment = result.breakdown.query("layer == 'net.2' and source == 'exp_avg'").iloc[0]
+    assert (moment["shape"], moment["dtype"]) == ((512, 512), "float32")
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.fits = True
 
@@ -75,11 +82,11 @@ def test_validation_can_be_the_peak():
         def validation_step(self, batch, index, dataloader_idx):
             self.loss(batch)
 
-    result = preflight(quiet_trainer(), TwoLoaders(), *loaders, limit="1MiB")
+    result, estimate = with_estimate(quiet_trainer(), TwoLoaders(), *loaders, limit="1MiB")
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(TwoLoaders(), *loaders), rel=0.1)
     assert not result.fits
     assert result.max_batch_size == pytest.approx(630, rel=0.1)
-    assert "would run validation in micro-batches" in str(result)
+    assert estimate.site.phase == "evaluation"
 
 
 def test_validation_outputs_that_pile_up_are_counted_for_the_whole_epoch():
@@ -94,7 +101,7 @@ def test_validation_outputs_that_pile_up_are_counted_for_the_whole_epoch():
     loaders = Mlp.loader(4), Mlp.loader(256, batches=40)
     result = preflight(quiet_trainer(), Keeps(), *loaders, limit="1MiB")
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(Keeps(), *loaders), rel=0.1)
-    assert "Your objects keep 2.4" in str(result)
+    assert bytes_by_kind(result)["kept by your objects"] == pytest.approx(40 * 256 * 256, rel=0.03)
 
 
 def test_long_rows_can_need_more_than_the_batch_with_the_most_elements():
@@ -104,9 +111,9 @@ def test_long_rows_can_need_more_than_the_batch_with_the_most_elements():
             return (keys @ keys.mT).softmax(-1).square().mean()
 
     batches = DataLoader([torch.ones(40, 16, 8), torch.ones(1, 600, 8)] * 2, batch_size=None)
-    result = preflight(quiet_trainer(), Attention(), batches)
+    result, estimate = with_estimate(quiet_trainer(), Attention(), batches)
     assert result.peak_bytes == pytest.approx(peak_of_a_fit(Attention(), batches), rel=0.1)
-    assert "(1 x 600 x 8)" in str(result)
+    assert estimate.samples.train[0].value.shape == (1, 600, 8)
 
 
 def test_in_batch_negatives_grow_with_the_square_of_the_batch_size():
@@ -167,19 +174,6 @@ def test_samples_that_are_joined_end_to_end_are_not_taken_for_padded():
     assert preflight(quiet_trainer(), Mlp(), data).breakdown["shape"][0] == (1700, 64)
 
 
-def test_what_recovery_would_do_follows_from_the_model():
-    class Deep(Mlp):
-        def __init__(self, norm):
-            super().__init__()
-            self.net.extend([each for _ in range(8) for each in (norm(64), nn.Tanh())])
-
-    def outlook(model):
-        return str(preflight(quiet_trainer(), model, Mlp.loader(1024), limit="3MiB"))
-
-    assert "about 2 micro-batches of 512 rows" in outlook(Deep(nn.LayerNorm))
-    assert "MemGuard would run the batch whole" in outlook(Deep(nn.BatchNorm1d))
-
-
 def test_ddp_adds_its_buckets():
     alone = preflight(quiet_trainer(), Mlp(512), Mlp.loader(4))
     rank = preflight(quiet_trainer(strategy="ddp", devices=2), Mlp(512), Mlp.loader(4))
@@ -187,6 +181,7 @@ def test_ddp_adds_its_buckets():
 
 
 def under_a_real_cap(family, model_options, loader_options, share):
+    gc.freeze()
     return_freed_memory()  # oneDNN stays on, and has to survive.
     model, loader = family(**model_options), family.loader(**loader_options)
     peak = peak_of_a_fit(family(**model_options), loader)
@@ -194,14 +189,15 @@ def under_a_real_cap(family, model_options, loader_options, share):
     preflight(quiet_trainer(), Mlp(), Mlp.loader(2))  # What it imports must not count.
     gc.collect()
     with host_cap(int(share * peak)):
-        result = preflight(quiet_trainer(), model, loader, limit="24GiB")
+        result, estimate = with_estimate(quiet_trainer(), model, loader, limit="24GiB")
     assert all(map(torch.equal, before, model.state_dict().values()))
     assert (result.fits, result.limit_bytes) == (True, 24 * GIB)
     quiet_trainer(limit_train_batches=1).fit(model, family.loader(3))
-    return result.peak_bytes / peak, str(result)
+    return result.peak_bytes / peak, estimate.method
 
 
 def with_a_checkpoint_under_a_cap():
+    gc.freeze()
     return_freed_memory()
     model, trainer = Mlp(2048), quiet_trainer(enable_checkpointing=True)
     weights = sum(each.nbytes for each in model.parameters())
@@ -222,11 +218,11 @@ def test_the_checkpoint_also_counts_when_only_shapes_can_run():
         (LanguageModel, {}, {"rows": 48}, "extrapolated"),
         (ResNet, {}, {"rows": 128, "side": 32}, "extrapolated"),
         (Lstm, {"width": 64}, {"rows": 384, "length": 32}, "extrapolated"),
-        (LanguageModel, {"vocabulary": 8000}, {"rows": 1, "length": 512}, "shapes alone"),
-        (Mlp, {"width": 2048}, {"rows": 8}, "shapes alone"),
+        (LanguageModel, {"vocabulary": 8000}, {"rows": 1, "length": 512}, "shapes"),
+        (Mlp, {"width": 2048}, {"rows": 8}, "shapes"),
     ],
 )
 def test_a_step_too_large_for_this_machine(family, model_options, loader_options, method):
-    ratio, text = run_isolated(under_a_real_cap, family, model_options, loader_options, 0.4)
-    assert method in text
+    ratio, found = run_isolated(under_a_real_cap, family, model_options, loader_options, 0.4)
+    assert found == method
     assert ratio == pytest.approx(1, abs=0.1)

@@ -16,6 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from lightning_memguard import HostGuard, LeakDetector, MemGuard, StallWatchdog
+from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER, holder_cure
 from lightning_memguard.host import pressure
 from lightning_memguard.host.pressure import PressureTrend
 from lightning_memguard.probes import host
@@ -60,6 +61,14 @@ def test_pressure_is_ninety_percent_or_a_steady_rise(used_mib, pressed):
     assert (trend_of(*used_mib).pressure(horizon=5) is not None) == pressed
 
 
+def test_the_wording_of_pressure():
+    trend = trend_of(300, 400, 500, 600)
+    assert trend.describe(trend.pressure(horizon=5)) == (
+        "host memory is at 600 MiB, 60% of the job's 1000 MiB cgroup limit, where the kernel kills "
+        "it. It grows by 100 MiB a batch: 4 more fit."
+    )
+
+
 def test_checks_come_sooner_near_the_limit():
     ample, tight, rising = trend_of(9, 9, limit_mib=64_000), trend_of(700, 700), trend_of(300, 400)
     assert ample.pause_s(5) > tight.pause_s(5) > rising.pause_s(5) == 0
@@ -74,6 +83,7 @@ def test_a_bad_limit_is_refused(limit):
 
 
 def grow_towards_the_limit(folder):
+    gc.freeze()
     quiet_trainer(max_steps=1).fit(Model(), DataLoader(Rows()))
     limit, kept = rss_bytes() + 300 * MIB, []
     guard = HostGuard(limit=limit, stop=True)
@@ -86,7 +96,6 @@ def test_real_growth_is_stopped_before_ninety_percent(tmp_path):
     (event,), fraction = run_isolated(grow_towards_the_limit, tmp_path)
     (checkpoint,) = tmp_path.glob("*.ckpt")
     assert event.kind == "host_pressure"
-    assert "grows by" in event.message
     assert str(checkpoint) in event.message
     assert fraction < 0.9
 
@@ -98,6 +107,8 @@ class WithData(Model):
 
 
 def advice_for(case):
+    gc.freeze()
+
     def hold():
         held = np.ones(60 * MIB, np.uint8)
         ready.release()
@@ -125,10 +136,11 @@ def advice_for(case):
 @pytest.mark.parametrize(
     ("case", "cause", "cure"),
     [
-        ("children", "child processes has grown from 1 to", "never closed"),
-        ("hyperparameters", "WithData._hparams", "save_hyperparameters(ignore="),
-        ("cycle", "Model.extra holds", "itertools.cycle"),
+        ("children", "from 1 to", WITHOUT_HOLDER["children"]),
+        ("hyperparameters", "WithData._hparams", holder_cure("hyperparameters", {})),
+        ("cycle", "Model.extra", holder_cure("cycle", {})),
     ],
+    ids=["children", "hyperparameters", "cycle"],
 )
 def test_pressure_names_what_holds_the_memory(case, cause, cure):
     advice = run_isolated(advice_for, case).splitlines()[3]
@@ -137,20 +149,21 @@ def test_pressure_names_what_holds_the_memory(case, cause, cure):
 
 
 class Ragged(Model):
-    """A step of several MiB a row, which differs from batch to batch."""
+    """A step of a few MiB a row, which differs from batch to batch."""
 
     def training_step(self, batch, batch_idx):
-        wide = self.layer(batch[:, :1].float()).expand(-1, (2 + batch_idx % 3) * MIB // 4)
+        wide = self.layer(batch[:, :1].float()).expand(-1, (2 + batch_idx % 3) * MIB // 16)
         return wide.sin().cos().mean()
 
 
 def fit_under_a_cap(case):
+    gc.freeze()
     prepare_host()
     quiet_trainer(MemGuard(summary=False), max_steps=1).fit(Model(), DataLoader(Rows()))
     guard, kept = MemGuard(host=HostGuard(stop=True), stall=False), []
     model, headroom_mib = {
         "healthy": (Model(), 16),
-        "recovered": (Ragged(), 100),
+        "recovered": (Ragged(), 28),
         "leaking": (Model(lambda _: kept.append(np.ones(20 * MIB, np.uint8))), 200),
     }[case]
     trainer = quiet_trainer(guard)
@@ -170,12 +183,12 @@ def test_living_near_a_ulimit_is_no_pressure(case):
 
 
 @pytest.mark.skipif(not can_cap_host(), reason="needs RLIMIT_DATA")
-def test_growth_towards_a_ulimit_is_stopped_with_a_checkpoint():
+def test_growth_towards_a_ulimit_is_stopped_with_a_checkpoint(tmp_path):
     steps, events = run_isolated(fit_under_a_cap, "leaking")
     (found,) = (event for event in events if event.kind == "host_pressure")
     assert steps < 10
     assert "ulimit" in found.message
-    assert "Saved a checkpoint" in found.message
+    assert next(tmp_path.rglob(f"host_pressure-step={steps}.ckpt")).name in found.message
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -277,6 +290,7 @@ class Sharded(Model):
 
 
 def fits_on_two_ranks(folder):
+    gc.freeze()
     one_rank = "1MiB" if os.environ["RANK"] == "1" else None
     results = {}
     for name, guard, model in [

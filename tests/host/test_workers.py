@@ -15,6 +15,7 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_memguard import HostGuard, explain
+from lightning_memguard.diagnosis.advice.host import FEWER_WORKERS
 from lightning_memguard.host import loaders
 from lightning_memguard.host import watch as host_watch
 from lightning_memguard.probes import host
@@ -194,7 +195,7 @@ class OwnLoader(DataLoader):
     [
         (DataLoader(Stream(), num_workers=2), {"reduce_workers": True}, "IterableDataset"),
         (OwnLoader(Rows(), num_workers=2), {"reduce_workers": True}, "OwnLoader"),
-        (DataLoader(Rows(), num_workers=2), {}, "Lower num_workers"),
+        (DataLoader(Rows(), num_workers=2), {}, FEWER_WORKERS),
     ],
 )
 def test_some_loaders_only_get_advice(loader, options, words):

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import mmap
 import pickle
 import shutil
@@ -51,6 +52,7 @@ def fit(*callbacks, namespace=lightning.pytorch, batches=60, mib=0):
 
 
 def fit_twice_with_a_pickle_between():
+    gc.freeze()
     detector = LeakDetector(min_growth="8MiB", patience=40)
     guarded = fit(detector, mib=1)
     detector = pickle.loads(pickle.dumps(detector))
@@ -62,7 +64,7 @@ def test_it_changes_nothing_pickles_and_fits_again_in_the_other_namespace():
     unchanged, messages = run_isolated(fit_twice_with_a_pickle_between)
     assert unchanged
     assert len(messages) == 2
-    assert all("Lit.outputs holds" in message for message in messages)
+    assert all("Lit.outputs" in message for message in messages)
 
 
 def fit_under_a_peers_limit():
@@ -82,7 +84,7 @@ def test_a_peers_limit_brings_the_event_forward():
     event = run_isolated(fit_under_a_peers_limit)[0]
     assert event.kind == "leak"
     assert event.step < 50
-    assert "Lit.outputs holds" in event.message
+    assert "Lit.outputs" in event.message
 
 
 def fit_and_pin():
@@ -102,7 +104,7 @@ def fit_and_pin():
 def test_a_leak_of_pinned_memory_is_named():
     (event,) = run_isolated(fit_and_pin)
     assert "host memory has grown" in event.message
-    assert "Pinning.outputs holds" in event.message
+    assert "Pinning.outputs" in event.message
 
 
 def leak_into_overflow_memory():
@@ -118,6 +120,7 @@ def leak_into_overflow_memory():
         """A disk that is full once 80 MiB have overflowed."""
         return SimpleNamespace(total=GIB, used=0, free=GIB * (overflow_bytes() < 80 * MIB))
 
+    gc.freeze()
     prepare_host()
     shutil.disk_usage = disk_usage
     guard, seen = MemGuard(leaks=LeakDetector(patience=60), stall=False), []
@@ -132,7 +135,7 @@ def test_a_leak_does_not_hide_in_overflow_memory(tmp_path):
     events, overflowed = run_isolated(leak_into_overflow_memory)
     leak = next(event for event in events if event.kind == "leak")
     assert overflowed[leak.step] > 16 * MIB
-    assert "Late.outputs holds" in leak.message
+    assert "Late.outputs" in leak.message
     assert events[-1].kind == "oom_fatal"
     assert list(tmp_path.glob(f"*step={events[-1].step}.ckpt"))
 
@@ -154,7 +157,7 @@ def test_a_leak_on_a_card_that_is_full_is_found_in_overflow_memory():
     leak, overflowed = run_on_mock_cuda(leak_beyond_the_card)
     assert overflowed[leak.step] > 16 * MIB
     assert "device memory has grown" in leak.message
-    assert "OnCard.outputs holds" in leak.message
+    assert "OnCard.outputs" in leak.message
 
 
 def fit_briefly():

@@ -45,6 +45,7 @@ pytestmark = [
 def runs(tmp_path):
     file = tmp_path / "runs.json"
     command = [sys.executable, BENCHMARK, *LEAKS, *HEALTHY, "--seeds", "0", "--json", file]
+    command.append("--ignore-shm")
     done = subprocess.run(command, capture_output=True, text=True)
     assert file.exists(), done.stdout + done.stderr
     return {run["name"]: run for run in json.loads(file.read_text())}

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import traceback
 from pathlib import Path
 from traceback import FrameSummary
 from types import SimpleNamespace
+from unittest import mock
 
 import lightning.pytorch as pl
 import psutil
@@ -49,13 +51,46 @@ def hang(tmp_path, monkeypatch):
     return hang
 
 
-def stall_message(hang, model, *loaders, call="fit", delay_s=0.0, **options):
+def stall_of(hang, model, *loaders, call="fit", delay_s=0.0, **options):
+    """Where a run's one stall was, and the functions that its processes were in."""
     watchdog = StallWatchdog(timeout=0.1)
     trainer = quiet_trainer(watchdog, OnStall(lambda _: hang.released.touch(), delay_s), **options)
-    getattr(trainer, call)(model, *loaders)
-    (event,) = watchdog.events
-    assert event.kind == "stall"
-    return event.message
+    with mock.patch.object(stall_watch, "describe_stall", wraps=analysis.describe_stall) as spy:
+        getattr(trainer, call)(model, *loaders)
+    assert kinds(watchdog) == ["stall"]
+    own, stack, workers, _ = spy.call_args.args
+    main, *others = (
+        {frame.name for frame in each} for each in (stack, *(w.frames for w in workers))
+    )
+    causes = list(analysis._loader_causes(stack, workers))
+    return SimpleNamespace(place=own.place, wait=own.wait, main=main, workers=others, causes=causes)
+
+
+def test_the_wording_of_a_stall():
+    def frame(file, name):
+        return FrameSummary(file, 1, name, line="pass")
+
+    loop = frame("/torch/utils/data/_utils/worker.py", "_worker_loop")
+    idle = WorkerStack(7, "sleeping", (loop, frame("/multiprocessing/queues.py", "get")))
+    busy = WorkerStack(9, "running", (frame("parent.py", "fork"), loop, frame("data.py", "load")))
+    stack = [frame("cli.py", "run"), frame("train.py", "main")]
+    stack += [frame("/lightning/pytorch/trainer/trainer.py", name) for name in ("fit", "a", "b")]
+    own = analysis.RankStatus("after training batch 1", "data")
+    workers = [idle, dataclasses.replace(idle, pid=8), busy]
+    text = analysis.describe_stall(own, stack, workers, {0: own, 1: analysis.RankStatus()})
+    assert [line.strip() for line in text.splitlines() if line.strip() != "pass"] == [
+        "after training batch 1. The run waits on data.",
+        "Rank 0: after training batch 1, waits on data.",
+        "Rank 1: still moves, or has left the run.",
+        "Main thread (most recent call last):",
+        'File "train.py", line 1, in main',
+        "[2 frames of Lightning]",
+        'File "/lightning/pytorch/trainer/trainer.py", line 1, in b',
+        "Worker pid 9: running (most recent call last):",
+        'File "/torch/utils/data/_utils/worker.py", line 1, in _worker_loop',
+        'File "data.py", line 1, in load',
+        "Worker pid 7, 8: idle.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -73,13 +108,11 @@ def test_a_worker_that_hangs_in_the_first_batch_is_named_and_survives(context, c
     rows = Rows(at=0, call=hang.users_own_function)
     loader = DataLoader(rows, num_workers=1, multiprocessing_context=context)
     model = Model() if call == "fit" else Validated()
-    message = stall_message(hang, model, loader, call=call)
-    main, worker = message.split("Worker pid", 1)
-    assert f"before the first {stage} batch" in main
-    assert "waits on data" in main
-    assert "_try_get_data" in main
-    assert "in users_own_function" in worker
-    assert "cause" not in message.split("Main thread")[0]
+    stall = stall_of(hang, model, loader, call=call)
+    assert stall.place.removesuffix(" of epoch 0") == f"before the first {stage} batch"
+    assert (stall.wait, stall.causes) == ("data", [])
+    assert "_try_get_data" in stall.main
+    assert any("users_own_function" in worker for worker in stall.workers)
     assert len(model.seen) == 8
 
 
@@ -88,31 +121,29 @@ def test_a_wrapped_loader_in_the_validation_of_a_fit(hang):
         def __iter__(self):
             yield from DataLoader(Rows(at=3, call=hang.users_own_function), num_workers=2)
 
-    message = stall_message(hang, Validated(), DataLoader(Rows(2)), Wrapper())
-    assert "waits on data" in message
-    assert message.count("in users_own_function") == 1
+    stall = stall_of(hang, Validated(), DataLoader(Rows(2)), Wrapper())
+    assert stall.wait == "data"
+    assert sum("users_own_function" in worker for worker in stall.workers) == 1
 
 
 def test_a_dataset_that_hangs_without_workers(hang):
-    message = stall_message(hang, Model(), DataLoader(Rows(at=2, call=hang.users_own_function)))
-    assert "after training batch 1 of epoch 0. The run waits on data" in message
-    assert "in users_own_function" in message
+    stall = stall_of(hang, Model(), DataLoader(Rows(at=2, call=hang.users_own_function)))
+    assert (stall.place, stall.wait) == ("after training batch 1 of epoch 0", "data")
+    assert "users_own_function" in stall.main
 
 
 def test_a_step_that_hangs_gives_one_event(hang):
     model = OtherModel(lambda model: len(model.seen) == 3 and hang.users_own_function())
-    message = stall_message(
-        hang, model, DataLoader(Rows()), delay_s=0.5, namespace=pytorch_lightning
-    )
-    assert "in training batch 2 of epoch 0. The run waits on its own step" in message
-    assert "in users_own_function" in message
+    stall = stall_of(hang, model, DataLoader(Rows()), delay_s=0.5, namespace=pytorch_lightning)
+    assert (stall.place, stall.wait) == ("in training batch 2 of epoch 0", "step")
+    assert "users_own_function" in stall.main
 
 
 def test_an_explicit_timeout_also_covers_a_checkpoint(hang):
     model = Model()
     model.on_save_checkpoint = lambda _: hang.users_own_function()
-    message = stall_message(hang, model, DataLoader(Rows()), enable_checkpointing=True)
-    assert "its own code, outside the step" in message
+    stall = stall_of(hang, model, DataLoader(Rows()), enable_checkpointing=True)
+    assert stall.wait == "hook"
 
 
 @pytest.mark.parametrize(
