@@ -45,7 +45,8 @@ def name_holders(resource: Resource, holders: Sequence[Holder], *, is_cleared: b
     if holders[0].held.fill is not None:
         return f"{text} It will not fit when it is full. {advice.bounded_holder_cure(*facts)}"
     if is_cleared:
-        return f"{text} It will not fit until the epoch ends. {advice.cleared_holder_cure(*facts)}"
+        text += " It is cleared each epoch, but a whole epoch's will not fit."
+        return f"{text} {advice.cleared_holder_cure(*facts)}"
     return f"{text} {advice.holder_cure(*facts)}"
 
 
