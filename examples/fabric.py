@@ -23,7 +23,7 @@ def train():
         batch = torch.randn(rows, 64)
         with offload_on_oom() as offloading:
             fabric.backward(nn.functional.mse_loss(model(batch), batch[:, :1]))
-        optimizer.step()
+            optimizer.step()
         optimizer.zero_grad()
         if offloading.offloaded_bytes:
             fabric.print(f"step {step}: offloaded {offloading.offloaded_bytes / 2**20:.0f} MiB")

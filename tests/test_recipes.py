@@ -27,7 +27,7 @@ RECIPES = dict(re.findall(r"^## ([^\n]*).*?```python\n(.*?)```", PAGE, re.DOTALL
 SHARED = RECIPES.pop("What they share")
 WIDTH, WORDS = 16, 32
 EXACT_EVENTS = {"oom_recovered", "recompute_enabled", "offload_enabled"}
-SPLIT, WHOLE = r"as \d+ micro-batches", "whole, with|Went on with"
+SPLIT, WHOLE = r"as \d+ micro-batches", "whole, with"
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,9 @@ def run(code, make, limit_bytes=math.inf, **names):
 def assert_recovers(code, make, how, share=0.5):
     free = run(code, make)
     limited = run(code, make, share * free.limit.peak_bytes)
-    assert re.search(how, messages(limited.guard, "oom_recovered")[0])
+    reports = messages(limited.guard, "oom_recovered")
+    assert re.search(WHOLE, reports[0])  # Nothing is known about the first step.
+    assert re.search(how, reports[-1])
     assert set(kinds(limited.guard)) <= EXACT_EVENTS
     # A step moves a weight by 1e-3, and a Llama computes its norms in float32.
     assert (limited.weights - free.weights).abs().max() <= (1e-6 if how == SPLIT else 0)
@@ -207,23 +209,26 @@ def test_alerts():
 
     sent = []
     run(RECIPES["Alerts"], make, 2**16, notify=sent.append)
+    assert sent == []  # Overflow memory has served the long batch.
+    code = RECIPES["Alerts"].replace("OOMRecovery(", "OOMRecovery(offload=False, ")
+    run(code, make, 2**16, notify=sent.append)
     (text,) = sent
     assert text.startswith("rank 0, step 1: skipped batch 1")
 
 
 def test_a_check_before_launch():
-    def make(batch_size=512):
+    def make(batch_size=2048):
         return mlp(), DataLoader(torch.randn(2 * batch_size, WIDTH).double(), batch_size)
 
     code = RECIPES["A check before launch"]
     checked, plain = run(code, make), run("Trainer().fit(Base(net), loader)", make)
     assert torch.equal(checked.weights, plain.weights)
-    room = plain.limit.peak_bytes // 2
+    limit_bytes = plain.limit.peak_bytes // 2
     with pytest.raises(SystemExit, match="largest batch size") as stop:
-        run(code.replace('"22GiB"', str(room)), make)
+        run(code.replace('"22GiB"', str(limit_bytes)), make)
     size = int(re.search(r"\d+", str(stop.value))[0])
     smaller = run("Trainer().fit(Base(net), loader)", lambda: make(size))
-    assert 0.7 * room < smaller.limit.peak_bytes <= room
+    assert 0.7 * limit_bytes < smaller.limit.peak_bytes <= limit_bytes
 
 
 @pytest.mark.parametrize("title", RECIPES)
