@@ -57,3 +57,12 @@ def is_metric(module: nn.Module) -> bool:
         cls.__name__ in ("Metric", "MetricCollection") and cls.__module__.startswith("torchmetrics")
         for cls in type(module).__mro__
     )
+
+
+def wiring_of(root: nn.Module) -> list[object]:
+    """Differs if a layer has got another mode, other parameters or other forward hooks."""
+    return [
+        (layer.training, *map(id, layer._parameters.values()), *hooks)
+        for layer in root.modules()
+        for hooks in (layer._forward_hooks, layer._forward_pre_hooks)
+    ]

@@ -1,5 +1,6 @@
 """What recovery reads from an operator's call, under ``OperatorMode``."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -43,6 +44,15 @@ def handling_operators(handler: SchemaHandler) -> OperatorMode:
         return handler(known[1], operator, args, kwargs)
 
     return OperatorMode(call)
+
+
+def with_lost_arguments(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """``F.l1_loss`` does not pass its ``weight`` on to a ``TorchFunctionMode``."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code is not getattr(function, "__code__", None):
+        frame = frame.f_back
+    weight = frame.f_locals.get("weight")
+    return kwargs if weight is None else {**kwargs, "weight": weight}
 
 
 def is_higher_order(function: object) -> bool:

@@ -37,7 +37,7 @@ from lightning_memguard.recovery.splitting.rows import UnsplittableError
 from lightning_memguard.recovery.splitting.split import SplitRun
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
-from lightning_memguard.snapshot.observer import Observer, output_effect
+from lightning_memguard.snapshot.observer import Observer, SideEffect, output_effect
 from lightning_memguard.snapshot.user_code import Tracer
 from lightning_memguard.units import MIB
 
@@ -196,7 +196,7 @@ class Attempts:
         step, profile, asked = self._step, self._context.profile, list[bool]()
 
         def abandon(error: BaseException) -> None:
-            if asked or not observer.tracer.path or step.why_not_again():
+            if asked or not observer.tracer.path or step.why_not_again() or step.sync.why_run_once:
                 return
             asked.append(True)
             # What a backward pass has added to earlier gradients, or sent, cannot be taken back.
@@ -281,9 +281,12 @@ class Attempts:
         # Under a dispatch mode, a copy could end up in a compiled model's CUDA graph.
         is_guarded = plan.recompute and not plan.is_last_resort
         sees_edits = not is_guarded and (plan.eager or not profile.is_compiled)
+        self._step.sync.look_for_collectives()
         with observer.running(sees_edits=sees_edits):
             completed = self._run_whole(plan)
         effects = observer.effects()
+        if self._step.runs_backward and profile.code.reads_gradients(observer.tracer.path):
+            effects.append(SideEffect("unsaved", "reads a .grad"))  # The loop then clears them.
         caveats = self.rollback.repeated(effects) if self.count > 1 else []
         if plan.eager and self.rollback.random.has_moved():
             caveats.append(_COMPILED_MASKS)
@@ -301,9 +304,6 @@ class Attempts:
             observer.snapshot.restore()
             context.profile.flags.restore()
 
-        if step.runs_backward and step.backward_hook is None:
-            self._run_hooks(None)  # No hook sees it early, and it frees the last gradients.
-            self.rollback.has_run_hooks = False
         with step.sync.alone(step.parameters()) as parameters, gradient.apart(parameters):
             passes = Passes(
                 step, context.options, observer, parameters, is_last_resort=plan.is_last_resort
@@ -381,7 +381,9 @@ class Attempts:
                 step.device, collect=lambda: any(ref() is not None for ref in tensors)
             )
             kept = error if is_oom else None
-            return Failure(plan, in_backward, kept, stack, reason, obstacle or undone, usage, remedy)
+            return Failure(
+                plan, in_backward, kept, stack, reason, obstacle or undone, usage, remedy
+            )
 
         return clean_up
 

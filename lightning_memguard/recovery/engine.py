@@ -22,6 +22,8 @@ from lightning_memguard.recovery.sizes import FittedBatches
 
 # The first often takes lines of its own, and makes what is made lazily.
 _FIRST_OBSERVED_RUNS = 2
+# A heavier branch, such as a GAN's generator step, has its first turn within these as a rule.
+_FIRST_WATCHED_RUNS = 32
 # Observing later runs of a healthy step may take this time, and this share of the run's.
 _OBSERVING_S, _OBSERVING_SHARE = 1.0, 0.005
 # As in torch's GradScaler.
@@ -76,6 +78,8 @@ class Engine:
             is_fragile = profile.must_run_once or step.sync.why_run_once or not step.can_split
             may_fail = self._fitted.may_fail(cost, is_fragile=bool(is_fragile))
             count = self._batches = self._batches + 1
+            if count <= _FIRST_WATCHED_RUNS and profile.has_unseen_code:
+                may_fail |= self._fitted.is_limited
             is_new = count <= _FIRST_OBSERVED_RUNS or (
                 search.fits < cost and search.fails < math.inf
             )

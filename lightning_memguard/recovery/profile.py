@@ -28,6 +28,7 @@ class StepProfile:
         effects: The side effects of the latest observed run, without their objects.
         harmless: The user's instructions that have run with no side effect but on metrics and on
             norm layers' statistics. Only these may run twice, or on a part of the batch.
+        has_unseen_code: Whether the step has a branch that no observed run has taken.
         must_run_once: Whether the step has been seen to do what a healthy run cannot save.
         batch_copy_bytes: The largest batch to copy beforehand. Zero unless the step edits it.
         sets_layers: Whether the step assigns to a submodule, if only for a moment.
@@ -49,6 +50,9 @@ class StepProfile:
         self.must_run_once = self.sets_layers = self.is_inexact = self.has_split = False
         self.refusal: Refusal | None = None
         self._refusals = self._wait = 0
+        self._modes = b""
+        self._reached: set[int] = set()
+        self.has_unseen_code = False
         self.usual_seconds: float | None = None
         self.seconds: dict[str, deque[float]] = {}
         self.shapes: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=101)
@@ -59,11 +63,22 @@ class StepProfile:
         self.flags, self.is_compiled = ModeFlags(self._module), is_compiled(self._module)
         self.why_no_recompute: str | None = None
 
+    def save_modes(self) -> bool:
+        """Returns whether they have changed. An unfrozen layer may have effects of its own."""
+        before, self._modes = self._modes, self.flags.save()
+        if before == self._modes:
+            return False
+        self.harmless, self.verdicts = set(), Verdicts()
+        return True
+
     def learn(self, observer: Observer, effects: Sequence[SideEffect], copy_bytes: float) -> None:
         """Take in a whole run that has ended."""
         self.learn_state(observer, effects)
         path, known = observer.tracer.path, self.known
-        known.learn(observer.snapshot.named(*self.code.names_not_reached(path)), is_seen=False)
+        self._reached |= path
+        assigned, used = self.code.names_not_reached(path)
+        known.learn(observer.snapshot.named(assigned, used), is_seen=False)
+        self.has_unseen_code = bool(self.code.names_not_reached(self._reached)[1])
         if any(effect.change and effect.change.name == BATCH for effect in effects):
             self.batch_copy_bytes = copy_bytes
         self.must_run_once |= not known.is_complete or not all(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
 
-from lightning_memguard._compat.modules import is_metric
+from lightning_memguard._compat.modules import is_metric, wiring_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import at_end_of_backward, version_of
 from lightning_memguard.containers import children, map_leaves
@@ -109,10 +109,12 @@ def _checkpoint(
     inputs = SavedBatch(before).arrays
     versions = list(map(version_of, inputs))
     # The first run gets the caller's own containers. It may rebind their entries, as HRNet does.
-    pending = [(args, kwargs)]
+    pending, wiring = [(args, kwargs)], wiring_of(block)
 
     def call(*_: Any) -> Any:
         if not pending:
+            if wiring_of(block) != wiring:
+                raise Refusal(f"{type(block).__name__} has other weights or hooks in backward")
             before_second_run()
         given, named = pending.pop() if pending else _copy_containers(before)
         return forward(*given, **named)

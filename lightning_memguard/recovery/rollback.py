@@ -48,7 +48,7 @@ class Rollback:
     def __init__(self, step: Step, profile: StepProfile, batch: Any) -> None:
         self._step, self._profile = step, profile
         self.batch = SavedBatch(batch, profile.batch_copy_bytes)
-        self.has_new_modes = profile.flags.save()
+        self.has_new_modes = profile.save_modes()
         self.random = RandomState(step.device, only_torch=True)
         profile.known.save()
         if not step.runs_backward and step.keeps_gradients():

@@ -95,6 +95,11 @@ class FittedBatches:
         self._fitted: list[tuple[int, float]] = []
         self.has_new_limit = False
 
+    @property
+    def is_limited(self) -> bool:
+        """Whether a request for too much memory raises."""
+        return bool(self._limits) or not self._is_cpu
+
     def may_fail(self, cost: int, *, is_fragile: bool) -> bool:
         """Ask once, before the batch runs.
 

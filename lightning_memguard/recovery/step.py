@@ -111,8 +111,8 @@ class Step(Protocol):
     def parameters(self) -> Sequence[Tensor]:
         """The tensors that get gradients."""
 
-    def add_trainer(self, snapshot: Snapshot) -> None:
-        """Add what the step can reach through its Trainer: callbacks, datamodule, optimizers."""
+    def add_trainer(self, snapshot: Snapshot, names: Sequence[str]) -> None:
+        """Add what code that uses these names can reach through the Trainer."""
         return None
 
     def why_not_again(self) -> str | None:

@@ -177,14 +177,13 @@ class ModeFlags:
 
     def __init__(self, root: nn.Module) -> None:
         self._modules, self._parameters = list(root.modules()), list(root.parameters())
-        self._flags: list[bool] = []
         self.save()
 
-    def save(self) -> bool:
-        """Returns whether they differ from the last time."""
-        before = self._flags
-        self._flags = [*map(_training, self._modules), *map(_requires_grad, self._parameters)]
-        return self._flags != before
+    def save(self) -> bytes:
+        """Returns them."""
+        flags = [*map(_training, self._modules), *map(_requires_grad, self._parameters)]
+        self._flags = flags
+        return bytes(map(bool, flags))
 
     def restore(self) -> None:
         """Put back those that differ."""

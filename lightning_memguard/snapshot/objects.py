@@ -40,13 +40,15 @@ from lightning_memguard.units import MIB
 
 _MOST_OBJECTS = 100_000
 _LARGEST_ARRAY_BYTES = MIB
-# Other threads change these, or they lead to the whole program. Their state is never wound back.
-_SERVICE_PACKAGES = frozenset(
-    {"lightning_memguard", "logging", "threading", "queue", "multiprocessing", "concurrent"}
-    | {"asyncio", "weakref", "tqdm", "rich", "wandb", "tensorboard", "IPython", "_pytest"}
+# The packages and classes that are not entered. These lead to the whole program.
+_FRAMEWORK = frozenset(
+    {"lightning_memguard", "logging", "weakref", "IPython", "_pytest"}
+    | {"Trainer", "Fabric", "Strategy"}
 )
-_SERVICE_CLASSES = frozenset(
-    {"Trainer", "Fabric", "Strategy", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
+# Other threads change these, so their state is never wound back.
+_SERVICES = frozenset(
+    {"threading", "queue", "multiprocessing", "concurrent", "asyncio", "tqdm", "rich", "wandb"}
+    | {"tensorboard", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
 )
 _UNINITIALISED = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
@@ -230,7 +232,7 @@ class Snapshot:
                 change.undo()
 
     def unsaved(self, names: Collection[str]) -> list[Change]:
-        """The iterators, files, large arrays and lazy layers that these attribute names lead to."""
+        """The lazy layers, and what these attribute names lead to and the walk has not entered."""
         found = []
         for reference in self._unsaved:
             attributes = [each.key for each in _chain(reference) if each.is_attribute]
@@ -244,10 +246,13 @@ class Snapshot:
             for key in assigned & table.keys():
                 yield _describe(_Reference(table[key], reference, key), None, is_rebinding=True)
             for key in used & table.keys():
-                if table[key] is None or isinstance(table[key], CONTAINERS):
-                    is_append = not isinstance(table[key], (dict, set, deque))
-                    found = _Reference(table[key], reference, key)
-                    yield _describe(found, None, is_append=is_append)
+                value = table[key]
+                if value is None or type(value) is Tensor or isinstance(value, CONTAINERS):
+                    is_append = not isinstance(value, (dict, set, deque))
+                    yield _describe(_Reference(value, reference, key), None, is_append=is_append)
+        for reference, *_ in self._contents:
+            if isinstance(reference.value, GENERATORS) and used & {"random", reference.key}:
+                yield _describe(reference, None)
 
     def attribute(self, table: dict[str, Any], key: str) -> Change | None:
         """The change that an assignment in a table of attributes would be."""
@@ -288,9 +293,9 @@ class Snapshot:
 
     def _visitor(self, kind: type) -> Callable[[_Reference], Iterable[_Reference]]:
         names = {base.__name__ for base in kind.__mro__}
-        packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-        if names & _SERVICE_CLASSES or packages & _SERVICE_PACKAGES:
-            return _no_children
+        names |= {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+        if names & (_FRAMEWORK | _SERVICES):
+            return _no_children if names & _FRAMEWORK else self._note_unsaved
         for kinds, visit in (
             ((types.ModuleType, random.SystemRandom, *_UNINITIALISED), None),
             (Tensor, self._visit_tensor),
@@ -312,7 +317,8 @@ class Snapshot:
         try:
             table = object.__getattribute__(value, "__dict__")
         except AttributeError:
-            return self._visit_fields(reference)
+            visit = self._note_unsaved if _is_opaque(type(value)) else self._visit_fields
+            return visit(reference)
         children = self._visit_table(_Reference(table, reference, VARS, False))
         if isinstance(value, ScriptModule):  # It keeps them in C++.
             tensors = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
@@ -354,9 +360,12 @@ class Snapshot:
             return self._note_unsaved(reference)
         if not isinstance(value, tuple):
             self._contents.append((reference, save(value), len(value)))
-        if isinstance(value, set) or len(value) > self._longest_entered:
+        if isinstance(value, set):
             return ()
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
+        if len(value) > self._longest_entered:
+            is_nested = isinstance(next(iter(items))[1], CONTAINERS)
+            return self._note_unsaved(reference) if is_nested else ()
         return [_Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]
 
     def _visit_tensor(self, reference: _Reference) -> Iterable[_Reference]:
@@ -398,6 +407,12 @@ def _visit_wrapper(reference: _Reference) -> Iterable[_Reference]:
     names = ("__self__", "__func__", "func", "args", "keywords", "param_groups")
     parts = {name: getattr(reference.value, name, None) for name in names}
     return [_Reference(part, reference, name) for name, part in parts.items() if part is not None]
+
+
+def _is_opaque(kind: type) -> bool:
+    """Whether it keeps its state in C, as a database connection does, and is no mere value."""
+    is_value = kind.__hash__ not in (object.__hash__, None) or hasattr(kind, "__slots__")
+    return not is_value and kind.__module__.partition(".")[0] not in ("builtins", "torch", "numpy")
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
@@ -15,7 +16,7 @@ from lightning_memguard._compat.dispatch import Schema, unobserved
 from lightning_memguard._compat.modules import buffers_of
 from lightning_memguard._compat.operators import edited_tensors, handling_operators
 from lightning_memguard.snapshot.objects import Change, Snapshot
-from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode
+from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode, is_library_module
 from lightning_memguard.snapshot.values import GENERATORS
 
 EffectKind = Literal["metric", "statistics", "draw", "state", "unsaved", "print", "file"]
@@ -62,7 +63,7 @@ class Observer:
         self,
         code: UserCode,
         roots: Mapping[str, object],
-        add_trainer: Callable[[Snapshot], None],
+        add_trainer: Callable[[Snapshot, Sequence[str]], None],
         skipped: Iterable[object],
         copy_bytes: float,
     ) -> None:
@@ -100,10 +101,11 @@ class Observer:
                 found.append(
                     SideEffect("state", f"changes {change.name}", change, line, is_in_layer)
                 )
+        changed = {id(each.change.old) for each in found if each.change}
         for change in self.snapshot.unsaved(self._code.names(self.tracer.path)):
             if isinstance(change.old, io.IOBase):
                 found.append(SideEffect("file", f"uses the file {change.name}"))
-            else:
+            elif id(change.old) not in changed:
                 words = f"uses {change.name}, whose state cannot be saved"
                 found.append(SideEffect("unsaved", words, change))
         if not self.snapshot.is_complete:
@@ -113,13 +115,16 @@ class Observer:
     def _enter_function(self, frame: FrameType) -> None:
         code, snapshot = frame.f_code, self.snapshot
         snapshot.add_namespace("", frame.f_globals, code.co_names)
+        for name in code.co_names:  # What it imports itself.
+            if name in sys.modules and not is_library_module(name):
+                snapshot.add_namespace(name, vars(sys.modules[name]), code.co_names)
         for function in snapshot.functions.get(id(code), ()):
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 snapshot.add(name, cell)
             for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
                 snapshot.add(code.co_name, part)
         if _TRAINER_NAMES.intersection((*code.co_names, *code.co_freevars)):
-            self._add_trainer(snapshot)
+            self._add_trainer(snapshot, code.co_names)
 
     def _note_assignment(self, module: nn.Module, name: str) -> None:
         if module in self.snapshot:

@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -90,6 +91,7 @@ class UserCode:
         self._first: dict[int, int] = {}
         self._codes: list[CodeType] = []
         self._instructions: dict[int, dis.Instruction] = {}
+        self._gradient_reads: set[int] = set()
         self.outputs: dict[int, OutputKind] = {}
 
     def is_users(self, filename: str) -> bool:
@@ -101,7 +103,10 @@ class UserCode:
         if (first := self._first.get(id(code))) is None:
             first = self._first[id(code)] = len(self._codes) << _OFFSET_BITS
             self._codes.append(code)
-            for each in dis.get_instructions(code):
+            instructions = list(dis.get_instructions(code))
+            reads = (b for a, b in pairwise(instructions) if _is_gradient_read(a, b))
+            self._gradient_reads.update(first + each.offset for each in reads)
+            for each in instructions:
                 if each.opcode in dis.hasname or each.opcode in dis.hasfree:
                     self._instructions[first + each.offset] = each
                     if kind := _OUTPUT_NAMES.get(each.argval):
@@ -111,6 +116,10 @@ class UserCode:
     def names(self, numbers: Iterable[int]) -> set[str]:
         """The attributes, globals and closure variables that these instructions use."""
         return {self._instructions[n].argval for n in self._instructions.keys() & numbers}
+
+    def reads_gradients(self, numbers: set[int]) -> bool:
+        """Whether these instructions read a ``.grad``."""
+        return not self._gradient_reads.isdisjoint(numbers)
 
     def names_not_reached(self, numbers: set[int]) -> tuple[set[str], set[str]]:
         """The names that the other known instructions assign, and those that they use."""
@@ -155,7 +164,7 @@ class Tracer:
         self._roles: dict[str, Callable[[FrameType], TraceFunction | None] | None] = {}
         self._previous: Any = None
         self._outermost: FrameType | None = None
-        self._is_suspended = False
+        self._is_suspended = self._has_output = False
         self._written = 0
 
     @property
@@ -175,7 +184,7 @@ class Tracer:
     @contextmanager
     def running(self) -> Iterator[None]:
         """It can be entered again, and then adds to what it has found."""
-        self._previous, self._written, count = sys.gettrace(), _bytes_written(), len(self.outputs)
+        self._previous, self._written, self._has_output = sys.gettrace(), _bytes_written(), False
         # Python 3.12 sends no event for instructions unless some frame has asked beforehand.
         sys._getframe().f_trace_opcodes = True
         sys._getframe().f_trace_opcodes = False
@@ -188,7 +197,7 @@ class Tracer:
             if sys.gettrace() in (mine, None):  # An exception in a trace function unsets it.
                 sys.settrace(self._previous)
             self._outermost, self._is_suspended = None, False
-            is_unexplained = _bytes_written() != self._written and len(self.outputs) == count
+            is_unexplained = _bytes_written() != self._written and not self._has_output
             if is_unexplained and self.is_complete:
                 self.outputs.append(Output("file", None, None))
 
@@ -291,7 +300,7 @@ class Tracer:
         return resume
 
     def _note_output(self, kind: OutputKind, frame: FrameType) -> None:
-        output = Output(kind, place_of(frame), self.step_line)
+        output, self._has_output = Output(kind, place_of(frame), self.step_line), True
         self.on_output(output)
         if output not in self.outputs:
             self.outputs.append(output)
@@ -299,6 +308,12 @@ class Tracer:
 
 def _ignore(_: object) -> None:
     pass
+
+
+def _is_gradient_read(before: dis.Instruction, each: dis.Instruction) -> bool:
+    if each.opname == "LOAD_ATTR" and each.argval == "grad":
+        return before.argval not in ("autograd", "func")
+    return each.opcode in dis.hasname and each.argval in ("grad_norm", "clip_grad_norm_")
 
 
 def _is_generated(frame: FrameType) -> bool:

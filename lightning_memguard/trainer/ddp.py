@@ -63,7 +63,7 @@ class DDPSync(GradientSync):
         self._hooks: HookLedger | None = None
         self._static_visits: Counts | None = None
         # Unknown until a forward pass has been observed to its end.
-        self._has_collectives: bool | None = None if is_training else False
+        self._has_collectives: bool | None = None
         self._begin_attempts()
 
     def _begin_attempts(self) -> None:
@@ -101,17 +101,22 @@ class DDPSync(GradientSync):
         return self._is_training and bool(self._wrapper.require_backward_grad_sync)
 
     @override
+    def look_for_collectives(self) -> None:
+        self._has_collectives = self._has_collectives or None
+
+    @override
     @contextmanager
     def observing(self) -> Iterator[None]:
         is_first = self._has_collectives is None and not self._is_alone
         with on_collective(self._note_collective) if is_first else nullcontext():
             yield
         self._has_collectives = bool(self._has_collectives)
-        if not self._is_alone:
+        if self._is_training and not self._is_alone:
             self._logs.note_complete()
 
     def _note_collective(self, name: str) -> None:
-        self._has_collectives = self._has_collectives or not self._logs.is_logging or None
+        if not self._logs.is_logging:
+            self._has_collectives, self.why_run_once = True, "the step runs a collective"
 
     @override
     def ledger(self, parameters: Sequence[Tensor], *, are_cleared: bool) -> Ledger:

@@ -23,6 +23,7 @@ STEP_HOOKS = {
     "test": "test_step",
     "predict": "predict_step",
 }
+_LOADER_PARTS = frozenset({"dataset", "sampler", "batch_sampler"})
 _HOOKS_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
 
 
@@ -50,7 +51,8 @@ class LoopStep(Step):
     @override
     def forward(self, batch: Any) -> Any:
         assert self.function is not None
-        return self.function(batch)
+        with self.sync.observing():
+            return self.function(batch)
 
     @override
     def loss(self, output: Any) -> Tensor | None:
@@ -77,9 +79,13 @@ class LoopStep(Step):
         return "it was raised in a collective of self.log" if self.logs.is_logging else None
 
     @override
-    def add_trainer(self, snapshot: Snapshot) -> None:
+    def add_trainer(self, snapshot: Snapshot, names: Sequence[str]) -> None:
         trainer = self._trainer
-        snapshot.add_namespace("trainer", vars(trainer), ("callbacks", "datamodule"))
+        own = [name for name in names if isinstance(vars(trainer).get(name), list | dict)]
+        snapshot.add_namespace("trainer", vars(trainer), ("callbacks", "datamodule", *own))
+        for name in _LOADER_PARTS.intersection(names):
+            for loader in loops.active_loaders(trainer):
+                snapshot.add(name, getattr(loader, name, None))
         for optimizer in trainer.optimizers:
             snapshot.add("optimizer", optimizer)
         for config in trainer.lr_scheduler_configs:
@@ -164,7 +170,8 @@ class TrainingStep(LoopStep):
         # This package's own hooks only take readings.
         theirs = [c for c in callbacks if not type(c).__module__.startswith("lightning_memguard.")]
         owners = [self.module, *theirs]
-        hooks = [(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD]
+        hooks: list[tuple[object, str]] = [(self.module, "backward")]
+        hooks += [(owner, hook) for owner in owners for hook in _HOOKS_BEFORE_BACKWARD]
         names = (f"{type(o).__name__}.{hook}" for o, hook in hooks if loops.is_defined(o, hook))
         self.backward_hook = next(names, None)
 

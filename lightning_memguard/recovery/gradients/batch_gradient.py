@@ -30,6 +30,7 @@ class BatchGradient:
     received: Counts = Counter()  # noqa: RUF012 (it is replaced, and never edited)
     _reached: frozenset[int] = frozenset()
     _targets: Sequence[Tensor] = ()
+    _earlier: Sequence[Tensor | None] = ()
     _new: Sequence[Tensor | None] = ()
 
     def __init__(self, step: Step) -> None:
@@ -44,21 +45,34 @@ class BatchGradient:
     @contextmanager
     def apart(self, targets: Sequence[Tensor]) -> Iterator[None]:
         """Make a gradient for ``commit``, on the parameters or on aliases of them."""
-        self._targets, earlier = targets, [target.grad for target in targets]
+        self._targets = targets
+        self._set_aside()
         try:
-            for target in targets:
-                target.grad = None
             yield
             self._new = [target.grad for target in targets]
         finally:
             self.restart()
-            for target, gradient in zip(targets, earlier, strict=True):
-                target.grad = gradient
+            self._put_back()
             self._targets = ()
+
+    def _set_aside(self) -> None:
+        self._earlier = [target.grad for target in self._targets]
+        for target in self._targets:
+            target.grad = None
+
+    def _put_back(self) -> None:
+        earlier, self._earlier = self._earlier, ()
+        for target, gradient in zip(self._targets, earlier, strict=False):
+            target.grad = gradient
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add to the gradient that is being made apart."""
-        self.has_begun = True
+        step, self.has_begun = self._step, True
+        if not step.keeps_gradients() and step.backward_hook is None:
+            # As in the loop, the last step's gradients are freed once a forward pass has run.
+            self._put_back()
+            step.zero_grad()
+            self._set_aside()
         with dropping_first(self._targets, self.received), self._step.sync.no_collectives():
             self._step.backward(loss if weight == 1 else loss * weight)
         self.has_begun = False

@@ -27,8 +27,11 @@ class GradientSync:
         """Whether this batch's gradients go to the other ranks."""
         return False
 
+    def look_for_collectives(self) -> None:
+        """Have the next forward pass note them again, since it may take another branch."""
+
     def observing(self) -> AbstractContextManager[object]:
-        """The context of a training step's forward pass, in which its collectives are noted."""
+        """The context of a step's forward pass, in which its collectives are noted."""
         return nullcontext()
 
     def ledger(self, parameters: Sequence[Tensor], *, are_cleared: bool) -> Ledger:

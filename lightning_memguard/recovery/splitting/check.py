@@ -8,12 +8,13 @@ from functools import partial
 from itertools import product
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_memguard._compat.modules import uses_batch_statistics
 from lightning_memguard._compat.precision import without_tf32
-from lightning_memguard.containers import Path
+from lightning_memguard.containers import Path, leaves
 from lightning_memguard.recovery.errors import can_retry, detach_traceback, release_memory
 from lightning_memguard.recovery.gradients.ledgers import intercepting
 from lightning_memguard.recovery.result import Caveat, Level, UnknownCode
@@ -56,11 +57,13 @@ class SplitVerdict:
         omitted: The logged values that do not merge.
         is_general: Whether it holds for any batch whose micro-batches take one of ``code_paths``.
             Otherwise the next batch is compared again.
+        cost: The batch's. A larger one is compared again, since the step may branch on sizes.
         needs_gradients: Whether equal values say too little about the gradients.
         is_whole: Whether the whole batch was compared, and not only some of its rows.
     """
 
     rules: Rules
+    cost: float
     omitted: set[Path] = field(default_factory=set)
     is_general: bool = False
     needs_gradients: bool = False
@@ -115,7 +118,7 @@ class SplitCheck:
         self._tolerance = max(trace.tolerance, small.tolerance)
         is_random = self._judge_effects(small, parts[0], apart[0])
         search = RuleSearch(reference, apart, self._tolerance, passes.options.loss_weight)
-        verdict = SplitVerdict(search.rules, is_whole=is_whole)
+        verdict = SplitVerdict(search.rules, whole.cost, is_whole=is_whole)
         mixings = {} if reference is None else self._find_mixing(together, trace, parts[0], small)
         if any(outcome.leaves_torch for outcome in apart):
             mixings[()] = surest([mixings.get(()), READ]) or READ
@@ -127,6 +130,9 @@ class SplitCheck:
                 self._judge_mixing(verdict, path, mixing)
         if reference is not None:
             doubt = self._find_doubt(reference, apart, verdict, mixings)
+            if trace.divisions > reference.divisions:
+                doubt = "the step divides by a number inside a fused or scripted function"
+            doubt = doubt or _python_doubt(together, parts[0], reference, verdict.rules)
             if doubt and not self._step.runs_backward:
                 passes.doubt(doubt)  # To compare each batch would cost more than to run it whole.
             verdict.is_general = doubt is None and not self._effects and not verdict.omitted
@@ -316,6 +322,7 @@ class SplitCheck:
         step, random = self._step, RandomState(self._step.device, only_torch=True)
         while True:
             grad, autocast = self._settings[0]
+            undo = self._undo
             try:
                 with self._conditions(grad=grad):
                     result = run(partial(self._around_forward, autocast=autocast))
@@ -329,11 +336,13 @@ class SplitCheck:
                 if can_retry(error) and not must_fit:
                     detach_traceback(error)
                     break
+                if can_retry(error):
+                    undo = _leave_to_rollback
                 if can_retry(error) or len(self._settings) == 1 or step.sync.is_refusal(error):
                     raise
                 del self._settings[0]
             finally:
-                self._undo()
+                undo()
                 random.restore()
         release_memory(step.device, collect=lambda: False)
         return None
@@ -352,6 +361,24 @@ class SplitCheck:
                 stack.callback(vars(layer).update, training=layer.training)
                 vars(layer)["training"] = False
             yield
+
+
+def _leave_to_rollback() -> None:
+    """The attempt has failed. Its rollback spares the counter of an error raised by hand."""
+
+
+def _python_doubt(
+    whole: MicroBatch, part: MicroBatch, outcome: Outcome, rules: Rules
+) -> str | None:
+    """What a step does with rows of Python or NumPy values cannot be followed."""
+    sums = [path for path, rule in rules.items() if rule.kind == "sum" and path[-1] != "rows"]
+    # Names and ids are passed along as a rule, unless something is counted without torch.
+    kinds = (int, float, np.ndarray, *[str] * any(not outcome.terms.get(path) for path in sums))
+    sizes = {
+        sum(np.size(leaf) for _, leaf in leaves(each.data()) if isinstance(leaf, kinds))
+        for each in (whole, part)
+    }
+    return "the batch has rows of Python or NumPy values" if len(sizes) > 1 else None
 
 
 def _strided_sums(gradient: Tensor) -> Tensor:

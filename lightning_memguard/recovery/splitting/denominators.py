@@ -66,9 +66,14 @@ Terms = tuple[Term, ...]
 
 
 class Denominators:
-    """Follows each reduction through the arithmetic after it."""
+    """Follows each reduction through the arithmetic after it.
+
+    Attributes:
+        divisions: How many of the operators that divide one number by another it has followed.
+    """
 
     def __init__(self) -> None:
+        self.divisions = 0
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Terms]] = {}
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
@@ -84,6 +89,10 @@ class Denominators:
     def note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Take in one call of a torch function."""
         is_number = isinstance(result, Tensor) and result.ndim < 2 and result.numel() == 1
+        self._has_zero_count |= name == "__getitem__" and not result.numel()  # By a mask.
+        if is_number and not result.ndim:
+            divides = name.strip("_") in _DIVISIONS and isinstance(args[-1], Tensor)
+            self.divisions += divides or name == "nanmean" or bool(kwargs.get("label_smoothing"))
         if not (self._tensors or is_number):
             return  # Most of a step comes before its first reduction.
         arguments = flat((*args, *kwargs.values()))

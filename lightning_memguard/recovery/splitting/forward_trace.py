@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_memguard._compat.operators import is_higher_order
+from lightning_memguard._compat.operators import is_higher_order, with_lost_arguments
 from lightning_memguard.recovery.result import Caveat, Level, Refusal
 from lightning_memguard.recovery.splitting.denominators import CONVERSIONS, Denominators, flat
 
@@ -62,6 +62,8 @@ class ForwardTrace(TorchFunctionMode):
                 self._on_caveat(_READS_GRADIENT)
         elif name in _NOTABLE:
             self._note(name, args, kwargs)
+        elif name == "l1_loss":
+            kwargs = with_lost_arguments(func, kwargs)
         elif is_higher_order(func):
             raise Refusal(f"{func.name()} needs torch.compile, which micro-batches run without")
         result = func(*args, **kwargs)

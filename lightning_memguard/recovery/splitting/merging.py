@@ -40,6 +40,7 @@ class Outcome:
         instructions: The user's instructions that ran.
         parameters: The identities of the parameters that were used.
         leaves_torch: Whether tensors went to NumPy or to lists.
+        divisions: How many times one number was seen to be divided by another, both tensors.
     """
 
     values: dict[str, Any]
@@ -52,6 +53,7 @@ class Outcome:
     instructions: frozenset[int]
     parameters: frozenset[int]
     leaves_torch: bool
+    divisions: int
 
     def sample(self, path: Path, value: Any) -> Sample:
         """A number in the tree."""
@@ -175,7 +177,8 @@ class Merge:
         merged = rule.merge(samples)
         model = next((node for node in nodes if isinstance(node, Tensor)), nodes[0])
         if isinstance(model, Tensor):
-            return merged.to(model.dtype) if model.is_floating_point() else merged
+            is_mean_of_integers = merged.is_floating_point() and not model.is_floating_point()
+            return merged if is_mean_of_integers else merged.to(model.dtype)
         return merged.numpy()[()] if isinstance(model, np.ndarray | np.generic) else merged.tolist()
 
 

@@ -79,6 +79,12 @@ class OperatorTrace:
         found = [(path, leaf) for path, leaf in leaves(values) if isinstance(leaf, Tensor)]
         self.results = {path: self._value(leaf).number for path, leaf in found}
 
+    @property
+    def divisions(self) -> int:
+        """How many times one number was divided by another, both tensors."""
+        shapes = [[v.shape for v in call.inputs[:2]] for call in self.calls if call.name == "div"]
+        return shapes.count([(), ()])
+
     def depends_on(self, results: Sequence[Path], state: Any) -> bool:
         """Whether any of these results was computed from the tensors in ``state``."""
         needed = {self.results[path] for path in results if path in self.results}

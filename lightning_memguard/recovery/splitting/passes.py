@@ -96,15 +96,13 @@ class Passes:
         step, tracer, batch = self.step, self.observer.tracer, fresh_copy(part.data())
         trace, saved = ForwardTrace(self.note), SavedBatch(batch)
         earlier, tracer.path = tracer.path, set()
-        # Under the operators' mode, an edit of a tensor can be undone.
-        sees_edits = self.is_last_resort or operators is not None
         try:
             with step.logs.holding() as logs, step.sync.no_collectives(), around:
                 held = HeldMetrics(self._metrics if self.holds_metrics else (), trace, logs)
                 with (
                     held.holding(),
                     operators.recording() if operators else nullcontext(),
-                    self.observer.running(sees_edits=sees_edits),
+                    self.observer.running(),
                     trace,
                 ):
                     output = step.forward(batch)
@@ -148,6 +146,7 @@ class Passes:
             instructions,
             parameters,
             trace.leaves_torch,
+            trace.denominators.divisions,
         )
 
     def _judge(
@@ -159,6 +158,9 @@ class Passes:
             self.doubt("a debugger has taken over")
         if saved.was_edited():
             self.doubt("the step edits its batch")
+        inputs = [each for each in saved.arrays if isinstance(each, Tensor) and each.is_leaf]
+        if self.step.runs_backward and any(each.requires_grad for each in inputs):
+            self.doubt("the batch itself gets a gradient")
         if trace.batch_norm is not None:
             self.note(batch_norm_caveat(self.step.module, trace.batch_norm.__contains__))
 

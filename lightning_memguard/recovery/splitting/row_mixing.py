@@ -15,6 +15,7 @@ from lightning_memguard.containers import Path
 from lightning_memguard.recovery.splitting.operators import Call, OperatorTrace, Value
 
 _READS = frozenset({"_local_scalar_dense", "equal", "allclose"})
+_SELECTIONS = ("nonzero", "unique", "_unique", "masked_select", "bincount")
 _VIEWS = frozenset(
     {"view", "_unsafe_view", "reshape", "expand", "unsqueeze", "squeeze", "t", "transpose"}
     | {"permute", "select", "unbind", "detach", "alias", "clone", "_to_copy", "copy"}
@@ -51,6 +52,7 @@ class Mixing(NamedTuple):
 
 _UNKNOWN = Mixing(Certainty.MOVED, "the step runs other operators on fewer rows")
 _INDEXED = Mixing(Certainty.MOVED, "the step picks rows by index")
+_SELECTED = Mixing(Certainty.MOVED, "the size of one of the step's tensors depends on the data")
 _POSITIONED = Mixing(Certainty.MOVED, "the step computes with each row's position")
 _BY_SIZE = Mixing(Certainty.MOVED, "the step computes with the size of its batch")
 _PAIRS = Mixing(Certainty.SURE, "each row is compared with the others, as with in-batch negatives")
@@ -126,6 +128,9 @@ class _Flow:
         if call.name in _READS:
             self._add_read(call.inputs if has_rows else totals)
             return
+        is_masked = call.name == "index" and any(v.dtype == torch.bool for v in call.inputs[1:])
+        if has_rows and (is_masked or call.name.startswith(_SELECTIONS)):
+            self.read = surest([self.read, _SELECTED])  # Python can read a size unseen.
         inherited = [self.mixed.get(value.number) for value in call.inputs]
         is_by_size = call.numbers != other.numbers and call.name in _ARITHMETIC
         own = self._along_rows(call, other) if has_rows else None
@@ -146,9 +151,8 @@ class _Flow:
         if call.name == "sum" and call.inputs[0].dtype == torch.bool and not output.shape:
             sizes = math.prod(call.inputs[0].shape), math.prod(other.inputs[0].shape)
             self._counts[output.number] = sizes
-        if self._is_any_or_all(call, other) or (
-            totals and {v.number for v in totals} <= self._unanimous
-        ):
+        is_kept = len(totals) == 1 and totals[0].number in self._unanimous
+        if is_kept or self._is_any_or_all(call, other):
             self._unanimous.add(output.number)
         if call.name == "arange" or (
             call.name in _VIEWS | _SLICES and call.inputs[0].number in self._positions

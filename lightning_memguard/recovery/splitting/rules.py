@@ -210,6 +210,9 @@ def candidates(whole: Sample | None, parts: Sequence[Sample]) -> Iterator[Rule]:
         for dim in range(values[0].ndim):
             if all(value.shape[dim : dim + 1] == (part.size,) for value, part in pairs):
                 yield Rule("concat", dim=dim)
+    if values[0].dtype == torch.bool:
+        yield Rule("same")
+        return
     is_float = any(value.is_floating_point() for value in values)
     if is_float and (counted := _counted_terms(whole, parts)):
         lengths = {len(each.terms) for each in (whole or parts[0], *parts) if not each.is_blank}

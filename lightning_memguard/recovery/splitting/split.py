@@ -75,6 +75,8 @@ class SplitRun:
         passes, step = self.passes, self.passes.step
         if step.runs_backward and any(map(has_gradient_hook, passes.parameters)):
             passes.note(HOOK_CAVEAT)
+        if step.backward_hook is not None and step.backward_hook.endswith(".backward"):
+            passes.note(Caveat(Level.UNVERIFIED, f"each micro-batch runs {step.backward_hook}"))
         if step.backward_hook is not None:
             passes.doubt(f"{step.backward_hook} runs between the forward and the backward pass")
         if not step.runs_backward and any(map(_may_skip_padding, step.module.modules())):
@@ -99,6 +101,8 @@ class SplitRun:
         check = SplitCheck(passes, self.around_forward, verdicts.sizes, self.undo)
         key = self.whole.rows, passes.is_last_resort, passes.holds_metrics
         known = verdicts.general.get(key)
+        if known is not None and known.cost < self.whole.cost:
+            known = None
         verdict = known or self._compare(check)
         done = self._accumulate(verdict)
         is_covered = known is None or done.is_covered_by(known)
@@ -121,6 +125,7 @@ class SplitRun:
         if verdict.is_general and len(done.code_paths) == 1:
             if known is not None and known.rules == verdict.rules:
                 verdict.code_paths |= known.code_paths
+                verdict.cost = known.cost
             verdict.code_paths |= done.code_paths
             verdicts.general[key] = verdict
         with self.offloading():
