@@ -3,6 +3,8 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import lightning_memguard
 
 PACKAGE = Path(lightning_memguard.__file__).parent
@@ -25,11 +27,22 @@ LAYERS = [
     ["_compat"],
     ["containers", "events", "options", "units", "user_text"],
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+RECOVERY_LAYERS = [
+    ["__init__", "offloading", "engine", "messages"],
+    ["fallbacks"],
+    ["situation"],
+    ["attempts"],
+    ["recompute", "rollback"],
+    ["profile"],
+    ["splitting"],
+    ["gradients", "step"],
+    ["state", "result"],
+    ["batch", "errors", "options", "plan", "sizes"],
+]
 
 
-def imported_parts(path):
-    """The top-level parts of the package that a file imports, also inside its functions."""
+def imported_parts(path, package, known):
+    """The parts of a package that a file imports, also inside its functions."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
@@ -37,16 +50,22 @@ def imported_parts(path):
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for name in names:
-            package, part, *_ = *name.split("."), "__init__"
-            if package == PACKAGE.name:
-                yield part if part in DEPTH else "__init__"
+            if name.startswith(f"{package}."):
+                part = name.removeprefix(f"{package}.").partition(".")[0]
+                yield part if part in known else "__init__"
 
 
-def test_no_module_imports_from_a_layer_above_its_own():
+@pytest.mark.parametrize(
+    ("package", "layers"),
+    [("lightning_memguard", LAYERS), ("lightning_memguard.recovery", RECOVERY_LAYERS)],
+)
+def test_no_module_imports_from_a_layer_above_its_own(package, layers):
+    depths = {name: depth for depth, names in enumerate(layers) for name in names}
+    folder = PACKAGE.parent.joinpath(*package.split("."))
     imports = [
-        (path.relative_to(PACKAGE).with_suffix("").parts, part)
-        for path in PACKAGE.rglob("*.py")
-        for part in imported_parts(path)
+        (path.relative_to(folder).with_suffix("").parts, part)
+        for path in folder.rglob("*.py")
+        for part in imported_parts(path, package, depths)
     ]
-    assert (("callbacks", "base"), "events") in imports
-    assert [(module, part) for module, part in imports if DEPTH[part] < DEPTH[module[0]]] == []
+    assert len(imports) > 50
+    assert [(module, part) for module, part in imports if depths[part] < depths[module[0]]] == []

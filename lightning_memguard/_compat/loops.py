@@ -109,6 +109,9 @@ class TrainingParts:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._loop = trainer, optimization_loop(trainer)
+        # Each of the Trainer's properties is two calls, at every step.
+        self._strategy, self._module = trainer.strategy, trainer.lightning_module
+        self._precision = trainer.precision_plugin
         self._call_strategy = lightning_module(trainer, "trainer.call")._call_strategy_hook
         self.closure = lightning_module(trainer, "loops.optimization.automatic").Closure
         self._backward_label = f"[Strategy]{type(trainer.strategy).__name__}.backward"
@@ -125,7 +128,7 @@ class TrainingParts:
     def forward(self, args: tuple[Any, ...]) -> Any:
         """Run ``training_step``."""
         output = self._call_strategy(self._trainer, "training_step", *args)
-        self._trainer.strategy.post_training_step()
+        self._strategy.post_training_step()
         if output is None and self._trainer.world_size > 1:
             raise RuntimeError(
                 "Skipping the `training_step` by returning None in distributed training is not "
@@ -140,30 +143,28 @@ class TrainingParts:
 
     def before_backward(self, loss: Tensor, *, hooks: bool) -> Tensor:
         """Scale the loss as the precision plugin does, with or without ``on_before_backward``."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        trainer.strategy.pre_backward(loss)
+        trainer, module = self._trainer, self._module
+        self._strategy.pre_backward(loss)
         if hooks:
-            return trainer.precision_plugin.pre_backward(loss, module)
+            return self._precision.pre_backward(loss, module)
         callbacks = vars(trainer)["callbacks"]
         patch = Patch(module, "on_before_backward", lambda *_: None)
         vars(trainer)["callbacks"] = []
         try:
-            return trainer.precision_plugin.pre_backward(loss, module)
+            return self._precision.pre_backward(loss, module)
         finally:
             vars(trainer)["callbacks"] = callbacks
             patch.remove()
 
     def bare_backward(self, loss: Tensor, optimizer: Optimizer) -> None:
         """The backward pass alone."""
-        trainer = self._trainer
-        with trainer.profiler.profile(self._backward_label):  # type: ignore[attr-defined]
-            trainer.precision_plugin.backward(loss, trainer.lightning_module, optimizer)
+        with self._trainer.profiler.profile(self._backward_label):  # type: ignore[attr-defined]
+            self._precision.backward(loss, self._module, optimizer)
 
     def after_backward(self, loss: Tensor) -> None:
         """Fire ``on_after_backward``."""
-        trainer = self._trainer
-        trainer.precision_plugin.post_backward(loss, trainer.lightning_module)
-        trainer.strategy.post_backward(loss)
+        self._precision.post_backward(loss, self._module)
+        self._strategy.post_backward(loss)
 
 
 @contextmanager

@@ -93,13 +93,18 @@ class Offloader:
                 self._headroom.spare = None
                 placement.end_step()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing has been moved, and memory has not been short of late."""
+        return not (self._placement.offloaded_bytes or self._placement.is_short)
+
     def bring_back(self) -> None:
         """Between steps: return tensors if memory is free again, and release overflow memory.
 
         If they soon have to leave again, the next return waits twice as many steps.
         """
         placement = self._placement
-        if not (placement.offloaded_bytes or placement.is_short):
+        if self.is_idle:
             return
         self._quiet_steps += 1
         if placement.offloaded_bytes > self._bytes_at_last_step:

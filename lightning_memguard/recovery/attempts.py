@@ -50,6 +50,8 @@ _EDITED_LOSS = Caveat(
     Level.DIFFERENT, "a hook before backward changes the loss, which the micro-batches did not see"
 )
 _COMPILED_MASKS = Caveat(Level.DROPOUT, "compiled code and eager code draw different dropout masks")
+# The loop clears the last step's gradients after the forward pass, so a second one finds none.
+_READS_GRADIENT = SideEffect("unsaved", "reads a .grad")
 GRADIENT_OVERFLOW = "the gradient is not finite"
 _SPLIT_ADVICE = "Pass OOMRecovery(split_batch=...), a function from (batch, count) to batches."
 
@@ -95,7 +97,8 @@ class Attempts:
     count = 0
     _is_alone = False
     _output: Any = None
-    _tracer: Tracer
+    _observed: Tracer | None = None
+    _forward_path: frozenset[int] = frozenset()
 
     def __init__(self, context: StepContext, batch: Any) -> None:
         self._context, self._step, self._batch = context, context.step, batch
@@ -136,6 +139,7 @@ class Attempts:
             return self._skip(plan)
         completed: Completed | None
         observer = self._observer() if observes or plan.is_split or plan.recompute else None
+        self._observed = observer and observer.tracer
         usage: Usage | None = None
         try:
             with ExitStack() as stack:
@@ -150,7 +154,6 @@ class Attempts:
                 if observer is None:
                     completed = self._run_whole(plan)
                 else:
-                    self._tracer = observer.tracer
                     run = self._run_split if plan.is_split else self._run_observed
                     completed = run(plan, observer)
             self._judge(plan, completed)
@@ -247,15 +250,18 @@ class Attempts:
 
     def _forward(self, plan: Plan) -> Any:
         with self._around_forward(plan):
-            return self._step.forward(self._batch)
+            output = self._step.forward(self._batch)
+        if self._observed is not None:
+            self._forward_path = frozenset(self._observed.path)
+        return output
 
     @contextmanager
     def _around_forward(self, plan: Plan, *, autocast: bool = True) -> Iterator[None]:
         """What will run again, or on a part of the batch, may take only known code paths."""
         with ExitStack() as stack:
-            if (plan.is_split or plan.recompute) and not plan.is_last_resort:
+            if (plan.is_split or plan.recompute) and not plan.is_last_resort and self._observed:
                 known = self._context.profile.harmless
-                stack.enter_context(self._tracer.stopping_outside(known, UnknownCode.stop))
+                stack.enter_context(self._observed.stopping_outside(known, UnknownCode.stop))
             if not autocast:
                 stack.enter_context(self._step.full_precision())
             elif plan.amp is not None:
@@ -282,12 +288,14 @@ class Attempts:
         is_guarded = plan.recompute and not plan.is_last_resort
         sees_edits = not is_guarded and (plan.eager or not profile.is_compiled)
         self._step.sync.look_for_collectives()
+        had_cleared = self.rollback.has_run_hooks
         with observer.running(sees_edits=sees_edits):
             completed = self._run_whole(plan)
         effects = observer.effects()
-        if self._step.runs_backward and profile.code.reads_gradients(observer.tracer.path):
-            effects.append(SideEffect("unsaved", "reads a .grad"))  # The loop then clears them.
-        caveats = self.rollback.repeated(effects) if self.count > 1 else []
+        is_reading = self._step.runs_backward and profile.code.reads_gradients(self._forward_path)
+        reads = [_READS_GRADIENT] * is_reading
+        caveats = self.rollback.repeated(effects + reads * had_cleared) if self.count > 1 else []
+        effects += reads
         if plan.eager and self.rollback.random.has_moved():
             caveats.append(_COMPILED_MASKS)
         if not is_guarded:

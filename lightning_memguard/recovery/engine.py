@@ -24,6 +24,8 @@ from lightning_memguard.recovery.sizes import FittedBatches
 _FIRST_OBSERVED_RUNS = 2
 # A heavier branch, such as a GAN's generator step, has its first turn within these as a rule.
 _FIRST_WATCHED_RUNS = 32
+# Layers are unfrozen a few times. A step that switches them at every batch must not pay.
+_OBSERVED_MODE_CHANGES = 16
 # Observing later runs of a healthy step may take this time, and this share of the run's.
 _OBSERVING_S, _OBSERVING_SHARE = 1.0, 0.005
 # As in torch's GradScaler.
@@ -44,7 +46,7 @@ class Engine:
         self.context = context
         self._fitted = FittedBatches(context.step.device)
         self._started, self._observing_s = time.perf_counter(), 0.0
-        self._batches = self._good_amp_steps = 0
+        self._batches = self._mode_changes = self._good_amp_steps = 0
         self._has_collected = self._owes_reason = False
         self._never_bare = context.options.offload == "always" or context.step.draws_batches
 
@@ -64,8 +66,9 @@ class Engine:
         """
         context = self.context
         step, profile, offloader = context.step, context.profile, context.offloader
-        has_overflow = offloader is not None and offloader.overflow_bytes > 0
-        if offloader is not None:
+        has_overflow = False
+        if offloader is not None and not offloader.is_idle:
+            has_overflow = offloader.overflow_bytes > 0
             offloader.bring_back()
         step.sync.begin_batch()
         attempts = Attempts(context, batch)
@@ -75,8 +78,9 @@ class Engine:
             profile.shapes.append((cost, saved.shape))
             if has_new_modes:
                 self._fitted.forget()
+                self._mode_changes += 1
             is_fragile = profile.must_run_once or step.sync.why_run_once or not step.can_split
-            may_fail = self._fitted.may_fail(cost, is_fragile=bool(is_fragile))
+            may_fail = self._fitted.may_fail(cost, is_fragile=bool(is_fragile)) or has_new_modes
             count = self._batches = self._batches + 1
             if count <= _FIRST_WATCHED_RUNS and profile.has_unseen_code:
                 may_fail |= self._fitted.is_limited
@@ -85,7 +89,8 @@ class Engine:
             )
             if may_fail or has_overflow or is_new or self._never_bare or context.state.amp:
                 situation = Situation(context, attempts, time.perf_counter())
-                is_due = may_fail and (has_new_modes or self._fitted.has_new_limit)
+                is_due = has_new_modes and self._mode_changes <= _OBSERVED_MODE_CHANGES
+                is_due |= may_fail and self._fitted.has_new_limit
                 return self._run_with_care(situation, may_fail, is_due, has_overflow)
             is_timed = count & (count - 1) == 0  # Each power of two.
             started = self._now() if is_timed else time.perf_counter()

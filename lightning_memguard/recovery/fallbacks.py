@@ -65,6 +65,7 @@ def micro_batches(batch: Situation) -> Iterator[Plan]:
 
 def whole_batch(batch: Situation) -> Iterator[Plan]:
     """Activation checkpointing or overflow memory, whichever is measured to be faster."""
+    unguarded = []
     for plan in _whole_plans(batch):
         if not batch.expects_failure(plan):
             yield plan
@@ -73,8 +74,9 @@ def whole_batch(batch: Situation) -> Iterator[Plan]:
                 batch.notes.append(f"activation checkpointing cannot be used: {reason}")
                 if not reason.startswith("the code at"):
                     batch.context.profile.why_no_recompute = reason
-                elif batch.context.offloader is None:
-                    yield replace(plan, is_last_resort=True)
+                else:
+                    unguarded.append(replace(plan, is_last_resort=True))
+    yield from unguarded[-1:]
 
 
 def wait_and_retry(batch: Situation) -> Iterator[Plan]:
@@ -116,7 +118,7 @@ def last_resort(batch: Situation) -> Iterator[Plan]:
 
 def confirm_failure(batch: Situation) -> Iterator[Plan]:
     """A failure that was only expected is no ground for mixed precision, a skip or giving up."""
-    if not any(not failure.plan.is_split for failure in batch.failures):
+    if not any(failure.error and not failure.plan.is_split for failure in batch.failures):
         yield _most_frugal(batch)
 
 

@@ -50,7 +50,7 @@ class StepProfile:
         self.must_run_once = self.sets_layers = self.is_inexact = self.has_split = False
         self.refusal: Refusal | None = None
         self._refusals = self._wait = 0
-        self._modes = b""
+        self._modes: list[bool] = []
         self._reached: set[int] = set()
         self.has_unseen_code = False
         self.usual_seconds: float | None = None

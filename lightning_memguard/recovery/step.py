@@ -13,7 +13,7 @@ from lightning_memguard.snapshot.objects import Snapshot
 Stage = Literal["train", "validate", "test", "predict"]
 
 
-class LogCall(Protocol):
+class LoggedValue(Protocol):
     """One value that a step has logged, or with ``metric`` a torchmetrics object."""
 
     value: Any
@@ -24,12 +24,12 @@ class LogCall(Protocol):
     def is_synced(self) -> bool:
         """Whether the other ranks wait for it."""
 
-    def replaced(self, value: Any, batch_size: int) -> "LogCall":
+    def replaced(self, value: Any, batch_size: int) -> "LoggedValue":
         """The same call with another value."""
 
 
 # Calls by their key, numbered in case a step logs a key more than once.
-LogCalls = dict[tuple[str, int], LogCall]
+LoggedValues = dict[tuple[str, int], LoggedValue]
 
 
 class Logs(Protocol):
@@ -38,10 +38,10 @@ class Logs(Protocol):
     def passing(self) -> AbstractContextManager[object]:
         """Let the calls through to the loop, ready for ``roll_back``."""
 
-    def holding(self) -> AbstractContextManager[LogCalls]:
+    def holding(self) -> AbstractContextManager[LoggedValues]:
         """Collect the calls, and keep them from the loop."""
 
-    def send(self, calls: LogCalls) -> None:
+    def send(self, calls: LoggedValues) -> None:
         """Give held calls to the loop, ready for ``roll_back``."""
 
     def roll_back(self) -> None:

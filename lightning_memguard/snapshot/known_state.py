@@ -179,11 +179,10 @@ class ModeFlags:
         self._modules, self._parameters = list(root.modules()), list(root.parameters())
         self.save()
 
-    def save(self) -> bytes:
+    def save(self) -> list[bool]:
         """Returns them."""
-        flags = [*map(_training, self._modules), *map(_requires_grad, self._parameters)]
-        self._flags = flags
-        return bytes(map(bool, flags))
+        self._flags = [*map(_training, self._modules), *map(_requires_grad, self._parameters)]
+        return self._flags
 
     def restore(self) -> None:
         """Put back those that differ."""

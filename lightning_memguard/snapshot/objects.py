@@ -412,6 +412,7 @@ def _visit_wrapper(reference: _Reference) -> Iterable[_Reference]:
 def _is_opaque(kind: type) -> bool:
     """Whether it keeps its state in C, as a database connection does, and is no mere value."""
     is_value = kind.__hash__ not in (object.__hash__, None) or hasattr(kind, "__slots__")
+    is_value |= hasattr(kind, "__get__")
     return not is_value and kind.__module__.partition(".")[0] not in ("builtins", "torch", "numpy")
 
 

@@ -117,7 +117,7 @@ class UserCode:
         """The attributes, globals and closure variables that these instructions use."""
         return {self._instructions[n].argval for n in self._instructions.keys() & numbers}
 
-    def reads_gradients(self, numbers: set[int]) -> bool:
+    def reads_gradients(self, numbers: Iterable[int]) -> bool:
         """Whether these instructions read a ``.grad``."""
         return not self._gradient_reads.isdisjoint(numbers)
 

@@ -5,7 +5,7 @@ collectives of ``self.log``, and one all-reduce a bucket. A rank that recovers d
 once, in the same order, and nothing else. The others wait for it in their next collective.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -105,14 +105,14 @@ class DDPSync(GradientSync):
         self._has_collectives = self._has_collectives or None
 
     @override
-    @contextmanager
-    def observing(self) -> Iterator[None]:
+    def run_forward(self, forward: Callable[[Any], Any], argument: Any) -> Any:
         is_first = self._has_collectives is None and not self._is_alone
         with on_collective(self._note_collective) if is_first else nullcontext():
-            yield
+            output = forward(argument)
         self._has_collectives = bool(self._has_collectives)
         if self._is_training and not self._is_alone:
             self._logs.note_complete()
+        return output
 
     def _note_collective(self, name: str) -> None:
         if not self._logs.is_logging:

@@ -51,8 +51,7 @@ class LoopStep(Step):
     @override
     def forward(self, batch: Any) -> Any:
         assert self.function is not None
-        with self.sync.observing():
-            return self.function(batch)
+        return self.sync.run_forward(self.function, batch)
 
     @override
     def loss(self, output: Any) -> Tensor | None:
@@ -127,10 +126,12 @@ class OptimizerInventory:
 
     def refresh(self, *, force: bool = False) -> None:
         """List them anew, if asked to or if an optimizer has gained parameters."""
-        trainer = self._trainer
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        count = sum([len(group["params"]) for group in groups])
+        trainer, count = self._trainer, 0
+        for optimizer in (optimizers := trainer.optimizers):
+            for group in optimizer.param_groups:
+                count += len(group["params"])
         if force or count != self._count:
+            groups = [group for each in optimizers for group in each.param_groups]
             optimized = [parameter for group in groups for parameter in group["params"]]
             self._count = count
             self.parameters = list(
@@ -177,12 +178,12 @@ class TrainingStep(LoopStep):
 
     @override
     def forward(self, batch: Any) -> Any:
-        with self.sync.observing():
-            return self.parts.forward((batch, *self._rest))
+        return self.sync.run_forward(self.parts.forward, (batch, *self._rest))
 
     @override
     def loss(self, output: Any) -> Tensor | None:
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        is_mapping = not isinstance(output, Tensor) and isinstance(output, Mapping)
+        loss = output.get("loss") if is_mapping else output
         if not isinstance(loss, Tensor):
             self.parts.result(output)  # Lightning has the words for a wrong type.
             return None
@@ -277,7 +278,10 @@ class SelfContainedStep(LoopStep):
     @override
     def why_not_again(self) -> str | None:
         if self._has_stepped:
-            return "an optimizer had already stepped, so the step cannot be run again"
+            return (
+                "an optimizer had already stepped, so the step cannot be run again; "
+                "OOMRecovery(offload='always') recovers without a second run"
+            )
         return super().why_not_again()
 
     @override

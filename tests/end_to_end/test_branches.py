@@ -52,7 +52,6 @@ def skips_rows(z, y):
 
 
 WRONG_IN_PIECES = {
-    "a floor on a length": lambda z, y: token_losses(z, y).sum() / max(len(y[y >= 0]), 1),
     "a floor by where": lambda z, y: (
         token_losses(z, y).sum() / torch.where((y >= 0).sum() == 0, 1, (y >= 0).sum())
     ),
@@ -76,6 +75,13 @@ def test_micro_batches_that_do_not_add_up_are_not_used(loss):
 )
 def test_rows_that_count_although_they_are_passed_over_are_weighted_by_rows(loss):
     assert_exact(partial(Net, loss=loss), Limit(3), labelled_but_for(LAST_PIECE))
+
+
+def test_a_floor_on_a_length_counts_an_empty_micro_batch_as_nothing():
+    def loss(z, y):
+        return token_losses(z, y).sum() / max(len(y[y >= 0]), 1)
+
+    assert_exact(partial(Net, loss=loss), Limit(3), labelled_but_for(slice(6, 12)))
 
 
 def test_a_floor_above_one():

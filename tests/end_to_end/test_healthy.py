@@ -4,8 +4,10 @@ import copy
 import gc
 import pickle
 import random
+import sys
 import threading
 import weakref
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -342,3 +344,22 @@ def test_an_error_of_the_step_s_own_passes_under_pressure_too():
 def test_a_wrong_option_names_the_valid_values(option, valid):
     with pytest.raises(ValueError, match=valid):
         OOMRecovery(**option)
+
+
+def python_calls_a_step(*callbacks, first=105, count=40):
+    calls = Counter()
+
+    class Counted(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == first:
+                sys.setprofile(lambda frame, event, _: calls.update([event]))
+            elif batch_idx == first + count:
+                sys.setprofile(None)
+
+    fit(Counted(), loader(first + count + 1, 2), *callbacks)
+    return calls["call"] / count
+
+
+def test_recovery_adds_few_python_calls_to_a_healthy_step():
+    guard = MemGuard(monitor=False, leaks=False, host=False, stall=False, summary=False)
+    assert 0 < python_calls_a_step(guard) - python_calls_a_step() < 70

@@ -99,10 +99,14 @@ COUPLED = {
 }
 
 
-@pytest.mark.parametrize("case", [*COUPLED, *NORMALISED])
+@pytest.mark.parametrize("case", sorted({*COUPLED, *NORMALISED} - {"a zero count"}))
 def test_under_a_cap_it_runs_whole_and_the_event_says_why(case):
     guard, *_ = assert_exact_under_cap({**COUPLED, **NORMALISED}[case], loader(4, 34))
     assert "It was not split, since" in messages(guard, "oom_recovered")[0]
+
+
+def test_under_a_cap_a_floor_on_a_count_is_exact():
+    assert_exact_under_cap(COUPLED["a zero count"], loader(4, 34))
 
 
 @pytest.mark.parametrize("case", COUPLED)

@@ -202,8 +202,8 @@ def test_strict_keeps_the_masks_of_dropout():
     assert_same_weights(*compare_loops(make, batches(), strict=True))
 
 
-@pytest.mark.parametrize(("start", "is_told"), [(0, False), (3, True)])
-def test_numpy_s_draws_are_repeated_too_unless_they_begin_unobserved(start, is_told):
+@pytest.mark.parametrize("start", [0, 3])
+def test_numpy_s_draws_are_repeated_too_also_if_they_begin_unobserved(start):
     class Mixes(Deep):
         def forward(self, x):
             return super().forward(x + np.random.rand() * x.flip(0) if self.mixes else x)
@@ -213,7 +213,7 @@ def test_numpy_s_draws_are_repeated_too_unless_they_begin_unobserved(start, is_t
             return super().training_step(batch, index)
 
     limited, free = compare_loops(Mixes, batches(4), start=3)
-    assert ("random_split" in limited.kinds, max(limited.gaps(free)) > 0) == (is_told, is_told)
+    assert ("random_split" in limited.kinds, max(limited.gaps(free))) == (False, 0)
 
 
 def test_strict_stops_where_only_an_inexact_step_is_left():

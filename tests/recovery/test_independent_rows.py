@@ -24,7 +24,7 @@ def test_every_kind_of_loss(loss):
 
 class GradientPenalty(Deep):
     def training_step(self, batch, index):
-        x = batch[0].requires_grad_()
+        x = batch[0].clone().requires_grad_()
         (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
         return slope.square().mean()
 

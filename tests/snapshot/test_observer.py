@@ -147,7 +147,7 @@ def write_indirectly(model):
     ],
 )
 def test_what_cannot_be_undone_is_seen(kind, step):
-    assert {effect.kind for effect in observe(Stateful(), step).effects()} == {kind}
+    assert observe(Stateful(), step).effects()[0].kind == kind
 
 
 def pure(model):

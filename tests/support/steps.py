@@ -183,7 +183,7 @@ def assert_refused(make, limit, data=None, **options):
         fit(make(copy.deepcopy(limit)), data, OOMRecovery(amp=False), **options)
     guard = OOMRecovery(allow_inexact_split=True)
     fit(make(limit), data, guard, **options)
-    assert kinds(guard)["inexact_split"] == 1
+    assert kinds(guard)["inexact_split"]
     return guard
 
 

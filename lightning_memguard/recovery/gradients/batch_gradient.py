@@ -103,6 +103,8 @@ class BatchGradient:
     def commit(self) -> None:
         """Add the gradient that was made apart to the parameters' own."""
         news, self._new = self._new, ()
+        if not news:
+            return
         with torch.no_grad():
             for parameter, new in zip(self._step.parameters(), news, strict=False):
                 if new is None:

@@ -1,6 +1,6 @@
 """How a step's gradients reach the other ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -30,9 +30,9 @@ class GradientSync:
     def look_for_collectives(self) -> None:
         """Have the next forward pass note them again, since it may take another branch."""
 
-    def observing(self) -> AbstractContextManager[object]:
-        """The context of a step's forward pass, in which its collectives are noted."""
-        return nullcontext()
+    def run_forward(self, forward: Callable[[Any], Any], argument: Any) -> Any:
+        """Run a step's forward pass, and note its collectives."""
+        return forward(argument)
 
     def ledger(self, parameters: Sequence[Tensor], *, are_cleared: bool) -> Ledger:
         """Start counting what a backward pass with the other ranks adds to each gradient."""

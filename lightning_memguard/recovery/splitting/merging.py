@@ -20,7 +20,7 @@ from lightning_memguard.recovery.splitting.rules import (
     gap,
     is_numeric,
 )
-from lightning_memguard.recovery.step import LogCalls
+from lightning_memguard.recovery.step import LoggedValues
 from lightning_memguard.user_text import private
 
 LOSS: Path = ("loss",)
@@ -47,7 +47,7 @@ class Outcome:
     terms: dict[Path, Terms]
     size: float
     given: float | None
-    logs: LogCalls
+    logs: LoggedValues
     metric_calls: Sequence[MetricCall]
     code_path: int
     instructions: frozenset[int]

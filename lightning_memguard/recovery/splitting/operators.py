@@ -33,7 +33,7 @@ class Value(NamedTuple):
     dtype: torch.dtype
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     """One operator.
 
     Attributes:
@@ -64,7 +64,7 @@ class OperatorTrace:
 
     def clear(self) -> None:
         """Forget any earlier pass."""
-        self.calls: list[Call] = []
+        self.calls: list[OperatorCall] = []
         self.results: dict[Path, int] = {}
         self.tolerance = TOLERANCES[torch.float64]
         self._numbers: dict[int, int] = {}
@@ -106,7 +106,7 @@ class OperatorTrace:
         numbers = tuple(arg for arg in args if type(arg) in (int, float))
         if name == "lift_fresh" and args[0].numel() == 1:
             numbers = (args[0].item(),)
-        self.calls.append(Call(name.rstrip("_"), inputs, outputs, dims, numbers, schema.is_random))
+        self.calls.append(OperatorCall(name.rstrip("_"), inputs, outputs, dims, numbers, schema.is_random))
         for output in outputs:
             if output.dtype.is_floating_point and output.shape:
                 self.tolerance = max(self.tolerance, TOLERANCES.get(output.dtype, HALF_TOLERANCE))

@@ -158,7 +158,7 @@ class Passes:
             self.doubt("a debugger has taken over")
         if saved.was_edited():
             self.doubt("the step edits its batch")
-        inputs = [each for each in saved.arrays if isinstance(each, Tensor) and each.is_leaf]
+        inputs = [each for each in saved.arrays if isinstance(each, Tensor)]
         if self.step.runs_backward and any(each.requires_grad for each in inputs):
             self.doubt("the batch itself gets a gradient")
         if trace.batch_norm is not None:

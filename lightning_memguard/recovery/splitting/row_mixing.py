@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_memguard.containers import Path
-from lightning_memguard.recovery.splitting.operators import Call, OperatorTrace, Value
+from lightning_memguard.recovery.splitting.operators import OperatorCall, OperatorTrace, Value
 
 _READS = frozenset({"_local_scalar_dense", "equal", "allclose"})
 _SELECTIONS = ("nonzero", "unique", "_unique", "masked_select", "bincount")
@@ -91,7 +91,7 @@ def surest(found: Iterable[Mixing | None]) -> Mixing | None:
     return max(filter(None, found), key=lambda mixing: mixing.certainty, default=None)
 
 
-def _signature(call: Call) -> tuple[str, list[int]]:
+def _signature(call: OperatorCall) -> tuple[str, list[int]]:
     return call.name, [len(value.shape) for value in (*call.inputs, *call.outputs)]
 
 
@@ -118,7 +118,7 @@ class _Flow:
         # What is computed from a range that grows with the rows.
         self._ranges: set[int] = set()
 
-    def add(self, call: Call, other: Call) -> None:
+    def add(self, call: OperatorCall, other: OperatorCall) -> None:
         """Take in one operator, as it ran on more rows and on fewer."""
         self._latest = max([self._latest, *(output.number for output in call.outputs)])
         if call.name.startswith("new_") or call.name.endswith("_like"):
@@ -147,7 +147,7 @@ class _Flow:
                 self.mixed[output.number] = mixing
             self._label(call, other, output, totals)
 
-    def _label(self, call: Call, other: Call, output: Value, totals: list[Value]) -> None:
+    def _label(self, call: OperatorCall, other: OperatorCall, output: Value, totals: list[Value]) -> None:
         if call.name == "sum" and call.inputs[0].dtype == torch.bool and not output.shape:
             sizes = math.prod(call.inputs[0].shape), math.prod(other.inputs[0].shape)
             self._counts[output.number] = sizes
@@ -159,18 +159,18 @@ class _Flow:
         ):
             self._positions.add(output.number)
 
-    def _is_any_or_all(self, call: Call, other: Call) -> bool:
+    def _is_any_or_all(self, call: OperatorCall, other: OperatorCall) -> bool:
         """Also as ``mask.sum() > 0``, or as Hugging Face's ``mask.sum() == mask.numel()``."""
         if call.name in ("eq", "ne", "gt", "lt") and call.inputs[0].number in self._counts:
             return (*call.numbers, *other.numbers) in ((0, 0), self._counts[call.inputs[0].number])
         return call.name in ("any", "all")
 
-    def _by_totals(self, call: Call, totals: list[Value]) -> Mixing | None:
+    def _by_totals(self, call: OperatorCall, totals: list[Value]) -> Mixing | None:
         """Rows may be divided by their count before they are summed."""
         is_scaling = call.name in ("mul", "div") and all(not value.shape for value in totals)
         return None if not totals else _SCALED if is_scaling else _STATISTIC
 
-    def _by_position(self, call: Call, output: Value) -> Mixing | None:
+    def _by_position(self, call: OperatorCall, output: Value) -> Mixing | None:
         """A range may index the rows, or mask them. As a factor it starts anew in each part."""
         inputs = () if call.name in _INDEXING else call.inputs
         if call.name in ("arange", "linspace") or any(v.number in self._ranges for v in inputs):
@@ -201,7 +201,7 @@ class _Flow:
         # The other may be a padded length that is trimmed to the longest row.
         return _PAIRS._replace(certainty=Certainty.MOVED) if len(differing) > 1 else None
 
-    def _along_rows(self, call: Call, other: Call) -> Mixing | None:
+    def _along_rows(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
         """Any operator that works along the rows' dimension, and keeps it."""
         main, name = call.inputs[0], call.name
         proportional, differing = self._row_dims(main, other.inputs[0])
@@ -224,7 +224,7 @@ class _Flow:
         return Mixing(Certainty.SURE if is_sure else Certainty.MOVED, reason)
 
     def _of_totals(
-        self, call: Call, output: Value, totals: list[Value], *, has_rows: bool
+        self, call: OperatorCall, output: Value, totals: list[Value], *, has_rows: bool
     ) -> Mixing | None:
         """A result that does not grow with the rows. ``Denominators`` follows single numbers."""
         name = call.name
