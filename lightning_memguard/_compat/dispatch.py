@@ -58,8 +58,16 @@ class OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Handler, *, also: tuple[type, ...] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler, self._also = handler, also
+        self._raised: BaseException | None = None
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             _register_with_higher_order_operators(type(self))
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        raised, self._raised = self._raised, None
+        # TorchScript replaces an error that has passed through Python by one without its text.
+        if raised is not None and kind is RuntimeError and "TorchScript interp" in str(error):
+            raise raised.with_traceback(traceback) from None
 
     @staticmethod
     def is_innermost(handler: Handler) -> bool:
@@ -95,7 +103,12 @@ class OperatorMode(TorchDispatchMode):
         _exclude_key(_CONJUGATE, False)
         _exclude_key(_NEGATIVE, False)
         if is_plain:
-            return self._handler(func, args, kwargs or {})
+            self._raised = None
+            try:
+                return self._handler(func, args, kwargs or {})
+            except BaseException as error:
+                self._raised = error
+                raise
         # A wrapper such as DTensor runs first, and its operators on local tensors come back here.
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented

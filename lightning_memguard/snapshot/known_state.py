@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_memguard._compat.dispatch import unobserved
 from lightning_memguard._compat.tensors import copy_all
 from lightning_memguard.containers import leaves
-from lightning_memguard.snapshot.objects import Change
+from lightning_memguard.snapshot.changes import Change
 from lightning_memguard.snapshot.values import (
     ABSENT,
     CONTAINERS,

@@ -7,10 +7,9 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from operator import is_
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +19,9 @@ from torch.optim import Optimizer
 
 from lightning_memguard._compat.dispatch import storages_in, unobserved
 from lightning_memguard._compat.graphs import MODULE_TABLES
-from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_metric, is_uninitialised
+from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_uninitialised
 from lightning_memguard._compat.tensors import storage_identity, version_of
+from lightning_memguard.snapshot.changes import Change, Reference, Undo, chain_to, change_at
 from lightning_memguard.snapshot.user_code import is_library_file, is_library_module
 from lightning_memguard.snapshot.values import (
     ABSENT,
@@ -53,54 +53,13 @@ _SERVICES = frozenset(
 _UNINITIALISED = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
 
-Owner = Literal["metric", "statistics", "module", "other"]
-Undo = Callable[[], None]
-
-
-class _Reference(NamedTuple):
-    """An object, and how the walk has reached it."""
-
-    value: Any
-    parent: Any = None
-    key: Any = None
-    is_attribute: bool = True
-
-
-@dataclass(frozen=True)
-class Change:
-    """One difference from a snapshot.
-
-    Attributes:
-        name: Such as ``self.bank.queue``. It leaves out the keys of dicts, which are data.
-        is_rebinding: Whether an attribute is bound to another object. Otherwise ``old`` is the
-            container, tensor, array or generator that was edited.
-        owner: ``statistics`` is a norm layer's, and ``module`` anything else that modules hold
-            directly or in containers.
-        undo: ``None`` if the old contents were not kept.
-        is_append: Whether a list has only grown.
-    """
-
-    name: str
-    location: Location
-    is_rebinding: bool
-    old: Any
-    owner: Owner
-    undo: Undo | None
-    is_append: bool = False
-    is_on_submodule: bool = False
-
-    @property
-    def key(self) -> object:
-        """The same for the same change in another run."""
-        return self.location.identity, self.is_rebinding
-
 
 class _TensorRecord:
     """A tensor is edited in place, which needs a copy to undo, or gets other memory as ``data``."""
 
     __slots__ = ("alias", "is_edited", "reference", "restore_values", "storage", "version")
 
-    def __init__(self, reference: _Reference, *, keeps_memory: bool) -> None:
+    def __init__(self, reference: Reference, *, keeps_memory: bool) -> None:
         tensor = reference.value
         self.reference, self.is_edited = reference, False
         self.version, self.storage = version_of(tensor), _storage(tensor)
@@ -157,13 +116,13 @@ class Snapshot:
         self.functions: dict[int, list[Any]] = {}
         self._save_tensor, self._skipped = save_tensor, set(map(id, skipped))
         self._largest_kept, self._longest_entered = largest_kept, longest_entered
-        self._seen: dict[int, _Reference] = {}
-        self._visitors: dict[type, Callable[[_Reference], Iterable[_Reference]]] = {}
-        self._attributes: list[tuple[_Reference, dict[Any, Any]]] = []
-        self._contents: list[tuple[_Reference, Saved, int]] = []
-        self._empty: list[_Reference] = []
+        self._seen: dict[int, Reference] = {}
+        self._visitors: dict[type, Callable[[Reference], Iterable[Reference]]] = {}
+        self._attributes: list[tuple[Reference, dict[Any, Any]]] = []
+        self._contents: list[tuple[Reference, Saved, int]] = []
+        self._empty: list[Reference] = []
         self._tensors: dict[object, list[_TensorRecord]] = {}
-        self._unsaved: list[_Reference] = []
+        self._unsaved: list[Reference] = []
         for name, root in roots.items():
             self.add(name, root)
 
@@ -177,12 +136,12 @@ class Snapshot:
 
     def add(self, name: str, root: object) -> None:
         """Take in what else can be reached from one more object."""
-        self._walk([_Reference(root, key=name)])
+        self._walk([Reference(root, key=name)])
 
     def add_namespace(self, name: str, table: dict[str, Any], keys: Collection[str]) -> None:
         """Take in a table of globals or attributes, and enter only the values of ``keys``."""
         if (reference := self._seen.get(id(table))) is None:
-            reference = self._seen[id(table)] = _Reference(table, key=name)
+            reference = self._seen[id(table)] = Reference(table, key=name)
             self._attributes.append((reference, table.copy()))
         for key in keys:
             value = table.get(key)
@@ -190,7 +149,7 @@ class Snapshot:
                 if id(vars(value)) not in self._seen:
                     self.add_namespace(key, vars(value), keys)
             elif type(value) not in PLAIN:
-                self._walk([_Reference(value, reference, key)])
+                self._walk([Reference(value, reference, key)])
 
     def before_edit(self, tensor: Tensor, copy: Callable[[Tensor], Tensor | None]) -> list[Tensor]:
         """Note an operator's edit, which also shows those through ``.data`` and batch norm's.
@@ -212,17 +171,17 @@ class Snapshot:
         found = list(self._rebindings())
         for reference in self._empty:
             if reference.value:
-                found.append(_describe(reference, reference.value.clear))
+                found.append(change_at(reference, reference.value.clear))
         with unobserved():
             for reference, saved, length in self._contents:
                 if saved.has_changed():
                     is_append = isinstance(reference.value, list) and len(reference.value) > length
-                    found.append(_describe(reference, saved.restore, is_append=is_append))
+                    found.append(change_at(reference, saved.restore, is_append=is_append))
             for records in self._tensors.values():
                 for record in records:
                     if record.was_edited() or record.was_replaced():
                         undo = record.undo if record.can_undo() else None
-                        found.append(_describe(record.reference, undo))
+                        found.append(change_at(record.reference, undo))
         return found
 
     def restore(self) -> None:
@@ -235,30 +194,30 @@ class Snapshot:
         """The lazy layers, and what these attribute names lead to and the walk has not entered."""
         found = []
         for reference in self._unsaved:
-            attributes = [each.key for each in _chain(reference) if each.is_attribute]
+            attributes = [each.key for each in chain_to(reference) if each.is_attribute]
             if isinstance(reference.value, nn.Module) or attributes[-1] in names:
-                found.append(_describe(reference, None))
+                found.append(change_at(reference, None))
         return found
 
     def named(self, assigned: set[str], used: set[str]) -> Iterator[Change]:
         """What would change if code that assigns and uses these names were to run."""
         for reference, table in self._attributes if assigned or used else ():
             for key in assigned & table.keys():
-                yield _describe(_Reference(table[key], reference, key), None, is_rebinding=True)
+                yield change_at(Reference(table[key], reference, key), None, is_rebinding=True)
             for key in used & table.keys():
                 value = table[key]
                 if value is None or type(value) is Tensor or isinstance(value, CONTAINERS):
                     is_append = not isinstance(value, (dict, set, deque))
-                    yield _describe(_Reference(value, reference, key), None, is_append=is_append)
+                    yield change_at(Reference(value, reference, key), None, is_append=is_append)
         for reference, *_ in self._contents:
             if isinstance(reference.value, GENERATORS) and used & {"random", reference.key}:
-                yield _describe(reference, None)
+                yield change_at(reference, None)
 
     def attribute(self, table: dict[str, Any], key: str) -> Change | None:
         """The change that an assignment in a table of attributes would be."""
         if (reference := self._seen.get(id(table))) is None or key in SET_BY_LIGHTNING:
             return None
-        return _describe(_Reference(table.get(key), reference, key), None, is_rebinding=True)
+        return change_at(Reference(table.get(key), reference, key), None, is_rebinding=True)
 
     def _rebindings(self) -> Iterator[Change]:
         for reference, before in self._attributes:
@@ -271,9 +230,9 @@ class Snapshot:
                 is_ours = key in SET_BY_LIGHTNING or (key[:2] == key[-2:] == "__")
                 if not is_ours and not is_same(old, now.get(key, ABSENT)):
                     undo = partial(bind, holder, key, old)
-                    yield _describe(_Reference(old, reference, key), undo, is_rebinding=True)
+                    yield change_at(Reference(old, reference, key), undo, is_rebinding=True)
 
-    def _walk(self, queue: list[_Reference]) -> None:
+    def _walk(self, queue: list[Reference]) -> None:
         seen, visitors = self._seen, self._visitors
         with unobserved():
             for reference in queue:  # It grows meanwhile. Breadth first gives the shortest names.
@@ -291,7 +250,7 @@ class Snapshot:
                 except Exception:  # Looking at the user's objects must never end a run.
                     self._note_unsaved(reference)
 
-    def _visitor(self, kind: type) -> Callable[[_Reference], Iterable[_Reference]]:
+    def _visitor(self, kind: type) -> Callable[[Reference], Iterable[Reference]]:
         names = {base.__name__ for base in kind.__mro__}
         names |= {str(base.__module__).partition(".")[0] for base in kind.__mro__}
         if names & (_FRAMEWORK | _SERVICES):
@@ -310,7 +269,7 @@ class Snapshot:
                 return visit or _no_children
         return self._visit_object
 
-    def _visit_object(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_object(self, reference: Reference) -> Iterable[Reference]:
         value = reference.value
         if is_uninitialised(value):
             return self._note_unsaved(reference)
@@ -319,15 +278,15 @@ class Snapshot:
         except AttributeError:
             visit = self._note_unsaved if _is_opaque(type(value)) else self._visit_fields
             return visit(reference)
-        children = self._visit_table(_Reference(table, reference, VARS, False))
+        children = self._visit_table(Reference(table, reference, VARS, False))
         if isinstance(value, ScriptModule):  # It keeps them in C++.
             tensors = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
-            children += [_Reference(tensor, reference, name) for name, tensor in tensors]
+            children += [Reference(tensor, reference, name) for name, tensor in tensors]
         if id(type(value)) not in self._seen:
-            children += [_Reference(base, key=base.__name__) for base in type(value).__mro__]
+            children += [Reference(base, key=base.__name__) for base in type(value).__mro__]
         return children
 
-    def _visit_table(self, reference: _Reference) -> list[_Reference]:
+    def _visit_table(self, reference: Reference) -> list[Reference]:
         table, children = reference.value, []
         self._seen[id(table)] = reference
         self._attributes.append((reference, dict(table)))
@@ -336,7 +295,7 @@ class Snapshot:
             if kind in PLAIN:
                 continue
             is_table = key in MODULE_TABLES and isinstance(value, dict)
-            child = _Reference(value, reference, key, not is_table)
+            child = Reference(value, reference, key, not is_table)
             if kind in _PLAIN_CONTAINERS and not value:  # Each module has a dozen, for its hooks.
                 self._empty.append(child)
             elif is_table:
@@ -345,16 +304,16 @@ class Snapshot:
                 children.append(child)
         return children
 
-    def _visit_fields(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_fields(self, reference: Reference) -> Iterable[Reference]:
         value = reference.value
         if isinstance(value, type) and is_library_module(value.__module__):
             return ()
         if not (fields := _fields(value)):
             return ()
         self._attributes.append((reference, fields))
-        return [_Reference(v, reference, k) for k, v in fields.items() if type(v) not in PLAIN]
+        return [Reference(v, reference, k) for k, v in fields.items() if type(v) not in PLAIN]
 
-    def _visit_container(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_container(self, reference: Reference) -> Iterable[Reference]:
         value = reference.value
         if len(value) > _MOST_OBJECTS:
             return self._note_unsaved(reference)
@@ -366,9 +325,9 @@ class Snapshot:
         if len(value) > self._longest_entered:
             is_nested = isinstance(next(iter(items))[1], CONTAINERS)
             return self._note_unsaved(reference) if is_nested else ()
-        return [_Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]
+        return [Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]
 
-    def _visit_tensor(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_tensor(self, reference: Reference) -> Iterable[Reference]:
         tensor = reference.value
         is_small = tensor.layout is torch.strided and tensor.numel() <= self._largest_kept
         record = _TensorRecord(reference, keeps_memory=is_small and not tensor.is_nested)
@@ -377,7 +336,7 @@ class Snapshot:
             record.restore_values = self._save_tensor(tensor)
         return ()
 
-    def _visit_array_or_generator(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_array_or_generator(self, reference: Reference) -> Iterable[Reference]:
         value = reference.value
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return ()
@@ -386,27 +345,27 @@ class Snapshot:
         self._contents.append((reference, save(value), 0))
         return ()
 
-    def _visit_function(self, reference: _Reference) -> Iterable[_Reference]:
+    def _visit_function(self, reference: Reference) -> Iterable[Reference]:
         """Its closure and globals are taken in only if it runs. A decorator's lead to it."""
         function = reference.value
         if not is_library_file(function.__code__.co_filename):
             self.functions.setdefault(id(function.__code__), []).append(function)
         wrapped = vars(function).get("__wrapped__")
-        return [_Reference(wrapped, key=function.__name__)] if wrapped else ()
+        return [Reference(wrapped, key=function.__name__)] if wrapped else ()
 
-    def _note_unsaved(self, reference: _Reference) -> Iterable[_Reference]:
+    def _note_unsaved(self, reference: Reference) -> Iterable[Reference]:
         self._unsaved.append(reference)
         return ()
 
 
-def _no_children(reference: _Reference) -> Iterable[_Reference]:
+def _no_children(reference: Reference) -> Iterable[Reference]:
     return ()
 
 
-def _visit_wrapper(reference: _Reference) -> Iterable[_Reference]:
+def _visit_wrapper(reference: Reference) -> Iterable[Reference]:
     names = ("__self__", "__func__", "func", "args", "keywords", "param_groups")
     parts = {name: getattr(reference.value, name, None) for name in names}
-    return [_Reference(part, reference, name) for name, part in parts.items() if part is not None]
+    return [Reference(part, reference, name) for name, part in parts.items() if part is not None]
 
 
 def _is_opaque(kind: type) -> bool:
@@ -431,38 +390,3 @@ def _storage(tensor: Tensor) -> object:
     with suppress(RuntimeError):  # CUDA graphs overwrite their earlier outputs, which then raise.
         return tuple(map(storage_identity, storages_in(tensor))) or id(tensor)
     return id(tensor)
-
-
-def _chain(reference: _Reference) -> list[_Reference]:
-    chain = deque([reference])
-    while chain[0].parent is not None:
-        chain.appendleft(chain[0].parent)
-    return list(chain)
-
-
-def _describe(
-    reference: _Reference, undo: Undo | None, *, is_rebinding: bool = False, is_append: bool = False
-) -> Change:
-    chain = _chain(reference)
-    holders = [each.value for each in chain[:-1]]
-    modules = [index for index, value in enumerate(holders) if isinstance(value, nn.Module)]
-    # The last module's own table, or else the root.
-    start = modules[-1] + (chain[modules[-1] + 1].key is VARS) if modules else 0
-    start += start + 2 < len(chain) and chain[start + 1].key in MODULE_TABLES
-    location = Location(chain[start].value, tuple(each.key for each in chain[start + 1 :]))
-    owner: Owner = "other"
-    if any(is_metric(holders[index]) for index in modules):
-        owner = "metric"
-    elif modules and "running_mean" in _as_table(location.anchor):
-        owner = "statistics"
-    elif modules and all(isinstance(v, (nn.Module, *CONTAINERS, tuple)) for v in holders):
-        owner = "module"
-    names = [str(each.key) for each in chain if each.is_attribute and each.key != "cell_contents"]
-    name = ".".join(filter(None, names))
-    return Change(
-        name, location, is_rebinding, reference.value, owner, undo, is_append, len(modules) > 1
-    )
-
-
-def _as_table(anchor: Any) -> Mapping[Any, Any]:
-    return anchor if isinstance(anchor, dict) else {}

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from lightning_memguard._compat.dispatch import Schema, unobserved
 from lightning_memguard._compat.modules import buffers_of
 from lightning_memguard._compat.operators import edited_tensors, handling_operators
-from lightning_memguard.snapshot.objects import Change, Snapshot
+from lightning_memguard.snapshot.changes import Change
+from lightning_memguard.snapshot.objects import Snapshot
 from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode, is_library_module
 from lightning_memguard.snapshot.values import GENERATORS
 

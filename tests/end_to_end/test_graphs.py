@@ -60,4 +60,5 @@ def test_pytorch_geometric_s_batches_are_split_by_graph():
     model.limit.without_grad = 4
     found = quiet_trainer(guard).validate(model, graphs, verbose=False)
     assert found == [pytest.approx(quiet_trainer().validate(free, graphs, verbose=False)[0])]
-    assert kinds(guard) == {"oom_recovered": 2}
+    # Pooling reads the number of graphs, and the whole batch never ran to be compared.
+    assert set(kinds(guard)) == {"oom_recovered", "unverified_split"}

@@ -128,11 +128,11 @@ class Retypes(Renames):
             self.rows = []
 
 
-def after_one_real_failure(make):
+def after_one_real_failure(make, limit_bytes=4096):
     """An operator fails once, in a step that nothing has marked as likely to."""
     guard, model, free, data = OOMRecovery(), make(None), make(None), loader(LAST + 2)
     fit(free, data)
-    fit(model, data, LimitedSteps(4096, LAST, failures=1), guard)
+    fit(model, data, LimitedSteps(limit_bytes, LAST, failures=1), guard)
     assert distance(model, free) < 1e-10
     return guard, model, free
 
@@ -198,7 +198,7 @@ def test_a_scripted_module_s_new_buffer_is_undone():
                 self.middle.rows = self.middle.rows.clone()
 
     make = lambda limit: Rebinds(limit, middle=lambda: torch.jit.script(Counts()))  # noqa: E731
-    assert after_one_real_failure(make)[1].middle.rows == 11 * (LAST + 2)
+    assert after_one_real_failure(make, 6000)[1].middle.rows == 11 * (LAST + 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

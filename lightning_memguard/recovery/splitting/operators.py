@@ -106,7 +106,9 @@ class OperatorTrace:
         numbers = tuple(arg for arg in args if type(arg) in (int, float))
         if name == "lift_fresh" and args[0].numel() == 1:
             numbers = (args[0].item(),)
-        self.calls.append(OperatorCall(name.rstrip("_"), inputs, outputs, dims, numbers, schema.is_random))
+        self.calls.append(
+            OperatorCall(name.rstrip("_"), inputs, outputs, dims, numbers, schema.is_random)
+        )
         for output in outputs:
             if output.dtype.is_floating_point and output.shape:
                 self.tolerance = max(self.tolerance, TOLERANCES.get(output.dtype, HALF_TOLERANCE))

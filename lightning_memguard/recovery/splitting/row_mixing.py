@@ -147,7 +147,9 @@ class _Flow:
                 self.mixed[output.number] = mixing
             self._label(call, other, output, totals)
 
-    def _label(self, call: OperatorCall, other: OperatorCall, output: Value, totals: list[Value]) -> None:
+    def _label(
+        self, call: OperatorCall, other: OperatorCall, output: Value, totals: list[Value]
+    ) -> None:
         if call.name == "sum" and call.inputs[0].dtype == torch.bool and not output.shape:
             sizes = math.prod(call.inputs[0].shape), math.prod(other.inputs[0].shape)
             self._counts[output.number] = sizes
