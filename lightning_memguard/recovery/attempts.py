@@ -139,7 +139,7 @@ class Attempts:
             return self._skip(plan)
         completed: Completed | None
         observer = self._observer() if observes or plan.is_split or plan.recompute else None
-        self._observed = observer and observer.tracer
+        self._observed = observer.tracer if observer else None
         usage: Usage | None = None
         try:
             with ExitStack() as stack:

@@ -208,7 +208,8 @@ class Engine:
             switch_to_expandable_segments(batch)
         if not plan.skip:
             size = completed.split.largest_cost if completed.split else cost
-            batch.search(plan).fitted(size, whole=not plan.is_split)
+            for each in {plan, completed.plan}:
+                batch.search(each).fitted(size, whole=not plan.is_split)
         if plan == batch.usual and not batch.failures:
             self._fitted.fitted(cost)
             if plan == AS_USUAL:

@@ -370,8 +370,8 @@ def _visit_wrapper(reference: Reference) -> Iterable[Reference]:
 
 def _is_opaque(kind: type) -> bool:
     """Whether it keeps its state in C, as a database connection does, and is no mere value."""
-    is_value = kind.__hash__ not in (object.__hash__, None) or hasattr(kind, "__slots__")
-    is_value |= hasattr(kind, "__get__")
+    is_value = any(vars(base).get("__hash__") for base in kind.__mro__[:-1])
+    is_value |= hasattr(kind, "__slots__") or hasattr(kind, "__get__")
     return not is_value and kind.__module__.partition(".")[0] not in ("builtins", "torch", "numpy")
 
 

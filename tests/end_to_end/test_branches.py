@@ -55,7 +55,6 @@ WRONG_IN_PIECES = {
     "a floor by where": lambda z, y: (
         token_losses(z, y).sum() / torch.where((y >= 0).sum() == 0, 1, (y >= 0).sum())
     ),
-    "a floor's reciprocal": lambda z, y: token_losses(z, y).sum() * (1 / max(len(y[y >= 0]), 1)),
     "two tasks": two_tasks,
     "an early mean of zeros": returning_early(token_mean, lambda z, y: (z * 0).mean()),
 }
@@ -82,6 +81,13 @@ def test_a_floor_on_a_length_counts_an_empty_micro_batch_as_nothing():
         return token_losses(z, y).sum() / max(len(y[y >= 0]), 1)
 
     assert_exact(partial(Net, loss=loss), Limit(3), labelled_but_for(slice(6, 12)))
+
+
+def test_a_floor_s_reciprocal():
+    def loss(z, y):
+        return token_losses(z, y).sum() * (1 / max(len(y[y >= 0]), 1))
+
+    assert_exact_under_cap(partial(Net, loss=loss), labelled_but_for(slice(6, 12)))
 
 
 def test_a_floor_above_one():

@@ -117,7 +117,7 @@ def test_independent_rows_are_recomputed_only_when_one_does_not_fit():
 
 def test_a_block_that_edits_its_input_drops_the_fallback():
     make = partial(Deep, extra=partial(nn.BatchNorm1d, 5), block=EditsInput)
-    guard, model, _ = run_pair(make, 15_000)
+    guard, *_ = run_pair(make, 15_000)
     assert "recompute_enabled" not in kinds(guard)
     assert "edits its input in place" in messages(guard, "inexact_split")[0]
 
@@ -136,7 +136,7 @@ def test_a_list_outside_the_blocks_gets_one_entry_a_step_and_one_inside_forbids_
         def on_train_batch_start(self, batch, batch_idx):
             self.holder.calls.clear()
 
-    guard, model, free = run_pair(partial(Notes, is_inside=False), 10_000)
+    _, model, free = run_pair(partial(Notes, is_inside=False), 10_000)
     assert (distance(model, free) < 1e-10, model.holder.calls) == (True, [1])
     assert "recompute_enabled" not in kinds(run_pair(partial(Notes, is_inside=True), 10_000)[0])
 

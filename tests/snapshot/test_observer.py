@@ -1,4 +1,4 @@
-"""The observer sees each kind of side effect, undoes those in memory, and sees none in pure code."""
+"""The observer sees each kind of side effect and undoes those in memory. Pure code has none."""
 
 import collections
 import dataclasses

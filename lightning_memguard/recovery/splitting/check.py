@@ -373,11 +373,14 @@ def _python_doubt(
     """What a step does with rows of Python or NumPy values cannot be followed."""
     sums = [path for path, rule in rules.items() if rule.kind == "sum" and path[-1] != "rows"]
     # Names and ids are passed along as a rule, unless something is counted without torch.
-    kinds = (int, float, np.ndarray, *[str] * any(not outcome.terms.get(path) for path in sums))
-    sizes = {
-        sum(np.size(leaf) for _, leaf in leaves(each.data()) if isinstance(leaf, kinds))
-        for each in (whole, part)
-    }
+    counts_text = any(not outcome.terms.get(path) for path in sums)
+
+    def size(leaf: object) -> int:
+        if isinstance(leaf, np.ndarray):
+            return leaf.size
+        return isinstance(leaf, int | float) or (counts_text and isinstance(leaf, str))
+
+    sizes = {sum(size(leaf) for _, leaf in leaves(each.data())) for each in (whole, part)}
     return "the batch has rows of Python or NumPy values" if len(sizes) > 1 else None
 
 
