@@ -164,7 +164,7 @@ class TrainLoaders:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._fit: Any = trainer.fit_loop
-        self._combined = self._fit._combined_loader
+        self._combined: Any = self._fit._combined_loader
         self.loaders: list[Any] = list(self._combined.flattened)
 
     def fetched(self) -> int:
