@@ -36,11 +36,12 @@ test-install: $(VENV)/.installed-dev
 test-gpu:
 	$(PYTHON) -m tests.gpu.report
 
-# On tests/support/mock_cuda: first whole sessions, then the files that start it for some tests.
+# On tests/support/mock_cuda: first whole sessions, then the tests that start it themselves.
 test-mock: $(CUDA_VENV)/.installed-dev
 	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) --mock-cuda -m "not slow" \
 		tests/gpu tests/recovery tests/trainer/test_oom_report.py
-	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) $(shell grep -rl --include "test_*.py" run_on_mock_cuda tests)
+	$(CUDA_VENV)/bin/pytest $(PYTEST_OPTIONS) -m starts_mock \
+		$(shell grep -rl --include "test_*.py" run_on_mock_cuda tests)
 
 docs: $(VENV)/.installed-docs
 	$(BIN)/mkdocs build --strict

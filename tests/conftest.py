@@ -1,3 +1,4 @@
+import inspect
 import logging
 import os
 import sys
@@ -25,6 +26,11 @@ idle_machine.install()
 
 def pytest_addoption(parser):
     parser.addoption("--mock-cuda", action="store_true", help="run on tests/support/mock_cuda")
+
+
+def pytest_itemcollected(item):
+    if "run_on_mock_cuda" in inspect.getsource(item.function):
+        item.add_marker("starts_mock")
 
 
 @pytest.fixture(autouse=True)

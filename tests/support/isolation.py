@@ -15,7 +15,7 @@ from tests.support import idle_machine, mock_cuda
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Importing these takes seconds. The fork server pays once for all tests.
 _PRELOAD = ["lightning.pytorch", "pytorch_lightning", "torch._dynamo", "pytest"]
-_PRELOAD += ["lightning_memguard.callbacks.memguard"]
+_PRELOAD += ["lightning_memguard.callbacks.memguard", "tests.support.frozen_imports"]
 _PRELOAD_WITH_DEVICE = ["tests.support.mock_cuda.preload", *_PRELOAD]
 _CONTEXT.set_forkserver_preload(_PRELOAD_WITH_DEVICE if mock_cuda.is_loaded() else _PRELOAD)
 # The device is loaded before torch, so an ordinary session needs a second server for it.
