@@ -3,7 +3,7 @@
 import copy
 import inspect
 from traceback import walk_stack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import Trainer
 
@@ -164,7 +164,7 @@ class TrainLoaders:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._fit: Any = trainer.fit_loop
-        self._combined: Any = self._fit._combined_loader
+        self._combined = cast(Any, self._fit._combined_loader)
         self.loaders: list[Any] = list(self._combined.flattened)
 
     def fetched(self) -> int:
