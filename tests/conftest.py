@@ -29,7 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if "run_on_mock_cuda" in inspect.getsource(item.function):
+    """Some tests take the runner as a parameter, which is then in their name."""
+    if "run_on_mock_cuda" in inspect.getsource(item.function) and "run_isolated" not in item.name:
         item.add_marker("starts_mock")
 
 
