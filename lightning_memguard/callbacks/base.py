@@ -13,6 +13,7 @@ from typing_extensions import Self, override
 from lightning_memguard._compat import exchange
 from lightning_memguard._compat.namespaces import Callback
 from lightning_memguard._compat.steps import logged_step
+from lightning_memguard.callbacks import old_pickles
 from lightning_memguard.events import Event, EventKind, EventLog, Sections, make_event
 from lightning_memguard.reporting.console import is_news, show_line
 from lightning_memguard.reporting.progress import follow_recovery
@@ -63,7 +64,10 @@ class GuardCallback(Callback):
         return {k: v for k, v in vars(self).items() if not k.startswith("_weak_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _address=exchange.return_address(self, state.get("_address")))
+        if "_originals" in state:  # Only 0.2.0 had this.
+            old_pickles.rebuild(self, state)
+        else:
+            vars(self).update(state, _address=exchange.return_address(self, state.get("_address")))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy.copy(self)

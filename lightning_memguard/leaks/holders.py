@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_memguard._compat.graphs import plain_tensors
 from lightning_memguard._compat.running_loop import compiled_graphs
@@ -35,7 +35,8 @@ class HeapSnapshot:
     compiled_graphs: int = 0
 
 
-class Holder(NamedTuple):
+@dataclass(frozen=True)
+class Holder:
     """An object that held ``gain`` more of some amount in the second snapshot."""
 
     path: ObjectPath

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 from lightning_memguard._compat.running_loop import WorkerPool
 from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER
@@ -71,7 +72,7 @@ class LeakTracker:
         if growth is None or leak.culprit not in ("descriptors", "shared"):
             return leak
         cause = f"There are {growth.amount:,.0f} more child processes. {WITHOUT_HOLDER['children']}"
-        return leak._replace(culprit="children", cause=cause)
+        return replace(leak, culprit="children", cause=cause)
 
     def _shorten_gap(
         self, key: str, value: float, minimum: float, batches: int, growing: bool = False

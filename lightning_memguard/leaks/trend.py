@@ -5,6 +5,7 @@ back. Growth is a floor that rose in every part of a window, by a real amount, w
 """
 
 from bisect import bisect_left
+from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 from statistics import median
@@ -23,7 +24,9 @@ _MOST_LEVELS = 512
 _END = attrgetter("end")
 
 
-class Growth(NamedTuple):
+# Not tuples, since the pickles of 0.2.0 hold these classes.
+@dataclass(frozen=True)
+class Growth:
     """A floor that has risen by ``amount`` for ``batches``, lately at ``rate`` for each batch.
 
     The rate is over ``window`` batches. Steps are the logged ones, which validation does not move.
@@ -37,7 +40,8 @@ class Growth(NamedTuple):
     window: int
 
 
-class Leak(NamedTuple):
+@dataclass(frozen=True)
+class Leak:
     """Growth against a limit, which is infinite if unknown. ``culprit`` identifies the leak."""
 
     resource: Resource

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from dataclasses import replace
 
 from lightning_memguard.diagnosis.advice.leaks import WITHOUT_HOLDER
 from lightning_memguard.leaks import messages
@@ -74,7 +75,7 @@ class LeakWatch:
             leaking.sort(key=run.is_cleared_each_epoch)
             is_cleared = run.is_cleared_each_epoch(leaking[0]) and not _outlived_epoch(run, growth)
             cause = messages.name_holders(self.resource, leaking, is_cleared=is_cleared)
-            return leak._replace(culprit=path_name(leaking[0].path), cause=cause)
+            return replace(leak, culprit=path_name(leaking[0].path), cause=cause)
         if holders:
             return None
         if self._holders(second, first, growth.rate, batches):
@@ -87,15 +88,15 @@ class LeakWatch:
         if (freed := before - (run.read(self.resource) or 0)) > growth.amount / 3:
             size = messages.size(self.resource, freed)
             cause = f"One garbage collection freed {size}, which reference cycles held."
-            return leak._replace(culprit="garbage", cause=f"{cause} {WITHOUT_HOLDER['garbage']}")
+            return replace(leak, culprit="garbage", cause=f"{cause} {WITHOUT_HOLDER['garbage']}")
         if recompiles:
             cause = f"torch.compile has compiled {compiled:,} more graphs in {batches:,} batches."
-            return leak._replace(culprit="compile", cause=f"{cause} {WITHOUT_HOLDER['compile']}")
+            return replace(leak, culprit="compile", cause=f"{cause} {WITHOUT_HOLDER['compile']}")
         is_host = self.resource == "host"
         suspects = grown(first, second, "objects", max(8, batches / 8)) if is_host else []
         lead = "profiler" if is_host and run.records_operators() else self.resource
         complete = first.complete and second.complete
-        return leak._replace(cause=messages.unexplained(lead, suspects, complete=complete))
+        return replace(leak, cause=messages.unexplained(lead, suspects, complete=complete))
 
     def _holders(
         self, first: HeapSnapshot, second: HeapSnapshot, rate: float, batches: int

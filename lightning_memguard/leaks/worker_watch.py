@@ -1,6 +1,7 @@
 """Decides when DataLoader workers leak: memory, descriptors, or copies of their parent's pages."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from lightning_memguard._compat.running_loop import WorkerPool
@@ -40,7 +41,7 @@ class WorkerWatch:
                 if self._is_due(run, pool, leak) and (cause := self._cause(leak, pool, record)):
                     self._reported[leak.culprit] = leak
                     # The workers of two stages can have the same leak, or two different ones.
-                    yield leak._replace(culprit=cause, cause=cause)
+                    yield replace(leak, culprit=cause, cause=cause)
         # Copying can be over in a hundred batches, so its readings must come on time.
         self.growing |= 0 < self._copy_due - run.stage_batch <= _COPY_INTERVAL
 

@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_memguard import MemoryMonitor
+from tests.compatibility import pickled
 from tests.compatibility.runs import RELEASES, RUNS, alone, bundled
 
 pytestmark = pytest.mark.filterwarnings(
@@ -91,3 +92,21 @@ def test_fp16_goes_on_at_its_scale(path):
     assert scale < torch.amp.GradScaler("cpu").get_scale()
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
     assert_same_weights(resume(path, alone()), resume(path, plugins=plugin))
+
+
+@checkpoints("pickled")
+def test_callbacks_among_the_hyperparameters_keep_their_options_and_work(path):
+    checkpoint = torch.load(path, weights_only=False)
+    guard, free = checkpoint["hyper_parameters"]["guard"], pickled.Leaky(None)
+    assert {"oom_recovered", "leak"} <= {event.kind for event in guard.events}
+    _, recovery, leaks, host, stall, relay = guard._bundled
+    assert (recovery._label, recovery._options.min_micro_batch) == ("mine", 2)
+    assert (leaks._min_growth, host._limit_bytes, stall._timeout_s) == (4 * 2**20, 2**40, 600)
+    assert relay._function is pickled.hear
+
+    resumed = pickled.Leaky(guard)
+    resumed.load_state_dict(checkpoint["state_dict"])
+    pickled.fit(resumed, 1).save_checkpoint("today.ckpt")
+    pickled.fit(free, 2)
+    torch.testing.assert_close(resumed.weight, free.weight, rtol=0, atol=1e-10)
+    assert torch.load("today.ckpt", weights_only=False)["hyper_parameters"]["guard"].events

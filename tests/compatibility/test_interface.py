@@ -124,5 +124,8 @@ def test_run_files_open_whole(stored, name, headline):
 
 def test_no_stored_file_names_a_path_of_the_machine_that_wrote_it(stored):
     for path in filter(Path.is_file, stored.rglob("*")):
-        text = repr(torch.load(path, "cpu")) if path.suffix == ".ckpt" else path.read_text()
+        if path.suffix == ".ckpt":
+            text = repr(torch.load(path, "cpu", weights_only=path.stem != "pickled"))
+        else:
+            text = path.read_text()
         assert not re.search(r"""[\s"'=]/(?!dev/shm)\w+/""", text), path

@@ -47,6 +47,12 @@ def write_runs(folder):
     return sorted(keys)
 
 
+def write_pickled(folder):
+    from tests.compatibility import pickled
+
+    pickled.fit(pickled.Leaky(pickled.guard()), 1).save_checkpoint(folder / "pickled.ckpt")
+
+
 def write_interface(folder, release, logged_keys):
     import lightning_memguard
     from lightning_memguard.events import EventKind
@@ -80,6 +86,7 @@ def main(release):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # Paths in the files are then relative.
         write_interface(folder, release, write_runs(folder))
+        write_pickled(folder)
         os.chdir(HERE)
 
 
