@@ -117,6 +117,8 @@ def _hooked_resize(storage: UntypedStorage, nbytes: int) -> Any:
 @never_compiled
 def _hooked_data_ptr(tensor: Tensor) -> int:
     caller = sys._getframe(1)
+    if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":  # 2.6's `never_compiled`
+        caller = caller.f_back or caller
     # Triton's and Inductor's launchers are generated code, which has no module.
     is_torch = caller.f_globals.get("__name__", "triton.").startswith(_KEEPS_NO_ADDRESS)
     if not is_torch or caller.f_code.co_name == "__cuda_array_interface__":
