@@ -1,5 +1,6 @@
 """The steps that ``DistributedDataParallel.forward`` takes around the module, one by one."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -58,3 +59,9 @@ def check_reduced(wrapper: Any) -> None:
 def is_recording_static_graph(wrapper: Any) -> bool:
     """Whether this is the step in which ``static_graph`` learns the graph."""
     return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def is_in_own_collective() -> bool:
+    """Whether the wrapper itself is the caller, as when it lays out its buckets at step two."""
+    own = DistributedDataParallel._pre_forward.__code__
+    return any(frame.f_code is own for frame, _ in traceback.walk_stack(None))

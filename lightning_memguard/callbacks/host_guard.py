@@ -52,7 +52,7 @@ class HostGuard(GuardCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self.teardown()
+        self._close_watch()
         emit = functools.partial(self._emit, trainer)
         track_fit(trainer, emit)
         self._watch = HostWatch(trainer, emit, self._limit_bytes, **self._options)
@@ -98,6 +98,9 @@ class HostGuard(GuardCallback):
 
     @override
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._close_watch()
+
+    def _close_watch(self) -> None:
         watch, self._watch = self._watch, None
         if watch:
             watch.reducer.restore()
@@ -108,7 +111,7 @@ class HostGuard(GuardCallback):
             if self._watch:
                 self._watch.explain_death(exception)
         finally:
-            self.teardown()
+            self._close_watch()
 
     @override
     def _gauges(self) -> Mapping[str, float]:

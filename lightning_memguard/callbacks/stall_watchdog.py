@@ -40,7 +40,7 @@ class StallWatchdog(GuardCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self.teardown()
+        self._close_watch()
         emit = functools.partial(self._emit, trainer)
         self._watch = StallWatch(trainer, emit, timeout_s=self._timeout_s, abort=self._abort)
 
@@ -71,11 +71,14 @@ class StallWatchdog(GuardCallback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.teardown()
+        self._close_watch()
         super().on_fit_end(trainer, pl_module)
 
     @override
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._close_watch()
+
+    def _close_watch(self) -> None:
         watch, self._watch = self._watch, None
         if watch:
             watch.close()

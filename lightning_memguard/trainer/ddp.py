@@ -115,7 +115,7 @@ class DDPSync(GradientSync):
         return output
 
     def _note_collective(self, name: str) -> None:
-        if not self._logs.is_logging:
+        if not self._logs.is_logging and not ddp.is_in_own_collective():
             self._has_collectives, self.why_run_once = True, "the step runs a collective"
 
     @override

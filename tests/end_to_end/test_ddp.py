@@ -199,6 +199,25 @@ def test_an_oom_at_every_operation_up_to_the_first_gradient():
     assert max(healthy, failing) < 1e-10
 
 
+class GathersInValidation(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("mean", self.all_gather(self(batch[0]).mean()).mean())
+
+
+def validate_with_a_collective():
+    rank, results = connect(), []
+    for callbacks in ([], [*[LimitedSteps(12_000, start=1)][:rank], guard := OOMRecovery()]):
+        trainer = quiet_trainer(*callbacks, strategy="ddp", devices=2, num_sanity_val_steps=0)
+        trainer.fit(GathersInValidation(), loader(2, 2), loader(8, 34))
+        results.append(float(trainer.callback_metrics["mean"]))
+    return results, {event.kind for event in guard.events if event.rank == rank}
+
+
+def test_a_validation_step_with_a_collective_runs_whole():
+    (_, healthy), ((free, limited), kinds) = run_ranks(validate_with_a_collective)
+    assert (limited, healthy, "oom_recovered" in kinds) == (free, set(), True)
+
+
 def recomputed():
     rank, make = connect(), partial(Deep, extra=partial(nn.BatchNorm1d, 5))
     free, model = make(None), make(10_000 if rank else None)

@@ -102,7 +102,7 @@ def test_each_piece_is_the_batch_of_its_rows(layout, rows, count, min_rows):
 def test_the_pieces_join_to_the_batch(layout, rows, count):
     def outcome(piece):
         return Outcome(
-            {"output": piece.data()}, {}, piece.rows, None, {}, (), 0, *[frozenset()] * 2, False
+            {"output": piece.data()}, {}, piece.rows, None, {}, (), 0, *[frozenset()] * 2, False, 0
         )
 
     batch = whole(layout(range(rows)), rows)

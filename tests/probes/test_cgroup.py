@@ -194,8 +194,8 @@ def test_a_limit_that_is_set_in_mid_run_is_seen(tmp_path):
     ("files", "words"),
     [
         (with_stat(v2(64 * GIB, 63 * GIB, 3 * GIB), active_file=54), None),
-        (with_stat(v2(64 * GIB, 63 * GIB), active_file=2), "kills the job"),
-        (v2(usage=63 * GIB) | {"memory.high": 64 * GIB}, "throttles the job"),
+        (with_stat(v2(64 * GIB, 63 * GIB), active_file=2), "kills it"),
+        (v2(usage=63 * GIB) | {"memory.high": 64 * GIB}, "throttles it"),
     ],
 )
 def test_a_job_is_stopped_for_its_own_memory_and_not_for_cache(files, words, tmp_path, monkeypatch):
