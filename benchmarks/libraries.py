@@ -12,6 +12,7 @@ only.
 import argparse
 import contextlib
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -132,9 +133,9 @@ class Observer(Probe):
 
     def on_train_start(self, trainer, module):
         self.run.initial = weights_of(module)
-        # Allocated before the cap, so that it takes none of the step's room.
+        # Allocated before the cap, so that it takes none of the step's memory.
         self._gradients = [torch.zeros_like(parameter) for parameter in trained(module)]
-        # tensorboardX starts a thread at its first write, and hangs later if there was no room.
+        # tensorboardX starts a thread at its first write, and hangs later if that has failed.
         for logger in trainer.loggers:
             logger.log_metrics({"started": 1.0}, 0)
         if self.headroom_bytes is not None:
@@ -241,7 +242,7 @@ def judge(run, free, healthy, *, strict):
     is_same = gradient <= GRADIENT_ROUNDING and weights <= WEIGHT_ROUNDING
     fault = None
     if run.verdict == "none":
-        fault = "guard.events tells of no recovery"
+        fault = "guard.events shows no recovery"
     elif run.history.empty:
         fault = "guard.history() is empty"
     elif run.verdict == "unchanged" and not is_same:
@@ -252,10 +253,10 @@ def judge(run, free, healthy, *, strict):
     return [how_recovered(run, healthy), run.verdict, *figures], fault
 
 
-def measure(name, share, show_events):
+def measure(name, shares, show_events):
     """Print a model's rows of the table, and return the promises that were broken."""
     lasting_bytes, step_bytes = in_process(size, name)
-    headroom_bytes = int(lasting_bytes + share * step_bytes)
+    headrooms = {share: int(lasting_bytes + share * step_bytes) for share in shares}
     free, healthy = run_once(name), run_once(name, {})
     for run in (free, healthy):
         if not run.has_finished:
@@ -263,7 +264,7 @@ def measure(name, share, show_events):
     faults, is_identical = [], drift(healthy, free) == 0
     if not is_identical or healthy.events or healthy.history.empty:
         faults.append(f"{name}: the healthy run is not identical, silent and recorded")
-    plain = run_once(name, None, headroom_bytes)
+    plain = run_once(name, None, max(headrooms.values()))
     if not plain.is_out_of_memory:
         faults.append(f"{name}: plain Lightning did not run out of memory: {plain.error}")
     first = [
@@ -273,10 +274,12 @@ def measure(name, share, show_events):
         "finishes" if plain.has_finished else "dies",
     ]
     runs = {"healthy": healthy}
-    for label, strict in {"default": False, "strict": True}.items():
-        runs[label] = run_once(name, {"strict": strict}, headroom_bytes)
+    for share, strict in itertools.product(shares, (False, True)):
+        label = f"{share:.0%}, {'strict' if strict else 'default'}"
+        runs[label] = run_once(name, {"strict": strict}, headrooms[share])
         cells, fault = judge(runs[label], free, healthy, strict=strict)
-        print(f"| {' | '.join([*([''] * 4 if strict else first), label, *cells])} |", flush=True)
+        print(f"| {' | '.join([*first, label, *cells])} |", flush=True)
+        first = [""] * len(first)
         if fault:
             faults.append(f"{name}, {label}: {fault}")
     if show_events:
@@ -288,14 +291,16 @@ def measure(name, share, show_events):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="run the models whose name contains this")
-    parser.add_argument("--share", type=float, default=0.55, help="the cap, against a step's peak")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
+    parser.add_argument(
+        "--share", nargs="+", type=float, default=[0.55, 0.2], help="caps, against a step's peak"
+    )
     parser.add_argument("--events", action="store_true", help="print what the user was told")
     args = parser.parse_args(argv)
-    names = [name for name in MODELS if args.only.lower() in name.lower()]
+    names = [name for name in MODELS if any(part.lower() in name.lower() for part in args.only)]
     if not names:
         parser.error(f"--only matches none of: {'; '.join(MODELS)}")
-    if not 0 < args.share < 1:
+    if not all(0 < share < 1 for share in args.share):
         parser.error("--share must be between 0 and 1")
     if not can_cap_host():
         parser.error("only Linux can cap a process's memory")
@@ -304,14 +309,16 @@ def main(argv=None):
     modules = [module for key in wanted for module in IMPORTS[key]]
     multiprocessing.set_forkserver_preload(["lightning.pytorch", "torch._dynamo", *modules])
     print(
-        "| Model | Step, MiB | Healthy | Plain Lightning | Options | Recovered by | Verdict "
+        "| Model | Step, MiB | Healthy | Plain Lightning | Cap, options | Recovered by | Verdict "
         "| First gradient | Drift |\n" + "|---" * 9 + "|"
     )
-    faults = [fault for name in names for fault in measure(name, args.share, args.events)]
+    faults = []
+    for name in names:
+        for fault in measure(name, args.share, args.events):
+            faults.append(fault)
+            print(f"Broken: {fault}", file=sys.stderr)
     found = ((each, next(distributions(name=each), None)) for each in PACKAGES.split())
     print("\n" + ", ".join(f"{name} {package.version}" for name, package in found if package))
-    for fault in faults:
-        print(f"Broken: {fault}")
     return int(bool(faults))
 
 
