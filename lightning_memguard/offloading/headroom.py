@@ -15,6 +15,8 @@ from lightning_memguard.units import MIB
 CPU = torch.device("cpu")
 # Under a ulimit, Python and the math libraries allocate from the same memory as tensors do.
 HOST_BYTES = 4 * MIB
+# Python maps 1 MiB at a time for its small objects, which must leave some for its large ones.
+_SPARE_BYTES = 2 * MIB
 # The driver loads a kernel's code to the card at its first launch.
 _DRIVER_BYTES = 32 * MIB
 # Compiled kernels allocate unseen: expect so many tensors like the largest that has been seen.
@@ -78,7 +80,7 @@ class Headroom:
         try:
             UntypedStorage(HOST_BYTES, device=CPU)  # type: ignore[no-untyped-call]
             if self.spare is None:
-                self.spare = UntypedStorage(MIB, device=CPU)  # type: ignore[no-untyped-call]
+                self.spare = UntypedStorage(_SPARE_BYTES, device=CPU)  # type: ignore[no-untyped-call]
         except RuntimeError:
             self.spare = None
         return self.spare is not None
