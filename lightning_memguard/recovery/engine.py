@@ -194,9 +194,8 @@ class Engine:
         batch.add(failure)
         if failure.error is not None:
             self._fitted.forget(batch.cost)
-            if (
-                not self._has_collected
-            ):  # What an earlier run has left may be all that is in the way.
+            # What an earlier run has left may be all that is in the way.
+            if not self._has_collected:
                 self._has_collected = True
                 release_memory(self.context.step.device)
 

@@ -49,7 +49,8 @@ def test_the_engine_imports_no_lightning():
 
 
 @pytest.mark.parametrize("body", [mlp, blocks])
-def test_every_attempt_starts_with_the_same_memory_and_the_same_draws(body):
+def test_every_attempt_starts_with_the_same_memory_and_the_same_draws(body, monkeypatch):
+    monkeypatch.setattr(engine, "_FIRST_WATCHED_RUNS", 0)  # A watched step would run only once.
     starts = Notes()
 
     class Hooked(Deep):
