@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -24,7 +25,19 @@ OutputKind = Literal["print", "file"]
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (_STDLIB, _TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+# These may be installed anywhere, as from a clone or with `pip install --target`.
+_FRAMEWORKS = (
+    *("torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning"),
+    *("lightning_fabric", "lightning_utilities", "lightning_memguard"),
+)
+_LIBRARIES = (
+    _STDLIB,
+    *(
+        os.path.dirname(spec.origin) + os.sep
+        for spec in map(find_spec, _FRAMEWORKS)
+        if spec is not None and spec.origin is not None
+    ),
+)
 # Code from these talks to other threads, processes or machines.
 _TRANSPORTS = tuple(
     _STDLIB + name for name in ("socket.py", "queue.py", "subprocess.py", "asyncio")
