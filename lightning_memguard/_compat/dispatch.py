@@ -195,6 +195,8 @@ def open_kernel(operator: Any, device: torch.device, tensors: list[Tensor]) -> A
         keys = ["CompositeExplicitAutogradNonFunctional", backend]
     elif layouts in ({torch.sparse_coo}, {torch.sparse_csr}):
         keys = [("Sparse" if torch.sparse_coo in layouts else "SparseCsr") + backend]
+    elif layouts == {torch.strided} and any(tensor.is_nested for tensor in tensors):
+        keys = ["NestedTensor" + backend]
     else:
         return None
     for key in (*keys, "CompositeExplicitAutograd", "CompositeImplicitAutograd"):

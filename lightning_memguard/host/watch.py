@@ -193,7 +193,8 @@ class HostWatch:
             if self._stops:
                 return "All ranks save a checkpoint as they stop."
             return "No checkpoint was saved: this strategy needs every rank, and so stop=True."
-        self._checkpoint_pending = not self._is_at_optimizer_step()
+        is_lent = checkpoint.has_lent_weights(self._trainer)
+        self._checkpoint_pending = is_lent or not self._is_at_optimizer_step()
         if self._checkpoint_pending:
             return "A checkpoint follows at the next optimizer step."
         # Ranks that share a limit reach it together, and writing takes memory too.

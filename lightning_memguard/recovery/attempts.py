@@ -187,10 +187,10 @@ class Attempts:
     def _observer(self) -> Observer:
         step, context = self._step, self._context
         roots = {"self": step.module, BATCH: tuple(self.rollback.batch.arrays)}
-        # A step that runs its own optimizer is right to change the parameters.
-        skipped = () if step.can_split else [p for p in step.parameters() if p.requires_grad]
+        skipped = [optimizer.state for optimizer in step.optimizers()]
         copy_bytes = math.inf if self._is_alone else self._copy_bytes(torch.device("cpu"))
-        return Observer(context.profile.code, roots, step.add_trainer, skipped, copy_bytes)
+        code = context.profile.code
+        return Observer(code, roots, step.add_trainer, skipped, copy_bytes, step.why_not_again)
 
     def _copy_bytes(self, device: torch.device) -> float:
         return min(_MOST_COPIED_BYTES, _COPIED_SHARE * free_bytes(device))
@@ -289,9 +289,13 @@ class Attempts:
         sees_edits = not is_guarded and (plan.eager or not profile.is_compiled)
         self._step.sync.look_for_collectives()
         had_cleared = self.rollback.has_run_hooks
+        observer.follow_containers()
         with observer.running(sees_edits=sees_edits):
             completed = self._run_whole(plan)
         effects = observer.effects()
+        inputs = set(map(id, self.rollback.batch.arrays))
+        reached = (each for each in observer.snapshot.tensors if id(each) not in inputs)
+        self._step.note_trained([t for t in reached if t.is_leaf and t.grad is not None])
         is_reading = self._step.runs_backward and profile.code.reads_gradients(self._forward_path)
         reads = [_READS_GRADIENT] * is_reading
         caveats = self.rollback.repeated(effects + reads * had_cleared) if self.count > 1 else []

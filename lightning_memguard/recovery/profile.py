@@ -76,9 +76,10 @@ class StepProfile:
         self.learn_state(observer, effects)
         path, known = observer.tracer.path, self.known
         self._reached |= path
-        assigned, used = self.code.names_not_reached(path)
-        known.learn(observer.snapshot.named(assigned, used), is_seen=False)
-        self.has_unseen_code = bool(self.code.names_not_reached(self._reached)[1])
+        # An attribute may be set and set back, and a branch that has not run may do anything.
+        names = self.code.assigned_names(), self.code.names(self.code.named.keys() - path)
+        known.learn(observer.snapshot.named(*names), is_seen=False)
+        self.has_unseen_code = not self.code.named.keys() <= self._reached
         if any(effect.change and effect.change.name == BATCH for effect in effects):
             self.batch_copy_bytes = copy_bytes
         self.must_run_once |= not known.is_complete or not all(
@@ -93,6 +94,7 @@ class StepProfile:
         """Save from now on what a pass has changed."""
         changes = [each.change for each in effects if each.change and each.kind != "unsaved"]
         self.known.learn(change for change in changes if change.name != BATCH)
+        self.known.learn(observer.temporary_changes())
         self.known.learn(assigned := observer.assignments.values())
         self.sets_layers |= any(c.is_on_submodule and c.owner == "module" for c in assigned)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_memguard.recovery.gradients.sync import GradientSync
 from lightning_memguard.snapshot.objects import Snapshot
@@ -110,6 +111,14 @@ class Step(Protocol):
 
     def parameters(self) -> Sequence[Tensor]:
         """The tensors that get gradients."""
+
+    def note_trained(self, tensors: Sequence[Tensor]) -> None:
+        """From the next batch on, count these among ``parameters``, whoever owns them."""
+        return None
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        """The loop's own. Any other is state of the step's."""
+        return ()
 
     def add_trainer(self, snapshot: Snapshot, names: Sequence[str]) -> None:
         """Add what code that uses these names can reach through the Trainer."""

@@ -50,9 +50,10 @@ class KnownState:
         # Each value says whether the state is restored after an error that was raised by hand.
         self._known: dict[object, bool] = {}
         self._attributes: list[tuple[object, Location]] = []
-        self._objects: list[tuple[object, Location, bool]] = []
+        # Each flag says whether it is a list that has only ever grown.
+        self._objects: dict[object, tuple[Location, bool]] = {}
         self._tensors: dict[object, _TensorGroup] = {}
-        self._saved: list[tuple[object, Callable[[], None]]] = []
+        self._saved: list[tuple[object, Callable[[], bool | None]]] = []
 
     def learn(self, changes: Iterable[Change], *, is_seen: bool = True) -> None:
         """Save these from now on. Without ``is_seen``, only code that has yet to run names them."""
@@ -61,6 +62,8 @@ class KnownState:
             is_own = is_seen and (change.owner == "module" or is_model_state(change))
             if key in self._known:
                 self._known[key] |= is_own
+                if is_seen and key in self._objects and not change.is_append:
+                    self._objects[key] = location, False
                 continue
             value = location.resolve()
             size = _bytes_of(value)
@@ -74,7 +77,7 @@ class KnownState:
                 group = self._tensors.setdefault((value.dtype, value.device), _TensorGroup())
                 group.locations.append(location)
             else:
-                self._objects.append((key, location, change.is_append))
+                self._objects[key] = location, change.is_append
 
     def covers(self, change: Change, *, by_hand: bool) -> bool:
         """Whether ``restore`` undoes a change."""
@@ -87,11 +90,12 @@ class KnownState:
             holder = Location(location.anchor, location.keys[:-1]).resolve()
             if holder is not ABSENT:
                 saved.append((key, partial(bind, holder, location.keys[-1], location.resolve())))
-        for key, location, is_append in self._objects:
+        for key, (location, is_append) in self._objects.items():
             value = location.resolve()
-            if is_append and isinstance(value, list) and not whole_lists:
-                saved.append((key, partial(value.__delitem__, slice(len(value), None))))
-            elif isinstance(value, CONTAINERS) and len(value) > _LONGEST_COPIED and not whole_lists:
+            is_long = isinstance(value, CONTAINERS) and len(value) > _LONGEST_COPIED
+            if is_long and is_append and isinstance(value, list) and not whole_lists:
+                saved.append((key, partial(_truncate, value, len(value), value[-1])))
+            elif is_long and not isinstance(value, list) and not whole_lists:
                 self.is_complete &= not self._known[key]
             elif isinstance(value, (*CONTAINERS, *GENERATORS, np.ndarray)):
                 saved.append((key, save(value).restore))
@@ -105,8 +109,7 @@ class KnownState:
         """
         restored = set()
         for key, restore in self._saved:
-            if not by_hand or self._known[key]:
-                restore()
+            if (not by_hand or self._known[key]) and restore() is not False:
                 restored.add(key)
         for group in self._tensors.values():
             restored |= group.restore()
@@ -160,6 +163,13 @@ class _TensorGroup:
         for tensor, copy in zip(self._tensors, self._copies, strict=True):
             overwrite(tensor, copy)
         return {(location.identity, False) for location in self.locations[: self._count]}
+
+
+def _truncate(items: list[Any], length: int, last: Any) -> bool:
+    """Returns False if the list has done more than grow."""
+    if has_grown := len(items) >= length and items[length - 1] is last:
+        del items[length:]
+    return has_grown
 
 
 def _bytes_of(value: Any) -> int:

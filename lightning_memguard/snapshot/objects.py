@@ -8,7 +8,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from operator import is_
+from itertools import compress
+from operator import is_, ne
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,20 @@ class _TensorRecord:
             self.version, self.storage, self.is_edited = version_of(tensor), _storage(tensor), False
 
 
+class _Lengths:
+    """Containers and their lengths, in lists that can be compared without a loop in Python."""
+
+    def __init__(self) -> None:
+        self.references: list[Reference] = []
+        self.values: list[Any] = []
+        self.before: list[int] = []
+
+    def add(self, reference: Reference) -> None:
+        self.before.append(len(reference.value))
+        self.references.append(reference)
+        self.values.append(reference.value)
+
+
 class Snapshot:
     """The attributes, containers, closures, arrays and generators that can be reached, as they are.
 
@@ -119,8 +134,9 @@ class Snapshot:
         self._seen: dict[int, Reference] = {}
         self._visitors: dict[type, Callable[[Reference], Iterable[Reference]]] = {}
         self._attributes: list[tuple[Reference, dict[Any, Any]]] = []
-        self._contents: list[tuple[Reference, Saved, int]] = []
+        self._contents: list[tuple[Reference, Saved]] = []
         self._empty: list[Reference] = []
+        self._lengths = _Lengths()
         self._tensors: dict[object, list[_TensorRecord]] = {}
         self._unsaved: list[Reference] = []
         for name, root in roots.items():
@@ -130,6 +146,11 @@ class Snapshot:
     def objects(self) -> list[Any]:
         """All that was reached, also what was not entered."""
         return [reference.value for reference in self._seen.values()]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those of ``objects``."""
+        return [record.reference.value for records in self._tensors.values() for record in records]
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._seen
@@ -173,9 +194,9 @@ class Snapshot:
             if reference.value:
                 found.append(change_at(reference, reference.value.clear))
         with unobserved():
-            for reference, saved, length in self._contents:
+            for reference, saved in self._contents:
                 if saved.has_changed():
-                    is_append = isinstance(reference.value, list) and len(reference.value) > length
+                    is_append = saved.has_only_grown()
                     found.append(change_at(reference, saved.restore, is_append=is_append))
             for records in self._tensors.values():
                 for record in records:
@@ -183,6 +204,11 @@ class Snapshot:
                         undo = record.undo if record.can_undo() else None
                         found.append(change_at(record.reference, undo))
         return found
+
+    def resized(self) -> Iterator[Reference]:
+        """The containers that have another length now. It is quick enough to ask often."""
+        lengths = self._lengths
+        return compress(lengths.references, map(ne, map(len, lengths.values), lengths.before))
 
     def restore(self) -> None:
         """Undo every change that can be undone. The snapshot stays valid."""
@@ -209,7 +235,7 @@ class Snapshot:
                 if value is None or type(value) is Tensor or isinstance(value, CONTAINERS):
                     is_append = not isinstance(value, (dict, set, deque))
                     yield change_at(Reference(value, reference, key), None, is_append=is_append)
-        for reference, *_ in self._contents:
+        for reference, _ in self._contents:
             if isinstance(reference.value, GENERATORS) and used & {"random", reference.key}:
                 yield change_at(reference, None)
 
@@ -298,6 +324,7 @@ class Snapshot:
             child = Reference(value, reference, key, not is_table)
             if kind in _PLAIN_CONTAINERS and not value:  # Each module has a dozen, for its hooks.
                 self._empty.append(child)
+                self._lengths.add(child)
             elif is_table:
                 children += self._visit_table(child)
             else:
@@ -318,7 +345,8 @@ class Snapshot:
         if len(value) > _MOST_OBJECTS:
             return self._note_unsaved(reference)
         if not isinstance(value, tuple):
-            self._contents.append((reference, save(value), len(value)))
+            self._contents.append((reference, save(value)))
+            self._lengths.add(reference)
         if isinstance(value, set):
             return ()
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
@@ -342,7 +370,7 @@ class Snapshot:
             return ()
         if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_ARRAY_BYTES:
             return self._note_unsaved(reference)
-        self._contents.append((reference, save(value), 0))
+        self._contents.append((reference, save(value)))
         return ()
 
     def _visit_function(self, reference: Reference) -> Iterable[Reference]:
@@ -363,7 +391,7 @@ def _no_children(reference: Reference) -> Iterable[Reference]:
 
 
 def _visit_wrapper(reference: Reference) -> Iterable[Reference]:
-    names = ("__self__", "__func__", "func", "args", "keywords", "param_groups")
+    names = ("__self__", "__func__", "func", "args", "keywords", "param_groups", "state")
     parts = {name: getattr(reference.value, name, None) for name in names}
     return [Reference(part, reference, name) for name, part in parts.items() if part is not None]
 

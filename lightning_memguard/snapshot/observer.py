@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_memguard._compat.dispatch import Schema, unobserved
 from lightning_memguard._compat.modules import buffers_of
 from lightning_memguard._compat.operators import edited_tensors, handling_operators
-from lightning_memguard.snapshot.changes import Change
+from lightning_memguard.snapshot.changes import Change, Reference, change_at
 from lightning_memguard.snapshot.objects import Snapshot
 from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode, is_library_module
 from lightning_memguard.snapshot.values import GENERATORS
@@ -55,6 +55,8 @@ class Observer:
         add_trainer: Adds the callbacks, the datamodule and the optimizers to a snapshot.
         skipped: Objects whose changes are none of the step's side effects.
         copy_bytes: How much may be copied to host memory, so that edits can be undone.
+        has_stepped: Tells whether an optimizer of the loop has begun to step. From then on, it is
+            no side effect that weights change.
 
     Attributes:
         assignments: The attributes of modules that were assigned, even if they end as they began.
@@ -67,6 +69,7 @@ class Observer:
         add_trainer: Callable[[Snapshot, Sequence[str]], None],
         skipped: Iterable[object],
         copy_bytes: float,
+        has_stepped: Callable[[], object] = bool,
     ) -> None:
         self._code, self._add_trainer, self._copy_bytes = code, add_trainer, copy_bytes
         everything = {**roots, **_GLOBAL_GENERATORS}
@@ -74,6 +77,8 @@ class Observer:
         self.tracer = Tracer(code, self._enter_function, self._note_assignment)
         self.assignments: dict[object, Change] = {}
         self._edit_lines: dict[int, int | None] = {}
+        self._has_stepped = has_stepped
+        self._resized: dict[int, Reference] = {}
 
     def close(self) -> None:
         """Let go of the old values now. The tracer and the snapshot are in reference cycles."""
@@ -87,10 +92,28 @@ class Observer:
         with handling_operators(self._run) if sees_edits else nullcontext(), self.tracer.running():
             yield
 
+    def follow_containers(self) -> None:
+        """Also notice one that the step fills and empties again, as with outputs or hooks."""
+        self.tracer.on_new_name = lambda: self._resized.update(
+            (id(reference.value), reference) for reference in self.snapshot.resized()
+        )
+
+    def temporary_changes(self) -> list[Change]:
+        """What ``follow_containers`` has found and ``effects`` does not, with its namesakes.
+
+        Another batch may pick another layer, as for its hook.
+        """
+        lasting = {id(change.old) for change in self.snapshot.changes()} if self._resized else ()
+        found = [reference for key, reference in self._resized.items() if key not in lasting]
+        names = {reference.key for reference in found if reference.is_attribute}
+        return [*(change_at(each, None) for each in found), *self.snapshot.named(set(), names)]
+
     def effects(self) -> list[SideEffect]:
         """All that has happened since the snapshot, or since it was restored."""
         found = [output_effect(output) for output in self.tracer.outputs]
         for change in self.snapshot.changes():
+            if not change.is_rebinding and self._is_optimizers_work(change.old):
+                continue
             line = self._edit_lines.get(id(change.old))
             if isinstance(change.old, GENERATORS) and not change.is_rebinding:
                 found.append(SideEffect("draw", f"draws from {change.name}", change))
@@ -138,10 +161,19 @@ class Observer:
     ) -> Any:
         for tensor in edited_tensors(schema, args, kwargs):
             for target in self.snapshot.before_edit(tensor, self._copy):
-                self._edit_lines.setdefault(id(target), self.tracer.step_line)
+                if not self._is_optimizers_work(target):
+                    self._edit_lines.setdefault(id(target), self.tracer.step_line)
         return run(*args, **kwargs)
 
+    def _is_optimizers_work(self, value: object) -> bool:
+        is_weight = isinstance(value, Tensor) and (
+            value.requires_grad or isinstance(value, nn.Parameter)
+        )
+        return is_weight and id(value) not in self._edit_lines and bool(self._has_stepped())
+
     def _copy(self, tensor: Tensor) -> Tensor | None:
+        if self._is_optimizers_work(tensor):
+            return None
         # A lack of memory for the copy must not end a run that fits without it.
         with suppress(RuntimeError), unobserved():
             if tensor.layout is torch.strided and tensor.nbytes <= self._copy_bytes:

@@ -90,6 +90,10 @@ class UserCode:
     Args:
         module: If it is installed as a package, the files that define its class count as the
             user's all the same.
+
+    Attributes:
+        named: The instructions that use an attribute, a global or a closure's variable.
+        outputs: Those that start output.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -103,7 +107,7 @@ class UserCode:
         }
         self._first: dict[int, int] = {}
         self._codes: list[CodeType] = []
-        self._instructions: dict[int, dis.Instruction] = {}
+        self.named: dict[int, dis.Instruction] = {}
         self._gradient_reads: set[int] = set()
         self.outputs: dict[int, OutputKind] = {}
 
@@ -121,24 +125,22 @@ class UserCode:
             self._gradient_reads.update(first + each.offset for each in reads)
             for each in instructions:
                 if each.opcode in dis.hasname or each.opcode in dis.hasfree:
-                    self._instructions[first + each.offset] = each
+                    self.named[first + each.offset] = each
                     if kind := _OUTPUT_NAMES.get(each.argval):
                         self.outputs[first + each.offset] = kind
         return first
 
     def names(self, numbers: Iterable[int]) -> set[str]:
         """The attributes, globals and closure variables that these instructions use."""
-        return {self._instructions[n].argval for n in self._instructions.keys() & numbers}
+        return {self.named[n].argval for n in self.named.keys() & numbers}
 
     def reads_gradients(self, numbers: Iterable[int]) -> bool:
         """Whether these instructions read a ``.grad``."""
         return not self._gradient_reads.isdisjoint(numbers)
 
-    def names_not_reached(self, numbers: set[int]) -> tuple[set[str], set[str]]:
-        """The names that the other known instructions assign, and those that they use."""
-        others = [each for number, each in self._instructions.items() if number not in numbers]
-        assigned = {each.argval for each in others if each.opname.startswith("STORE_")}
-        return assigned, {each.argval for each in others}
+    def assigned_names(self) -> set[str]:
+        """Those that any known instruction assigns."""
+        return {each.argval for each in self.named.values() if each.opname.startswith("STORE_")}
 
 
 def place_of(frame: FrameType) -> str:
@@ -157,6 +159,7 @@ class Tracer:
     Attributes:
         path: The instructions that have run.
         on_output: Gets each output, if possible before it happens. It may raise.
+        on_new_name: Is called before the first run of each instruction that uses a name.
         is_complete: False if a debugger or the compiler has taken over, so that some were missed.
     """
 
@@ -172,6 +175,7 @@ class Tracer:
         self._known: set[int] | None = None
         self._on_unknown: Callable[[str], None] = _ignore
         self.on_output: Callable[[Output], None] = _ignore
+        self.on_new_name: Callable[[], None] | None = None
         self.is_complete = True
         self._tracers: dict[int, TraceFunction] = {}
         self._roles: dict[str, Callable[[FrameType], TraceFunction | None] | None] = {}
@@ -277,6 +281,8 @@ class Tracer:
                     self._on_unknown(place_of(frame))
                 if kind := self._code.outputs.get(number):
                     self._note_output(kind, frame)
+                if self.on_new_name is not None and number in self._code.named:
+                    self.on_new_name()
                 self.path.add(number)
             return trace
 

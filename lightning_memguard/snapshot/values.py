@@ -43,6 +43,8 @@ class Location(NamedTuple):
             for key in self.keys:
                 if key is VARS:
                     value = vars(value)
+                elif isinstance(value, dict) and key not in value:  # A defaultdict would add it.
+                    return ABSENT
                 elif isinstance(value, (dict, list, tuple, deque)):
                     value = value[key]
                 else:
@@ -57,6 +59,7 @@ class Saved(NamedTuple):
 
     has_changed: Callable[[], bool]
     restore: Callable[[], Any]
+    has_only_grown: Callable[[], bool] = lambda: False
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -93,7 +96,11 @@ def save(value: Any) -> Saved:
         are_equal = torch.equal if isinstance(state, Tensor) else eq
         return Saved(lambda: not are_equal(generator.get(), state), partial(generator.set, state))
     before = _items(value)
-    return Saved(partial(_differs, value, before), partial(_refill, value, before))
+    return Saved(
+        partial(_differs, value, before),
+        partial(_refill, value, before),
+        lambda: isinstance(value, list) and not _differs(value[: len(before)], before),
+    )
 
 
 def _items(container: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,19 @@ def has_trained(trainer: Trainer) -> bool:
     return (tracker := _TRACKERS.get(id(trainer))) is not None and tracker.has_started
 
 
+def has_lent_weights(trainer: Trainer) -> bool:
+    """Whether a validation is running on other weights than training's."""
+    weights = getattr(_TRACKERS.get(id(trainer)), "weights", None)
+    return weights is not None and weights.have_changed()
+
+
+def return_lent_weights(trainer: Trainer) -> None:
+    """After an error in such a validation, have its hooks put training's weights back."""
+    if (weights := _TRACKERS[id(trainer)].weights) is not None:
+        with _alone(trainer):
+            weights.restore()
+
+
 def can_save_alone(trainer: Trainer) -> bool:
     """Whether this rank holds all that a checkpoint needs."""
     return not is_sharded(trainer) and not any(
@@ -46,7 +59,7 @@ def can_save_alone(trainer: Trainer) -> bool:
 
 def save_checkpoint(trainer: Trainer, name: str) -> str:
     """Save the finished batches' work in the Trainer's root folder, and return the path."""
-    with on_collective(refuse_collective) if trainer.world_size > 1 else nullcontext():
+    with _alone(trainer):
         checkpoint = _TRACKERS[id(trainer)].checkpoint()
     rank = f"-rank={trainer.global_rank}" if trainer.world_size > 1 else ""
     stem = os.path.join(trainer.default_root_dir, f"{name}-step={trainer.global_step}{rank}")
@@ -81,6 +94,10 @@ def stream_checkpoint(checkpoint: dict[str, Any], path: str) -> None:
         with suppress(OSError):
             files.rm(unfinished)
         raise
+
+
+def _alone(trainer: Trainer) -> AbstractContextManager[object]:
+    return on_collective(refuse_collective) if trainer.world_size > 1 else nullcontext()
 
 
 def _keeper_of_last(trainer: Trainer) -> Any:

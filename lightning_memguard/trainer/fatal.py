@@ -12,7 +12,12 @@ from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.diagnosis.messages import ErrorMessage
 from lightning_memguard.diagnosis.tracebacks import frames_of
 from lightning_memguard.recovery.errors import release_memory
-from lightning_memguard.trainer.checkpoint import can_save_alone, has_trained, save_checkpoint
+from lightning_memguard.trainer.checkpoint import (
+    can_save_alone,
+    has_trained,
+    return_lent_weights,
+    save_checkpoint,
+)
 from lightning_memguard.trainer.oom_report.measuring import FailureContext, ulimit_headroom
 from lightning_memguard.trainer.oom_report.text import OOMReport
 from lightning_memguard.trainer.other_ranks import end_other_ranks_at_exit
@@ -64,6 +69,7 @@ def _save(trainer: Trainer, error: BaseException, context: FailureContext) -> st
         for each in _chain(error):
             traceback.clear_frames(each.__traceback__)
         release_memory(trainer.strategy.root_device)
+        return_lent_weights(trainer)
         path = save_checkpoint(trainer, "memguard-oom")
     except Exception as problem:
         return f"No checkpoint could be saved ({headline(problem)}).{instead}"

@@ -23,6 +23,12 @@ from lightning_memguard.trainer.data_order import (
     States,
     batch_checksum,
 )
+from lightning_memguard.trainer.hook_effects import (
+    Settings,
+    WeightsBeforeValidation,
+    apply_settings,
+    read_settings,
+)
 
 KEY, VERSION = "lightning_memguard", 2
 Emit = Callable[[EventKind, str], None]
@@ -42,6 +48,8 @@ class ResumePoint:
     monitored: dict[str, Tensor] = field(default_factory=dict)
     rank: int | None = None
     origins: dict[str, int] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+    has_other_weights: bool = False
     version: int = VERSION
 
 
@@ -70,7 +78,11 @@ class _Mark(NamedTuple):
 
 
 class PositionTracker:
-    """Follows one fit, and resumes it if its checkpoint has a ``ResumePoint``."""
+    """Follows one fit, and resumes it if its checkpoint has a ``ResumePoint``.
+
+    Attributes:
+        weights: Set while a validation runs.
+    """
 
     _data: DataOrder
 
@@ -79,6 +91,9 @@ class PositionTracker:
         self.has_started = self._accumulates = self._has_run_backward = False
         self._to_resume: ResumePoint | None = None
         self._origins: dict[str, int] = {}
+        # What the hooks at an epoch's start have set. Those of earlier epochs never run again.
+        self._settings: Settings = {}
+        self.weights: WeightsBeforeValidation | None = None
         self._marks: deque[_Mark] = deque()
         self._before_hooks: _Mark | None = None
         # A short loader that is cycled beside a long one draws a new order in mid-epoch.
@@ -138,6 +153,8 @@ class PositionTracker:
             monitored={name: each for name, each in values.items() if type(each) is Tensor},
             rank=trainer.global_rank,
             origins=self._origins,
+            settings=self._settings,
+            has_other_weights=self.weights is not None and self.weights.have_changed(),
         )
 
     def _around_restore(self, restore_loops: Callable[[], None]) -> None:
@@ -158,13 +175,18 @@ class PositionTracker:
 
     def _around_epoch(self, start_epoch: Callable[[], None]) -> None:
         if self._to_resume is not None and not self._to_resume.progress["in_epoch"]:
+            self._restore_settings(self._to_resume)
             self._resume(self._to_resume)
         self._marks.clear()
         self._restarts.clear()
         self._trainer.fit_loop.setup_data()  # It would come next, and may reload the loaders.
         self._before_hooks = _Mark(*self._loop.counts(), self._data.read_generators())
         self.has_started = self._to_resume is None
+        before = read_settings(self._trainer)
         start_epoch()
+        self._settings |= dict(read_settings(self._trainer).items() - before.items())
+        if self._to_resume is not None:
+            self._restore_settings(self._to_resume)
 
     def _around_batches(self, start_loaders: Callable[[Any], None], fetcher: Any) -> None:
         trainer, data = self._trainer, self._data
@@ -206,8 +228,9 @@ class PositionTracker:
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
         if self.has_started and not self._trainer.sanity_checking:
             self._before_hooks = _Mark(*self._loop.counts(), self._data.read_generators())
+            self.weights = WeightsBeforeValidation(self._trainer)
         result = validate()
-        self._before_hooks = None
+        self._before_hooks = self.weights = None
         return result
 
     def _around_teardown(self, teardown: Callable[[], None]) -> None:
@@ -239,6 +262,10 @@ class PositionTracker:
         now = [(id(each()), version) for each, version in self._gradient_versions()]
         return mark.gradients is not None and now == [(id(r()), v) for r, v in mark.gradients]
 
+    def _restore_settings(self, point: ResumePoint) -> None:
+        self._settings |= point.settings
+        apply_settings(self._trainer, point.settings)
+
     def _resume(self, point: ResumePoint) -> None:
         progress = Progress(**point.progress)
         doubts = self._restore_data(point, progress)
@@ -248,6 +275,8 @@ class PositionTracker:
         has_statistics = any(getattr(module, "track_running_stats", False) for module in modules)
         if point.repeated_batches and has_statistics:
             doubts.append("the last step's batches run again, and count twice in norm statistics")
+        if point.has_other_weights:
+            doubts.append("the validation that was running had changed the weights")
         if doubts:
             self._emit("notice", f"this resume is not exact: {'; '.join(doubts)}.")
         self._loop.set_monitored_values(point.monitored)

@@ -74,6 +74,10 @@ class LoopStep(Step):
         return ()
 
     @override
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
+
+    @override
     def why_not_again(self) -> str | None:
         return "it was raised in a collective of self.log" if self.logs.is_logging else None
 
@@ -123,6 +127,13 @@ class OptimizerInventory:
         self._trainer, self._count = trainer, -1
         self.parameters: list[Tensor] = []
         self.is_all_cleared = False
+        self._outsiders: list[Tensor] = []
+
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        """At the next ``refresh``, also list these, such as a callback's class centers."""
+        if not set(tensors) <= set(self.parameters):
+            known = set(self.parameters) - set(self._outsiders)
+            self._outsiders, self._count = [each for each in tensors if each not in known], -1
 
     def refresh(self, *, force: bool = False) -> None:
         """List them anew, if asked to or if an optimizer has gained parameters."""
@@ -134,9 +145,8 @@ class OptimizerInventory:
             groups = [group for each in optimizers for group in each.param_groups]
             optimized = [parameter for group in groups for parameter in group["params"]]
             self._count = count
-            self.parameters = list(
-                dict.fromkeys([*trainer.lightning_module.parameters(), *optimized])
-            )
+            listed = (*trainer.lightning_module.parameters(), *optimized, *self._outsiders)
+            self.parameters = list(dict.fromkeys(listed))
             others = set(self.parameters) - set(optimized)
             self.is_all_cleared = not any(p.requires_grad for p in others) and all(
                 type(each).zero_grad is Optimizer.zero_grad for each in trainer.optimizers
@@ -223,6 +233,10 @@ class TrainingStep(LoopStep):
     @override
     def keeps_gradients(self) -> bool:
         return self._zero_grad is None
+
+    @override
+    def note_trained(self, tensors: Sequence[Tensor]) -> None:
+        self._inventory.add(tensors)
 
     @override
     def parameters(self) -> Sequence[Tensor]:

@@ -5,10 +5,11 @@ import pandas as pd
 import pytest
 import torch
 import torchmetrics
+from torch import nn
 
 from lightning_memguard import OOMRecovery
 from tests.support.memory_limit import LimitedSteps
-from tests.support.steps import Limit, Net, kinds, loader, token_mean
+from tests.support.steps import Limit, Net, as_loader, assert_exact, kinds, loader, token_mean
 from tests.support.trainers import quiet_trainer
 
 
@@ -182,3 +183,64 @@ def test_predictions_of_single_rows_are_never_averaged(form):
     (found,) = quiet_trainer(OOMRecovery()).predict(Predicts(Limit(without_grad=1)), loader(1))
     is_table = isinstance(expected, pd.DataFrame)
     (pd.testing.assert_frame_equal if is_table else torch.testing.assert_close)(found, expected)
+
+
+ACCURACIES = {
+    "a share in Python": lambda found, y: (found == y).sum().item() / len(y),
+    "a count in Python": lambda found, y: (found == y).sum().item(),
+    "torchmetrics": lambda found, y: torchmetrics.functional.accuracy(
+        found, y, "multiclass", num_classes=4
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ACCURACIES)
+def test_an_accuracy_that_ties_on_the_compared_rows_merges_in_the_last_resort(case):
+    class Scores(Net):
+        def predict_step(self, batch, batch_idx):
+            found = self(batch[0])[:, 0].argmax(-1)
+            return ACCURACIES[case](found, (found + batch[1]) % 4)
+
+    errors = torch.tensor([[1] * 9 + [0, 0, 1, 0, 1, 1, 0], [1] * 12 + [0] * 4])
+    data = as_loader([(x, each) for (x, _), each in zip(loader(2, 16), errors, strict=True)])
+    found = quiet_trainer(OOMRecovery()).predict(Scores(Limit(without_grad=4)), data)
+    torch.testing.assert_close(found, quiet_trainer().predict(Scores(), data))
+
+
+def test_a_metric_that_returns_a_dict_counts_each_row_once_in_the_last_resort():
+    class ByClass(Net):
+        def __init__(self, limit=None):
+            super().__init__(limit)
+            accuracy = torchmetrics.Accuracy("multiclass", num_classes=4, average=None)
+            self.accuracy = torchmetrics.ClasswiseWrapper(accuracy)
+
+        def training_step(self, batch, batch_idx):
+            z = self(batch[0])
+            self.log_dict(self.accuracy(z[:, 0], batch[1][:, 0]))
+            return token_mean(z, batch[1])
+
+    _, limited, free = assert_exact(ByClass, Limit(4))
+    assert limited.accuracy.compute() == free.accuracy.compute()
+
+
+class Encodes(Net):
+    """Torch's fast path leaves zeros at padded positions, and this takes their mean too."""
+
+    def __init__(self, limit=None):
+        super().__init__(limit)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, batch_first=True), 1)
+        self.float()
+
+    def predict_step(self, batch, batch_idx):
+        hidden = self.limit(self.first(batch[0].float()))
+        return self.encoder(hidden, src_key_padding_mask=batch[1] < 0).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_padded_transformer_encoder_runs_whole_and_is_unverified_in_the_last_resort():
+    expected = quiet_trainer(meter := LimitedSteps()).predict(Encodes(), loader())
+    limit, guard = LimitedSteps(0.5 * meter.peak_bytes, 2), OOMRecovery()
+    torch.testing.assert_close(quiet_trainer(limit, guard).predict(Encodes(), loader()), expected)
+    assert kinds(guard)["oom_recovered"]
+    quiet_trainer(guard := OOMRecovery()).predict(Encodes(Limit(without_grad=4)), loader())
+    assert kinds(guard)["unverified_split"] == 1

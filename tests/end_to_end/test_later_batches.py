@@ -108,9 +108,21 @@ class ReadsInputGradient(Net):
         self.last.bias.data += batch[0].grad.abs().sum()
 
 
+class ReadsOutputGradient(Net):
+    def training_step(self, batch, batch_idx):
+        (z := self(batch[0])).retain_grad()
+        return {"loss": self.loss(z, batch[1]), "z": z}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last.bias.data += outputs["z"].grad.abs().sum()
+
+
 @pytest.mark.parametrize(
     "model",
-    [ThawsSpectralNorm, StartsObserving, ReadsLastGradient, AddsToGradient, ReadsInputGradient],
+    [
+        *(ThawsSpectralNorm, StartsObserving, ReadsLastGradient, AddsToGradient),
+        *(ReadsInputGradient, ReadsOutputGradient),
+    ],
 )
 def test_state_and_gradients_that_micro_batches_would_change(model):
     assert_exact_under_cap(model, loader(BATCHES, ROWS))

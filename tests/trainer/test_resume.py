@@ -178,12 +178,13 @@ def quick_guard():
     return OOMRecovery(amp=False, recompute=False, offload=False, min_micro_batch=64)
 
 
-def stop_and_resume(make_loader, *failures, normalized=True, **options):
+def stop_and_resume(make_loader, *failures, normalized=True, kind=Stochastic, **options):
     """The free run, the stopped and resumed runs, and the last resume's notices."""
-    free = fit({"normalized": normalized}, make_loader, **options)
+    common = {"normalized": normalized, "kind": kind}
+    free = fit(common, make_loader, **options)
     runs, path = [], None
     for seed, (place, at) in enumerate([*failures, (None, None)]):
-        guard, model = quick_guard(), {"place": place, "at": at, "normalized": normalized}
+        guard, model = quick_guard(), {"place": place, "at": at, **common}
         runs.append(fit(model, make_loader, guard, seed=seed, ckpt_path=path, **options))
         if place:
             (saved,) = Path().glob("memguard-oom*.ckpt")
@@ -254,6 +255,49 @@ def test_a_window_whose_gradient_has_part_of_the_failed_batch_runs_again(kind, n
     assert runs[1].stepped == free.stepped[10:]
     assert all(map(torch.equal, runs[1].parameters(), free.parameters()))
     assert len(notices) == normalized
+
+
+class Scheduled(Stochastic):
+    """Some of its settings are made in one epoch only, and one builds on the last epoch's."""
+
+    def on_train_epoch_start(self):
+        self.net[2].p *= 0.5
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(False)
+            self.net[1].eval()
+            self.trainer.accumulate_grad_batches = 2
+        super().on_train_epoch_start()
+
+
+@pytest.mark.parametrize("failure", [("forward", 9), ("epoch start", 14), ("forward", 17)])
+def test_what_the_hooks_at_an_epochs_start_have_set_is_set_again(failure):
+    free, runs, notices = stop_and_resume(shuffled, ("forward", 8), failure, kind=Scheduled)
+    assert_same_run(free, runs)
+    assert notices == []
+
+
+class ValidatesOtherWeights(Stochastic):
+    def on_validation_start(self):
+        self.kept = self.net[0].weight.data.clone()
+        self.net[0].weight.data.mul_(0.5)
+
+    def on_validation_end(self):
+        self.net[0].weight.data.copy_(self.kept)
+        if self.trainer.callback_metrics and self.place != "validation":
+            super().on_validation_end()
+
+
+class KeepsOtherWeights(ValidatesOtherWeights):
+    def on_validation_end(self):
+        pass
+
+
+@pytest.mark.parametrize("kind", [ValidatesOtherWeights, KeepsOtherWeights])
+def test_weights_that_a_validation_has_swapped_are_put_back_or_named(kind):
+    free, runs, notices = stop_and_resume(shuffled, ("validation", 14), kind=kind)
+    assert len(notices) == (kind is KeepsOtherWeights)
+    if not notices:
+        assert_same_end(free, runs[-1])
 
 
 def test_a_long_stream_is_not_read_again_from_its_start():

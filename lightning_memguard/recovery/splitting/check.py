@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -33,6 +33,7 @@ from lightning_memguard.recovery.splitting.row_mixing import (
 )
 from lightning_memguard.recovery.splitting.rules import (
     HALF_TOLERANCE,
+    SAME,
     TOLERANCES,
     Rule,
     as_tensor,
@@ -153,6 +154,20 @@ class SplitCheck:
                 self._sizes.failed(rows.cost)
             rows = halves[0].head(2) if len(halves[0].split(2)) == 1 else halves[0]
         return rows, None
+
+    def rules_on_other_rows(
+        self, whole: MicroBatch, paths: Sequence[Path], default: Rules
+    ) -> Rules:
+        """For each value, the rule on the first rows that do not all give the same."""
+        found: dict[Path, Rule | None] = {}
+        for rows in whole.within(self._sizes.fits):
+            if len(found) == len(paths) or len(smallest := rows.within(0)) == 1:
+                continue
+            with suppress(Exception):  # The step may raise on single rows.
+                if (together := self._run([rows])) and (apart := self._run(smallest)):
+                    rules = RuleSearch(together[0], apart, self._tolerance, None).rules
+                    found = {p: rules.get(p) for p in paths if rules.get(p) != SAME} | found
+        return {path: rule for path, rule in (default | found).items() if rule is not None}
 
     def _find_mixing(
         self, together: MicroBatch, trace: OperatorTrace, first: MicroBatch, small: OperatorTrace

@@ -78,7 +78,9 @@ class Denominators:
         # Results of `.item()`. Holding each number keeps its id from being reused.
         self._numbers: dict[int, tuple[float, Terms]] = {}
         self._has_zero_count = False
+        # The latest results of `torch.stack` and of `x != 0`.
         self._stack: Callable[[], Tensor | None] = lambda: None
+        self._nonzero: Callable[[], Tensor | None] = lambda: None
 
     def terms(self, value: Any) -> Terms:
         """The reductions behind a tensor, or behind a float that came from ``.item()``."""
@@ -108,6 +110,8 @@ class Denominators:
                     terms = _with_divisors((*terms, own), in_total=True)
             if name == "stack" and result.ndim == 1:
                 self._stack = weakref.ref(result)
+            if name.strip("_") == "ne" and type(args[-1]) in (int, float) and not args[-1]:
+                self._nonzero = weakref.ref(result)
             if terms or inherited:
                 self._tensors[id(result)] = weakref.ref(result), terms[-_MOST_TERMS:]
 
@@ -128,6 +132,9 @@ class Denominators:
                 return _scaled(inherited, _number(factor))
             if any(all(term.is_divisor for term in self.terms(side)) for side in args):
                 return _with_divisors(inherited, in_total=False)
+        if name == "where" and len(args) == 3 and args[0] is self._nonzero() and _number(args[0]):
+            # It guards a division. What is not zero in any part is not in the whole batch.
+            return tuple(replace(term, is_clamped=True) for term in self.terms(args[1]))
         if operation in _CLAMPS:
             is_idle = _number(result) is not None and _number(result) == _number(args[0])
             terms = inherited if is_idle else _nonlinear(inherited)

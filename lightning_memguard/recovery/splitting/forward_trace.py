@@ -20,7 +20,9 @@ _OWN_BACKWARD = Caveat(Level.DIFFERENT, "the step calls backward itself, and not
 _READS_GRADIENT = Caveat(Level.DIFFERENT, "the step reads a .grad")
 _BY_FREQUENCY = Caveat(Level.DIFFERENT, "an embedding has scale_grad_by_freq")
 _EXITS = frozenset({"tolist", "numpy", "__array__"})
-_NOTABLE = _EXITS | {"batch_norm", "backward", "register_hook", "embedding", "embedding_bag"}
+_HOOKS = frozenset({"register_hook", "retain_grad"})
+_ATTENTION = "multi_head_attention_forward"
+_NOTABLE = _EXITS | _HOOKS | {"batch_norm", "backward", "embedding", "embedding_bag", _ATTENTION}
 _GRAD = Tensor.grad
 
 
@@ -37,6 +39,7 @@ class ForwardTrace(TorchFunctionMode):
             token. Conversions of them are added.
         misuses_stand_in: Whether one was used in any other way.
         leaves_torch: Whether tensors went to NumPy or to lists, where they cannot be followed.
+        evaluates_padding: Whether attention in evaluation mode has had a padding mask.
         batch_norm: The tensors of the first BatchNorm that has used its batch's statistics.
     """
 
@@ -47,7 +50,7 @@ class ForwardTrace(TorchFunctionMode):
         self.path: list[object] = []
         self.read: set[int] = set()
         self.stand_ins: dict[int, tuple[Tensor, object]] = {}
-        self.misuses_stand_in = self.leaves_torch = False
+        self.misuses_stand_in = self.leaves_torch = self.evaluates_padding = False
         self.batch_norm: set[int] | None = None
 
     def __torch_function__(
@@ -95,8 +98,11 @@ class ForwardTrace(TorchFunctionMode):
             if self.batch_norm is None and kwargs.get("training", len(args) > 5 and args[5]):
                 tensors = (*args[1:], *kwargs.values())
                 self.batch_norm = {id(each) for each in tensors if isinstance(each, Tensor)}
-        elif name == "register_hook":
+        elif name in _HOOKS:
             self._on_caveat(HOOK_CAVEAT)
+        elif name == _ATTENTION:
+            is_padded = kwargs.get("key_padding_mask") is not None
+            self.evaluates_padding |= is_padded and not kwargs.get("training")
         elif name == "backward" and kwargs.get("inputs") is None:
             self._on_caveat(_OWN_BACKWARD)
         elif kwargs.get("scale_grad_by_freq"):

@@ -20,6 +20,9 @@ from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.observer import Observer, SideEffect
 
 NORM_REMEDY = "GroupNorm, or layers frozen with .eval(), can be split exactly."
+_FAST_PATH = Caveat(
+    Level.UNVERIFIED, "nn.TransformerEncoder's fast path depends on the whole batch's padding"
+)
 _EFFECT_LEVELS = {
     "draw": Level.OTHER_DRAWS,
     "unsaved": Level.UNVERIFIED,
@@ -106,6 +109,10 @@ class Passes:
                     trace,
                 ):
                     output = step.forward(batch)
+        except (AttributeError, LookupError, TypeError):
+            if trace.stand_ins:
+                raise MetricNeededNow("the step looks into the result of a metric") from None
+            raise
         finally:
             instructions = frozenset(tracer.path)
             tracer.path |= earlier
@@ -161,6 +168,8 @@ class Passes:
         inputs = [each for each in saved.arrays if isinstance(each, Tensor)]
         if self.step.runs_backward and any(each.requires_grad for each in inputs):
             self.doubt("the batch itself gets a gradient")
+        if trace.evaluates_padding and any(map(_may_skip_padding, self.step.module.modules())):
+            self.note(_FAST_PATH)
         if trace.batch_norm is not None:
             self.note(batch_norm_caveat(self.step.module, trace.batch_norm.__contains__))
 
@@ -196,6 +205,10 @@ def batch_norm_caveat(module: nn.Module, is_used: Callable[[int], bool]) -> Cave
 def _norm_caveat(layer: str) -> Caveat:
     reason = f"BatchNorm{layer} takes its statistics over the rows that run together"
     return Caveat(Level.BATCH_STATISTICS, reason, NORM_REMEDY)
+
+
+def _may_skip_padding(module: nn.Module) -> bool:
+    return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", True)
 
 
 def _is_zero(leaf: Any) -> bool:

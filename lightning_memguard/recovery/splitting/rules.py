@@ -157,6 +157,9 @@ class Rule:
         return True
 
 
+SAME = Rule("same")
+
+
 class RunningWeights:
     """The weights of one batch's micro-batches, as they run.
 

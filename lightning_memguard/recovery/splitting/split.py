@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_memguard._compat.modules import is_uninitialised
 from lightning_memguard._compat.tensors import has_gradient_hook, is_custom_function
@@ -18,12 +18,12 @@ from lightning_memguard.recovery.result import Caveat, Completed, Level, Refusal
 from lightning_memguard.recovery.sizes import SizeSearch
 from lightning_memguard.recovery.splitting.check import SplitCheck, SplitVerdict
 from lightning_memguard.recovery.splitting.forward_trace import HOOK_CAVEAT
-from lightning_memguard.recovery.splitting.merging import Merge, Outcome, describe
+from lightning_memguard.recovery.splitting.merging import Merge, Outcome, Rules, describe
 from lightning_memguard.recovery.splitting.metrics import MetricResult
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
 from lightning_memguard.recovery.splitting.operators import OperatorTrace
 from lightning_memguard.recovery.splitting.passes import MetricNeededNow, Passes
-from lightning_memguard.recovery.splitting.rules import Rule, RunningWeights, are_close
+from lightning_memguard.recovery.splitting.rules import SAME, Rule, RunningWeights, are_close
 from lightning_memguard.snapshot.observer import SideEffect
 from lightning_memguard.snapshot.randomness import RandomState, has_cudnn_dropout
 
@@ -41,12 +41,14 @@ class Verdicts:
     Attributes:
         general: The verdicts that hold for other batches too, by the batch's rows.
         with_gradients: The code paths whose gradients have been compared.
+        rules: The latest rule of each value, for a batch whose rows all tie.
         sizes: What fits in a dry run.
     """
 
     def __init__(self) -> None:
         self.general: dict[object, SplitVerdict] = {}
         self.with_gradients: set[int] = set()
+        self.rules: Rules = {}
         self.sizes = SizeSearch()
 
 
@@ -79,8 +81,6 @@ class SplitRun:
             passes.note(Caveat(Level.UNVERIFIED, f"each micro-batch runs {step.backward_hook}"))
         if step.backward_hook is not None:
             passes.doubt(f"{step.backward_hook} runs between the forward and the backward pass")
-        if not step.runs_backward and any(map(_may_skip_padding, step.module.modules())):
-            passes.doubt("nn.TransformerEncoder's fast path depends on the whole batch's padding")
         if any(map(is_uninitialised, step.module.modules())):
             # In a dry run it would get equal draws for its weights.
             with torch.no_grad():
@@ -120,8 +120,11 @@ class SplitRun:
                 done = self._accumulate(verdict)
             elif not is_covered:
                 done = done._replace(merge=self._merge(done.outcomes, verdict))
+        if not verdict.is_whole and done.merge.differing:
+            done = self._break_ties(done, verdict, check, random)
         self._judge(done, verdict, check, random)
         verdicts.with_gradients |= done.code_paths
+        verdicts.rules |= {path: rule for path, rule in verdict.rules.items() if rule != SAME}
         if verdict.is_general and len(done.code_paths) == 1:
             if known is not None and known.rules == verdict.rules:
                 verdict.code_paths |= known.code_paths
@@ -134,6 +137,20 @@ class SplitRun:
         weighting = _weighting(verdict.loss_rule, done.outcomes) if step.runs_backward else None
         split = Split(rows, self.parts[0].cost, weighting)
         return Completed(self.plan, output, split=split, caveats=tuple(passes.caveats))
+
+    def _break_ties(
+        self, done: "_Accumulated", verdict: SplitVerdict, check: SplitCheck, random: RandomState
+    ) -> "_Accumulated":
+        """A value may have been equal on all compared rows by chance, as an accuracy of 0 is."""
+        tied = [path for path in done.merge.differing if verdict.rules.get(path) == SAME]
+        if tied and done.effects:
+            self._restart(random)
+        earlier = {path: rule for path, rule in self.verdicts.rules.items() if path in tied}
+        with self.offloading():
+            verdict.rules |= check.rules_on_other_rows(self.whole, tied, earlier)
+        if tied and done.effects:
+            return self._accumulate(verdict)
+        return done._replace(merge=self._merge(done.outcomes, verdict))
 
     def _judge(
         self, done: "_Accumulated", verdict: SplitVerdict, check: SplitCheck, random: RandomState
@@ -264,10 +281,6 @@ def _has_custom_backward(loss: Tensor) -> bool:
 
 def _result(leaf: Any, results: Sequence[Any]) -> Any:
     return leaf.among(results) if isinstance(leaf, MetricResult) else leaf
-
-
-def _may_skip_padding(module: nn.Module) -> bool:
-    return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", True)
 
 
 def _weighting(rule: Rule, outcomes: Sequence[Outcome]) -> Weighting:

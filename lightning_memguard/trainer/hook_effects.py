@@ -1,0 +1,83 @@
+"""What hooks have done that a checkpoint would get wrong: settings, and weights that are lent."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_memguard._compat.dispatch import unobserved
+from lightning_memguard._compat.loops import is_defined
+
+Settings = dict[str, bool | int | float | str]
+
+# Each hook that may lend the model other weights, such as an average, and its counterpart.
+_LENDING_HOOKS = {
+    "on_validation_epoch_start": "on_validation_epoch_end",
+    "on_validation_start": "on_validation_end",
+}
+_PLAIN = (bool, int, float, str)
+
+
+def read_settings(trainer: Trainer) -> Settings:
+    """The accumulation, each ``requires_grad``, and the modules' plain public attributes."""
+    found: Settings = {"trainer:accumulate_grad_batches": trainer.accumulate_grad_batches}
+    for path, module in trainer.lightning_module.named_modules(prefix="self"):
+        for name, value in vars(module).items():
+            if type(value) in _PLAIN and name[0] != "_":
+                found[f"{path}:{name}"] = value
+    for path, parameter in trainer.lightning_module.named_parameters(prefix="self"):
+        found[f"{path}:requires_grad"] = parameter.requires_grad
+    return found
+
+
+def apply_settings(trainer: Trainer, settings: Settings) -> None:
+    """Set some of those again. One whose owner is gone is left out."""
+    module = trainer.lightning_module
+    owners: dict[str, Any] = {"trainer": trainer, **dict(module.named_modules(prefix="self"))}
+    owners.update(module.named_parameters(prefix="self"))
+    for key, value in settings.items():
+        path, _, name = key.rpartition(":")
+        if path in owners:
+            setattr(owners[path], name, value)
+
+
+class WeightsBeforeValidation:
+    """Tells whether a validation's hooks have changed the weights since, as an EMA's do."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._norms = self._read_norms() if any(self._closing_hooks()) else []
+
+    def have_changed(self) -> bool:
+        if not self._norms:
+            return False
+        now = self._read_norms()
+        return [str(each.item()) for each in now] != [str(each.item()) for each in self._norms]
+
+    def restore(self) -> None:
+        """For a run that has failed: call the hooks that it owes, until the weights are back."""
+        module = self._trainer.lightning_module
+        for owner, hook in self._closing_hooks():
+            if self.have_changed():
+                with suppress(Exception):  # It may also want the validation's results.
+                    getattr(owner, hook)(*(() if owner is module else (self._trainer, module)))
+
+    def _closing_hooks(self) -> Iterator[tuple[object, str]]:
+        trainer = self._trainer
+        owners = [*vars(trainer)["callbacks"], trainer.lightning_module]
+        for opening, closing in _LENDING_HOOKS.items():
+            for owner in owners:
+                is_ours = type(owner).__module__.startswith("lightning_memguard.")
+                is_ours |= owner is trainer.progress_bar_callback
+                if not is_ours and is_defined(owner, opening) and is_defined(owner, closing):
+                    yield owner, closing
+
+    def _read_norms(self) -> list[Tensor]:
+        weights = self._trainer.lightning_module.parameters()
+        with suppress(RuntimeError, ValueError), unobserved(), torch.no_grad():
+            # A subclass, such as a sharded weight, may communicate.
+            return [each.norm() for each in weights if type(each) is torch.nn.Parameter]
+        return []
