@@ -48,6 +48,10 @@ class LogCall:
         """The same call with another value."""
         return replace(self, value=value, batch_size=batch_size)
 
+    def leave_out(self) -> None:
+        """Keep Lightning from sending an earlier step's value to the loggers in its place."""
+        self.sums._forward_cache = None
+
 
 def _is_collective(sums: Any) -> bool:
     """Whether logging a value communicates with the other ranks."""

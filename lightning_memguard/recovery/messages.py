@@ -134,7 +134,7 @@ def _offloading(result: RecoveryResult, stage: Stage) -> str:
 
 
 def _notice(caveats: list[Caveat], result: RecoveryResult) -> str:
-    reasons = "; ".join(caveat.reason for caveat in caveats[:3])
+    reasons = "; ".join(list(dict.fromkeys(caveat.reason for caveat in caveats))[:3])
     if caveats[0].level is Level.OMITTED_LOG:
         return f"{reasons}. It is left out for each batch that has to be split."
     if result.split is not None:

@@ -28,6 +28,9 @@ class LoggedValue(Protocol):
     def replaced(self, value: Any, batch_size: int) -> "LoggedValue":
         """The same call with another value."""
 
+    def leave_out(self) -> None:
+        """Log nothing under its key for this step."""
+
 
 # Calls by their key, numbered in case a step logs a key more than once.
 LoggedValues = dict[tuple[str, int], LoggedValue]

@@ -74,8 +74,8 @@ class KnownState:
             if change.is_rebinding:
                 self._attributes.append((key, location))
             elif isinstance(value, Tensor):
-                group = self._tensors.setdefault((value.dtype, value.device), _TensorGroup())
-                group.locations.append(location)
+                kind = value.dtype, value.device, len(value) if value.ndim == 1 else 0
+                self._tensors.setdefault(kind, _TensorGroup(kind[2])).locations.append(location)
             else:
                 self._objects[key] = location, change.is_append
 
@@ -125,16 +125,23 @@ class KnownState:
         other._known, other._attributes = self._known, self._attributes
         other._objects = self._objects
         for kind, group in self._tensors.items():
-            other._tensors[kind] = _TensorGroup()
+            other._tensors[kind] = _TensorGroup(group.length)
             other._tensors[kind].locations = group.locations
         other.save(whole_lists=True)
         return other
 
 
 class _TensorGroup:
-    """Tensors of one type and device, which are copied in one call."""
+    """Tensors of one type and device, which are copied in one call.
 
-    def __init__(self) -> None:
+    Args:
+        length: If they are vectors, such as norm layers' statistics, the length of each. Those are
+            joined, which on a CPU is four times as fast as copying them.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._joined: Tensor | None = None
         self.locations: list[Location] = []
         self._tensors: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -147,10 +154,14 @@ class _TensorGroup:
             for anchor, keys in (at,)
         ]
         with unobserved():
-            self._count = len(found)
+            self._count, self._joined = len(found), None
             if len(found) == len(self._tensors) and all(map(is_, found, self._tensors)):
                 try:
-                    return copy_all(self._copies, self._tensors)
+                    if not self.length:
+                        return copy_all(self._copies, self._tensors)
+                    if (joined := torch.cat(self._tensors)).shape == (self.length * len(found),):
+                        self._joined = joined.detach()
+                        return None
                 except RuntimeError:  # One has another shape now, or another inference mode.
                     pass
             tensors = [each for each in found if isinstance(each, Tensor)]
@@ -160,7 +171,8 @@ class _TensorGroup:
                 self._tensors, self._copies, self._count = [], [], 0
 
     def restore(self) -> set[object]:
-        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+        copies = self._copies if self._joined is None else self._joined.view(-1, self.length)
+        for tensor, copy in zip(self._tensors, copies, strict=True):
             overwrite(tensor, copy)
         return {(location.identity, False) for location in self.locations[: self._count]}
 

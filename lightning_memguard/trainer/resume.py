@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_memguard._compat.checkpoints import FitLoop, Progress, progress_in
 from lightning_memguard._compat.failure_phase import places_of
 from lightning_memguard._compat.patch import Patch
-from lightning_memguard._compat.tensors import version_of
+from lightning_memguard._compat.tensors import version
 from lightning_memguard.events import EventKind
 from lightning_memguard.snapshot.generators import checksum
 from lightning_memguard.trainer.data_order import (
@@ -32,7 +32,7 @@ from lightning_memguard.trainer.hook_effects import (
 
 KEY, VERSION = "lightning_memguard", 2
 Emit = Callable[[EventKind, str], None]
-_Versions = list[tuple[weakref.ref[Tensor], int | None]]
+_Versions = tuple[list[weakref.ref[Tensor]], list[int]]
 
 
 @dataclass
@@ -255,12 +255,15 @@ class PositionTracker:
         return [parameter for group in groups for parameter in group["params"]]
 
     def _gradient_versions(self) -> _Versions:
-        gradients = [parameter.grad for parameter in self._parameters()]
-        return [(weakref.ref(each), version_of(each)) for each in gradients if each is not None]
+        gradients = [grad for each in self._parameters() if (grad := each.grad) is not None]
+        return list(map(weakref.ref, gradients)), list(map(version, gradients))
 
     def _is_untouched(self, mark: _Mark) -> bool:
-        now = [(id(each()), version) for each, version in self._gradient_versions()]
-        return mark.gradients is not None and now == [(id(r()), v) for r, v in mark.gradients]
+        if mark.gradients is None:
+            return False
+        (before, old_versions), (now, versions) = mark.gradients, self._gradient_versions()
+        is_same = [id(each()) for each in before] == [id(each()) for each in now]
+        return is_same and versions == old_versions
 
     def _restore_settings(self, point: ResumePoint) -> None:
         self._settings |= point.settings

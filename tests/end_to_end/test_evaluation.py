@@ -219,7 +219,16 @@ def test_a_metric_that_returns_a_dict_counts_each_row_once_in_the_last_resort():
             self.log_dict(self.accuracy(z[:, 0], batch[1][:, 0]))
             return token_mean(z, batch[1])
 
-    _, limited, free = assert_exact(ByClass, Limit(4))
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.callback_metrics.clear()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            logged = self.trainer.callback_metrics.items()
+            self.logged |= {(batch_idx, key, round(float(value), 6)) for key, value in logged}
+
+    ByClass.logged = frozenset()
+    _, limited, free = assert_exact(ByClass, Limit(4), loader(6))
+    assert limited.logged <= free.logged
     assert limited.accuracy.compute() == free.accuracy.compute()
 
 

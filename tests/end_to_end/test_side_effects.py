@@ -16,6 +16,7 @@ from tests.support.memory_limit import LimitedSteps
 from tests.support.steps import (
     Limit,
     Net,
+    as_loader,
     assert_exact,
     assert_exact_under_cap,
     fit,
@@ -200,6 +201,13 @@ def test_a_logged_value_that_is_no_mean_is_exact_or_left_out():
     guard, model, _ = assert_exact(Perplexity, Limit(3), guard=OOMRecovery(strict=True))
     (notice,) = messages(guard, "notice")
     assert ("'perplexity'" in notice, model.trainer.callback_metrics) == (True, {})
+
+
+def test_a_value_that_is_left_out_is_not_replaced_by_the_last_steps(tmp_path):
+    (x, y), logger = next(iter(loader())), CSVLogger(tmp_path)
+    data = as_loader([(x[:3], y[:3]), (x, y), (x[3:6], y[3:6])])
+    fit(Perplexity(Limit(3)), data, OOMRecovery(), logger=logger, log_every_n_steps=1)
+    assert pd.read_csv(f"{logger.log_dir}/metrics.csv").dropna().step.tolist() == [0, 2]
 
 
 class RowCounter(nn.Module):

@@ -33,7 +33,6 @@ from lightning_memguard.recovery.splitting.row_mixing import (
 )
 from lightning_memguard.recovery.splitting.rules import (
     HALF_TOLERANCE,
-    SAME,
     TOLERANCES,
     Rule,
     as_tensor,
@@ -155,19 +154,19 @@ class SplitCheck:
             rows = halves[0].head(2) if len(halves[0].split(2)) == 1 else halves[0]
         return rows, None
 
-    def rules_on_other_rows(
-        self, whole: MicroBatch, paths: Sequence[Path], default: Rules
-    ) -> Rules:
-        """For each value, the rule on the first rows that do not all give the same."""
-        found: dict[Path, Rule | None] = {}
+    def rules_on_all_rows(
+        self, whole: MicroBatch, paths: Sequence[Path]
+    ) -> dict[Path, set[Rule | None]]:
+        """The rules that each value follows, on a few rows at a time. ``None`` stands for none."""
+        found: dict[Path, set[Rule | None]] = {path: set() for path in paths}
         for rows in whole.within(self._sizes.fits):
-            if len(found) == len(paths) or len(smallest := rows.within(0)) == 1:
-                continue
             with suppress(Exception):  # The step may raise on single rows.
-                if (together := self._run([rows])) and (apart := self._run(smallest)):
+                together = self._run([rows]) if len(smallest := rows.within(0)) > 1 else None
+                if together and (apart := self._run(smallest)):
                     rules = RuleSearch(together[0], apart, self._tolerance, None).rules
-                    found = {p: rules.get(p) for p in paths if rules.get(p) != SAME} | found
-        return {path: rule for path, rule in (default | found).items() if rule is not None}
+                    for path in paths:
+                        found[path].add(rules.get(path))
+        return found
 
     def _find_mixing(
         self, together: MicroBatch, trace: OperatorTrace, first: MicroBatch, small: OperatorTrace

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_memguard._compat.modules import is_uninitialised
 from lightning_memguard._compat.tensors import has_gradient_hook, is_custom_function
-from lightning_memguard.containers import map_leaves
+from lightning_memguard.containers import Path, map_leaves
 from lightning_memguard.recovery.gradients.batch_gradient import BatchGradient
 from lightning_memguard.recovery.gradients.ledgers import nodes_behind
 from lightning_memguard.recovery.plan import Plan
@@ -18,7 +18,7 @@ from lightning_memguard.recovery.result import Caveat, Completed, Level, Refusal
 from lightning_memguard.recovery.sizes import SizeSearch
 from lightning_memguard.recovery.splitting.check import SplitCheck, SplitVerdict
 from lightning_memguard.recovery.splitting.forward_trace import HOOK_CAVEAT
-from lightning_memguard.recovery.splitting.merging import Merge, Outcome, Rules, describe
+from lightning_memguard.recovery.splitting.merging import Merge, Outcome, describe
 from lightning_memguard.recovery.splitting.metrics import MetricResult
 from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
 from lightning_memguard.recovery.splitting.operators import OperatorTrace
@@ -41,14 +41,14 @@ class Verdicts:
     Attributes:
         general: The verdicts that hold for other batches too, by the batch's rows.
         with_gradients: The code paths whose gradients have been compared.
-        rules: The latest rule of each value, for a batch whose rows all tie.
+        rules: Those that values have followed where the whole batch could not be compared.
         sizes: What fits in a dry run.
     """
 
     def __init__(self) -> None:
         self.general: dict[object, SplitVerdict] = {}
         self.with_gradients: set[int] = set()
-        self.rules: Rules = {}
+        self.rules: dict[Path, set[Rule | None]] = {}
         self.sizes = SizeSearch()
 
 
@@ -120,11 +120,14 @@ class SplitRun:
                 done = self._accumulate(verdict)
             elif not is_covered:
                 done = done._replace(merge=self._merge(done.outcomes, verdict))
-        if not verdict.is_whole and done.merge.differing:
-            done = self._break_ties(done, verdict, check, random)
+        if not verdict.is_whole and (paths := _unconfirmed(done, verdict)):
+            if done.effects:
+                self._restart(random)
+            self._confirm_rules(paths, verdict, check)
+            merged = done._replace(merge=self._merge(done.outcomes, verdict))
+            done = self._accumulate(verdict) if done.effects else merged
         self._judge(done, verdict, check, random)
         verdicts.with_gradients |= done.code_paths
-        verdicts.rules |= {path: rule for path, rule in verdict.rules.items() if rule != SAME}
         if verdict.is_general and len(done.code_paths) == 1:
             if known is not None and known.rules == verdict.rules:
                 verdict.code_paths |= known.code_paths
@@ -138,19 +141,15 @@ class SplitRun:
         split = Split(rows, self.parts[0].cost, weighting)
         return Completed(self.plan, output, split=split, caveats=tuple(passes.caveats))
 
-    def _break_ties(
-        self, done: "_Accumulated", verdict: SplitVerdict, check: SplitCheck, random: RandomState
-    ) -> "_Accumulated":
-        """A value may have been equal on all compared rows by chance, as an accuracy of 0 is."""
-        tied = [path for path in done.merge.differing if verdict.rules.get(path) == SAME]
-        if tied and done.effects:
-            self._restart(random)
-        earlier = {path: rule for path, rule in self.verdicts.rules.items() if path in tied}
+    def _confirm_rules(self, paths: list[Path], verdict: SplitVerdict, check: SplitCheck) -> None:
+        """Keep a rule only if all rows so far have followed it. Rows that tie follow any."""
         with self.offloading():
-            verdict.rules |= check.rules_on_other_rows(self.whole, tied, earlier)
-        if tied and done.effects:
-            return self._accumulate(verdict)
-        return done._replace(merge=self._merge(done.outcomes, verdict))
+            found = check.rules_on_all_rows(self.whole, paths)
+        for path in paths:
+            seen = self.verdicts.rules.setdefault(path, set())
+            seen |= {verdict.rules.pop(path), *found[path]} - {SAME}
+            if len(seen) == 1 and (rule := next(iter(seen))) is not None:
+                verdict.rules[path] = rule
 
     def _judge(
         self, done: "_Accumulated", verdict: SplitVerdict, check: SplitCheck, random: RandomState
@@ -249,6 +248,8 @@ class SplitRun:
                 value = resolve(logged["value"])
                 value = value.detach().clone().squeeze() if isinstance(value, Tensor) else value
                 step.logs.send({key: call.replaced(value, logged["rows"])})
+            else:
+                call.leave_out()
         call_metrics(len(first.logs))
         output = resolve(values["output"])
         if step.stage != "train":
@@ -273,6 +274,18 @@ class _Accumulated(NamedTuple):
         paths = self.code_paths
         is_known = len(paths) == 1 and paths <= verdict.code_paths
         return is_known and not self.effects and not self.merge.differing
+
+
+def _unconfirmed(done: _Accumulated, verdict: SplitVerdict) -> list[Path]:
+    """The values whose rule the few compared rows may have followed by chance, as accuracies do."""
+
+    def is_unconfirmed(path: Path, rule: Rule) -> bool:
+        if rule == SAME:
+            return path in done.merge.differing
+        is_opaque = not (verdict.is_general or done.outcomes[0].terms.get(path))
+        return is_opaque and rule.kind in ("rows", "sum") and path[-1] not in ("loss", "rows")
+
+    return [path for path, rule in verdict.rules.items() if is_unconfirmed(path, rule)]
 
 
 def _has_custom_backward(loss: Tensor) -> bool:
