@@ -9,6 +9,7 @@ bits, and shapes that depend on the data need no special case.
 import itertools
 import math
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,9 @@ _aten = torch.ops.aten
 _EMPTY, _EMPTY_STRIDED = _aten.empty.memory_format, _aten.empty_strided.default
 _RESIZE = _aten.resize_.default
 _CONV_BACKWARD = _aten._slow_conv2d_backward.output_mask
+
+# Opened up, a kernel such as that of `mse_loss` resizes its own result, and warns about that.
+warnings.filterwarnings("ignore", "An output with one or more elements", module=__package__ or "")
 
 
 class _Thread(threading.local):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_memguard._compat.dispatch import Schema, tensors_in, unobserved
+from lightning_memguard._compat.dispatch import Schema, is_dense, tensors_in, unobserved
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.snapshot.randomness import RandomState
 
@@ -126,8 +126,12 @@ class Call:
         return self.rule.runs_once
 
     def undo(self) -> None:
-        """Put the running statistics and the generators back."""
+        """Put the running statistics and the generators back, and empty half-resized results."""
+        values = self._by_name()
         with unobserved():
+            for tensor in tensors_in([values.get(name) for name in self.rule.schema.written]):
+                if _lacks_memory(tensor):
+                    tensor.resize_(0)
             for tensor, copy in self._copies:
                 tensor.data.copy_(copy)
             if self._draws is not None:
@@ -135,6 +139,15 @@ class Call:
 
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(self.rule.schema.arguments, self.args, strict=False), **self.kwargs)
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    """A failed ``resize_`` has set the shape, so a second one would do nothing."""
+    if not is_dense(tensor) or not tensor.numel():
+        return False
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    return (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

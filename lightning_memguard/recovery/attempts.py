@@ -187,7 +187,7 @@ class Attempts:
     def _observer(self) -> Observer:
         step, context = self._step, self._context
         roots = {"self": step.module, BATCH: tuple(self.rollback.batch.arrays)}
-        skipped = [optimizer.state for optimizer in step.optimizers()]
+        skipped = [getattr(optimizer, "state", None) for optimizer in step.optimizers()]
         copy_bytes = math.inf if self._is_alone else self._copy_bytes(torch.device("cpu"))
         code = context.profile.code
         return Observer(code, roots, step.add_trainer, skipped, copy_bytes, step.why_not_again)
@@ -289,13 +289,14 @@ class Attempts:
         sees_edits = not is_guarded and (plan.eager or not profile.is_compiled)
         self._step.sync.look_for_collectives()
         had_cleared = self.rollback.has_run_hooks
-        observer.follow_containers()
+        observer.look_midway()
         with observer.running(sees_edits=sees_edits):
             completed = self._run_whole(plan)
         effects = observer.effects()
-        inputs = set(map(id, self.rollback.batch.arrays))
-        reached = (each for each in observer.snapshot.tensors if id(each) not in inputs)
-        self._step.note_trained([t for t in reached if t.is_leaf and t.grad is not None])
+        replaced = (e.change.old for e in effects if e.change and e.change.is_rebinding)
+        passing = set(map(id, (*self.rollback.batch.arrays, *replaced)))
+        lasting = (each for each in observer.snapshot.tensors if id(each) not in passing)
+        self._step.note_trained([each for each in lasting if each.is_leaf and each.requires_grad])
         is_reading = self._step.runs_backward and profile.code.reads_gradients(self._forward_path)
         reads = [_READS_GRADIENT] * is_reading
         caveats = self.rollback.repeated(effects + reads * had_cleared) if self.count > 1 else []

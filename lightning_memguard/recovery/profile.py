@@ -77,7 +77,7 @@ class StepProfile:
         path, known = observer.tracer.path, self.known
         self._reached |= path
         # An attribute may be set and set back, and a branch that has not run may do anything.
-        names = self.code.assigned_names(), self.code.names(self.code.named.keys() - path)
+        names = self.code.assigned, self.code.names(self.code.named.keys() - path)
         known.learn(observer.snapshot.named(*names), is_seen=False)
         self.has_unseen_code = not self.code.named.keys() <= self._reached
         if any(effect.change and effect.change.name == BATCH for effect in effects):

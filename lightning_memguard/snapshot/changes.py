@@ -36,6 +36,7 @@ class Change:
             directly or in containers.
         undo: ``None`` if the old contents were not kept.
         is_append: Whether a list has only grown.
+        is_swap: Whether a tensor has had other ``data``, if only for a moment.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Change:
     undo: Undo | None
     is_append: bool = False
     is_on_submodule: bool = False
+    is_swap: bool = False
 
     @property
     def key(self) -> object:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_memguard._compat.dispatch import unobserved
+from lightning_memguard._compat.dispatch import is_dense, unobserved
 from lightning_memguard._compat.tensors import copy_all
 from lightning_memguard.containers import leaves
 from lightning_memguard.snapshot.changes import Change
@@ -19,6 +19,7 @@ from lightning_memguard.snapshot.values import (
     CONTAINERS,
     GENERATORS,
     Location,
+    Saved,
     bind,
     overwrite,
     save,
@@ -53,6 +54,7 @@ class KnownState:
         # Each flag says whether it is a list that has only ever grown.
         self._objects: dict[object, tuple[Location, bool]] = {}
         self._tensors: dict[object, _TensorGroup] = {}
+        self._swapped: dict[object, Location] = {}
         self._saved: list[tuple[object, Callable[[], bool | None]]] = []
 
     def learn(self, changes: Iterable[Change], *, is_seen: bool = True) -> None:
@@ -60,6 +62,8 @@ class KnownState:
         for change in changes:
             key, location = change.key, change.location
             is_own = is_seen and (change.owner == "module" or is_model_state(change))
+            if change.is_swap:
+                self._swapped[key] = location
             if key in self._known:
                 self._known[key] |= is_own
                 if is_seen and key in self._objects and not change.is_append:
@@ -67,7 +71,8 @@ class KnownState:
                 continue
             value = location.resolve()
             size = _bytes_of(value)
-            if self._bytes + size > _MOST_BYTES:
+            is_edit = isinstance(value, Tensor) and not change.is_rebinding
+            if self._bytes + size > _MOST_BYTES or (is_edit and not _can_overwrite(value)):
                 self.is_complete &= not is_seen
                 continue
             self._known[key], self._bytes = is_own, self._bytes + size
@@ -98,7 +103,10 @@ class KnownState:
             elif is_long and not isinstance(value, list) and not whole_lists:
                 self.is_complete &= not self._known[key]
             elif isinstance(value, (*CONTAINERS, *GENERATORS, np.ndarray)):
-                saved.append((key, save(value).restore))
+                saved.append((key, partial(_restore_if_changed, save(value))))
+        for key, location in self._swapped.items():
+            if key in self._known and isinstance(tensor := location.resolve(), Tensor):
+                saved.append((key, partial(setattr, tensor, "data", tensor.data)))
         for group in self._tensors.values():
             group.save()
 
@@ -123,7 +131,7 @@ class KnownState:
         """The same state as it is now, to return to after ``restore``."""
         other = KnownState()
         other._known, other._attributes = self._known, self._attributes
-        other._objects = self._objects
+        other._objects, other._swapped = self._objects, self._swapped
         for kind, group in self._tensors.items():
             other._tensors[kind] = _TensorGroup(group.length)
             other._tensors[kind].locations = group.locations
@@ -164,7 +172,7 @@ class _TensorGroup:
                         return None
                 except RuntimeError:  # One has another shape now, or another inference mode.
                     pass
-            tensors = [each for each in found if isinstance(each, Tensor)]
+            tensors = [each for each in found if isinstance(each, Tensor) and _can_overwrite(each)]
             try:
                 self._tensors, self._copies = tensors, [each.detach().clone() for each in tensors]
             except RuntimeError:  # A lack of memory for the copies must not end a run that fits.
@@ -175,6 +183,17 @@ class _TensorGroup:
         for tensor, copy in zip(self._tensors, copies, strict=True):
             overwrite(tensor, copy)
         return {(location.identity, False) for location in self.locations[: self._count]}
+
+
+def _can_overwrite(tensor: Tensor) -> bool:
+    """An expanded tensor has several elements at one address."""
+    return is_dense(tensor) and all(tensor.stride())
+
+
+def _restore_if_changed(saved: Saved) -> None:
+    """Writing to one that has not, such as a frozen configuration, might raise."""
+    if saved.has_changed():
+        saved.restore()
 
 
 def _truncate(items: list[Any], length: int, last: Any) -> bool:

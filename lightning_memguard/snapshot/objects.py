@@ -7,6 +7,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from operator import is_, ne
@@ -58,11 +59,9 @@ _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
 class _TensorRecord:
     """A tensor is edited in place, which needs a copy to undo, or gets other memory as ``data``."""
 
-    __slots__ = ("alias", "is_edited", "reference", "restore_values", "storage", "version")
-
     def __init__(self, reference: Reference, *, keeps_memory: bool) -> None:
         tensor = reference.value
-        self.reference, self.is_edited = reference, False
+        self.reference, self.is_edited, self.is_swapped = reference, False, False
         self.version, self.storage = version_of(tensor), _storage(tensor)
         self.alias = tensor.data if keeps_memory else None
         self.restore_values: Undo | None = None
@@ -83,7 +82,8 @@ class _TensorRecord:
                 tensor.data = self.alias
             if self.restore_values is not None:
                 self.restore_values()
-            self.version, self.storage, self.is_edited = version_of(tensor), _storage(tensor), False
+            self.version, self.storage = version_of(tensor), _storage(tensor)
+            self.is_edited = self.is_swapped = False
 
 
 class _Lengths:
@@ -200,15 +200,24 @@ class Snapshot:
                     found.append(change_at(reference, saved.restore, is_append=is_append))
             for records in self._tensors.values():
                 for record in records:
-                    if record.was_edited() or record.was_replaced():
+                    is_swap = record.is_swapped or record.was_replaced()
+                    if is_swap or record.was_edited():
                         undo = record.undo if record.can_undo() else None
-                        found.append(change_at(record.reference, undo))
+                        found.append(replace(change_at(record.reference, undo), is_swap=is_swap))
         return found
 
     def resized(self) -> Iterator[Reference]:
         """The containers that have another length now. It is quick enough to ask often."""
         lengths = self._lengths
         return compress(lengths.references, map(ne, map(len, lengths.values), lengths.before))
+
+    def note_swaps(self) -> Iterator[Tensor]:
+        """The tensors that have other ``data`` now. They count as changed from here on."""
+        for records in self._tensors.values():
+            for record in records:
+                if not record.is_swapped and record.was_replaced():
+                    record.is_swapped = True
+                    yield record.reference.value
 
     def restore(self) -> None:
         """Undo every change that can be undone. The snapshot stays valid."""

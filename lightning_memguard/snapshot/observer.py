@@ -92,14 +92,19 @@ class Observer:
         with handling_operators(self._run) if sees_edits else nullcontext(), self.tracer.running():
             yield
 
-    def follow_containers(self) -> None:
-        """Also notice one that the step fills and empties again, as with outputs or hooks."""
-        self.tracer.on_new_name = lambda: self._resized.update(
-            (id(reference.value), reference) for reference in self.snapshot.resized()
-        )
+    def look_midway(self) -> None:
+        """Also notice what the step puts back: a list of outputs, a hook, a weight's ``data``."""
+
+        def look() -> None:
+            self._resized.update((id(each.value), each) for each in self.snapshot.resized())
+            if "data" in self._code.assigned:
+                with unobserved():
+                    self._note_edits(self.snapshot.note_swaps())
+
+        self.tracer.on_new_name = look
 
     def temporary_changes(self) -> list[Change]:
-        """What ``follow_containers`` has found and ``effects`` does not, with its namesakes.
+        """The containers that only ``look_midway`` has seen change, with their namesakes.
 
         Another batch may pick another layer, as for its hook.
         """
@@ -160,10 +165,13 @@ class Observer:
         self, schema: Schema, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         for tensor in edited_tensors(schema, args, kwargs):
-            for target in self.snapshot.before_edit(tensor, self._copy):
-                if not self._is_optimizers_work(target):
-                    self._edit_lines.setdefault(id(target), self.tracer.step_line)
+            self._note_edits(self.snapshot.before_edit(tensor, self._copy))
         return run(*args, **kwargs)
+
+    def _note_edits(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not self._is_optimizers_work(tensor):
+                self._edit_lines.setdefault(id(tensor), self.tracer.step_line)
 
     def _is_optimizers_work(self, value: object) -> bool:
         is_weight = isinstance(value, Tensor) and (

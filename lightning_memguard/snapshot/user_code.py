@@ -93,6 +93,7 @@ class UserCode:
 
     Attributes:
         named: The instructions that use an attribute, a global or a closure's variable.
+        assigned: The names that those assign.
         outputs: Those that start output.
     """
 
@@ -108,6 +109,7 @@ class UserCode:
         self._first: dict[int, int] = {}
         self._codes: list[CodeType] = []
         self.named: dict[int, dis.Instruction] = {}
+        self.assigned: set[str] = set()
         self._gradient_reads: set[int] = set()
         self.outputs: dict[int, OutputKind] = {}
 
@@ -126,6 +128,8 @@ class UserCode:
             for each in instructions:
                 if each.opcode in dis.hasname or each.opcode in dis.hasfree:
                     self.named[first + each.offset] = each
+                    if each.opname.startswith("STORE_"):
+                        self.assigned.add(each.argval)
                     if kind := _OUTPUT_NAMES.get(each.argval):
                         self.outputs[first + each.offset] = kind
         return first
@@ -137,10 +141,6 @@ class UserCode:
     def reads_gradients(self, numbers: Iterable[int]) -> bool:
         """Whether these instructions read a ``.grad``."""
         return not self._gradient_reads.isdisjoint(numbers)
-
-    def assigned_names(self) -> set[str]:
-        """Those that any known instruction assigns."""
-        return {each.argval for each in self.named.values() if each.opname.startswith("STORE_")}
 
 
 def place_of(frame: FrameType) -> str:

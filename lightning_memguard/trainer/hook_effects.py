@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -11,26 +12,39 @@ from torch import Tensor
 from lightning_memguard._compat.dispatch import unobserved
 from lightning_memguard._compat.loops import is_defined
 
-Settings = dict[str, bool | int | float | str]
+# By the owner's path, a colon and the name.
+Settings = dict[str, bool | int | float | str | Tensor]
 
-# Each hook that may lend the model other weights, such as an average, and its counterpart.
-_LENDING_HOOKS = {
-    "on_validation_epoch_start": "on_validation_epoch_end",
-    "on_validation_start": "on_validation_end",
-}
+# In one of these a model may borrow other weights, such as an average, and then give them back.
+_OPENING_HOOKS = ("on_validation_start", "on_validation_epoch_start")
+_CLOSING_HOOKS = ("on_validation_epoch_end", "on_validation_end")
 _PLAIN = (bool, int, float, str)
 
 
 def read_settings(trainer: Trainer) -> Settings:
-    """The accumulation, each ``requires_grad``, and the modules' plain public attributes."""
+    """The accumulation, each ``requires_grad``, and the modules' and ``hparams``' scalars."""
+    root = trainer.lightning_module
     found: Settings = {"trainer:accumulate_grad_batches": trainer.accumulate_grad_batches}
-    for path, module in trainer.lightning_module.named_modules(prefix="self"):
-        for name, value in vars(module).items():
-            if type(value) in _PLAIN and name[0] != "_":
-                found[f"{path}:{name}"] = value
-    for path, parameter in trainer.lightning_module.named_parameters(prefix="self"):
+    tables = [(path, vars(module)) for path, module in root.named_modules(prefix="self")]
+    for path, table in (*tables, ("hparams", _hyperparameters(trainer))):
+        for name, value in table.items():
+            value = value.item() if isinstance(value, np.generic) else value
+            is_scalar = type(value) in _PLAIN or (type(value) is Tensor and not value.ndim)
+            if is_scalar and str(name)[0] != "_":
+                found[f"{path}:{name}"] = value.detach() if type(value) is Tensor else value
+    for path, parameter in root.named_parameters(prefix="self"):
         found[f"{path}:requires_grad"] = parameter.requires_grad
     return found
+
+
+def changed_settings(before: Settings, after: Settings) -> Settings:
+    """Those that are new or differ. Tensors are not compared, which would wait for the device."""
+    return {
+        key: value
+        for key, value in after.items()
+        if not isinstance(value, Tensor)
+        if isinstance(old := before.get(key), Tensor) or (old != value and value == value)
+    }
 
 
 def apply_settings(trainer: Trainer, settings: Settings) -> None:
@@ -40,8 +54,16 @@ def apply_settings(trainer: Trainer, settings: Settings) -> None:
     owners.update(module.named_parameters(prefix="self"))
     for key, value in settings.items():
         path, _, name = key.rpartition(":")
-        if path in owners:
+        value = value.to(module.device) if isinstance(value, Tensor) else value
+        if path == "hparams":
+            _hyperparameters(trainer)[name] = value
+        elif path in owners:
             setattr(owners[path], name, value)
+
+
+def _hyperparameters(trainer: Trainer) -> dict[str, Any]:
+    found = vars(trainer.lightning_module).get("_hparams")
+    return found if isinstance(found, dict) else {}
 
 
 class WeightsBeforeValidation:
@@ -68,16 +90,18 @@ class WeightsBeforeValidation:
     def _closing_hooks(self) -> Iterator[tuple[object, str]]:
         trainer = self._trainer
         owners = [*vars(trainer)["callbacks"], trainer.lightning_module]
-        for opening, closing in _LENDING_HOOKS.items():
+        for closing in _CLOSING_HOOKS:
             for owner in owners:
                 is_ours = type(owner).__module__.startswith("lightning_memguard.")
                 is_ours |= owner is trainer.progress_bar_callback
-                if not is_ours and is_defined(owner, opening) and is_defined(owner, closing):
+                opens = any(is_defined(owner, hook) for hook in _OPENING_HOOKS)
+                if not is_ours and opens and is_defined(owner, closing):
                     yield owner, closing
 
     def _read_norms(self) -> list[Tensor]:
         weights = self._trainer.lightning_module.parameters()
         with suppress(RuntimeError, ValueError), unobserved(), torch.no_grad():
             # A subclass, such as a sharded weight, may communicate.
-            return [each.norm() for each in weights if type(each) is torch.nn.Parameter]
+            plain = (each for each in weights if type(each) is torch.nn.Parameter)
+            return [each.norm() for each in plain if each.is_floating_point()]
         return []

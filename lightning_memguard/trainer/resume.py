@@ -27,6 +27,7 @@ from lightning_memguard.trainer.hook_effects import (
     Settings,
     WeightsBeforeValidation,
     apply_settings,
+    changed_settings,
     read_settings,
 )
 
@@ -153,7 +154,7 @@ class PositionTracker:
             monitored={name: each for name, each in values.items() if type(each) is Tensor},
             rank=trainer.global_rank,
             origins=self._origins,
-            settings=self._settings,
+            settings=self._settings if self.weights else self._current_settings(),
             has_other_weights=self.weights is not None and self.weights.have_changed(),
         )
 
@@ -184,7 +185,7 @@ class PositionTracker:
         self.has_started = self._to_resume is None
         before = read_settings(self._trainer)
         start_epoch()
-        self._settings |= dict(read_settings(self._trainer).items() - before.items())
+        self._settings |= changed_settings(before, read_settings(self._trainer))
         if self._to_resume is not None:
             self._restore_settings(self._to_resume)
 
@@ -228,6 +229,7 @@ class PositionTracker:
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
         if self.has_started and not self._trainer.sanity_checking:
             self._before_hooks = _Mark(*self._loop.counts(), self._data.read_generators())
+            self._settings = self._current_settings()  # Before the modules' modes are switched.
             self.weights = WeightsBeforeValidation(self._trainer)
         result = validate()
         self._before_hooks = self.weights = None
@@ -264,6 +266,10 @@ class PositionTracker:
         (before, old_versions), (now, versions) = mark.gradients, self._gradient_versions()
         is_same = [id(each()) for each in before] == [id(each()) for each in now]
         return is_same and versions == old_versions
+
+    def _current_settings(self) -> Settings:
+        now = read_settings(self._trainer) if self._settings else {}
+        return {key: now.get(key, value) for key, value in self._settings.items()}
 
     def _restore_settings(self, point: ResumePoint) -> None:
         self._settings |= point.settings

@@ -1,7 +1,7 @@
 """Lightning's steps, as the engine sees them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_memguard._compat import loops
 from lightning_memguard._compat.logs import LogInterceptor
+from lightning_memguard._compat.patch import Patch
 from lightning_memguard.recovery.errors import can_retry, release_memory
 from lightning_memguard.recovery.gradients.sync import GradientSync
 from lightning_memguard.recovery.step import Stage, Step
@@ -260,8 +261,11 @@ class SelfContainedStep(LoopStep):
         self.draws_batches = loops.takes_iterator(self.module, STEP_HOOKS[stage])
         self._inventory, self._has_stepped = OptimizerInventory(trainer), False
         self._notify: Callable[[Any], None] | None = None
-        optimizers = () if unrepeatable else trainer.optimizers
-        self._hooks = [each.register_step_pre_hook(self._note_step) for each in optimizers]
+        self._hooks: list[Any] = [Patch(trainer.strategy, "optimizer_step", self._step_optimizer)]
+        for optimizer in () if unrepeatable else trainer.optimizers:
+            # It may be stepped past Lightning. A wrapper such as Lookahead takes no hooks.
+            with suppress(AttributeError):
+                self._hooks.append(optimizer.register_step_pre_hook(self._note_step))
 
     def close(self) -> None:
         """Remove the hooks from the optimizers."""
@@ -270,6 +274,15 @@ class SelfContainedStep(LoopStep):
 
     def _note_step(self, *_: Any) -> None:
         self._has_stepped = True
+
+    def _step_optimizer(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_stepped |= self.unrepeatable is None
+        return step(*args, **kwargs)
+
+    @override
+    def note_trained(self, tensors: Sequence[Tensor]) -> None:
+        self._inventory.add(tensors)
+        self._inventory.refresh()
 
     @override
     def new_epoch(self) -> None:
