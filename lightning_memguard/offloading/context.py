@@ -40,7 +40,8 @@ class offload_on_oom:
     """
 
     def __init__(self, offload_dir: str | os.PathLike[str] | None = None) -> None:
-        self._offloader = _shared_offloader(None if offload_dir is None else os.fspath(offload_dir))
+        directory = None if offload_dir is None else os.fspath(offload_dir)
+        self._offloader = _shared_offloader(directory, os.getpid())
         self._usage = Usage()
         self._watches: list[contextlib.AbstractContextManager[Usage]] = []
 
@@ -63,8 +64,8 @@ class offload_on_oom:
 
 
 @functools.cache
-def _shared_offloader(directory: str | None) -> Offloader:
-    """One for all blocks, so that a later one can bring back what an earlier one has moved."""
+def _shared_offloader(directory: str | None, pid: int) -> Offloader:
+    """One for a process's blocks, so that a later one can bring back what an earlier one moved."""
     find_owners = Budgeted(_find_owners, share=0.01, burst_s=0)
     return Offloader(directory=directory, long_lived=lambda: _training_state(find_owners))
 

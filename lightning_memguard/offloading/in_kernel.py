@@ -9,7 +9,6 @@ bits, and shapes that depend on the data need no special case.
 import itertools
 import math
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,9 +30,8 @@ _aten = torch.ops.aten
 _EMPTY, _EMPTY_STRIDED = _aten.empty.memory_format, _aten.empty_strided.default
 _RESIZE = _aten.resize_.default
 _CONV_BACKWARD = _aten._slow_conv2d_backward.output_mask
-
-# Opened up, a kernel such as that of `mse_loss` resizes its own result, and warns about that.
-warnings.filterwarnings("ignore", "An output with one or more elements", module=__package__ or "")
+# These use their scalar result for the terms first, and warn unless it is empty.
+_RESIZING_LOSSES = (_aten.mse_loss.out, _aten.smooth_l1_loss.out)
 
 
 class _Thread(threading.local):
@@ -84,6 +82,9 @@ class KernelRun:
         call = Call(rule_for(operator), with_numbers_wrapped(operator, args), kwargs)
         if call.rule.is_collective:
             return self._placement.run_collective(call)
+        if operator in _RESIZING_LOSSES:
+            kwargs["out"].resize_(0)
+            return self._open(call)
         is_large = (extent := self._extent(call)) and extent[0] >= self._threshold_bytes
         if not (is_large or call.needs_memory_ahead()):
             try:

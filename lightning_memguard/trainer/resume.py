@@ -154,7 +154,7 @@ class PositionTracker:
             monitored={name: each for name, each in values.items() if type(each) is Tensor},
             rank=trainer.global_rank,
             origins=self._origins,
-            settings=self._settings if self.weights else self._current_settings(),
+            settings=self._settings if self._before_hooks else self._current_settings(),
             has_other_weights=self.weights is not None and self.weights.have_changed(),
         )
 
@@ -184,6 +184,7 @@ class PositionTracker:
         self._before_hooks = _Mark(*self._loop.counts(), self._data.read_generators())
         self.has_started = self._to_resume is None
         before = read_settings(self._trainer)
+        self._settings = self._current_settings()
         start_epoch()
         self._settings |= changed_settings(before, read_settings(self._trainer))
         if self._to_resume is not None:

@@ -150,6 +150,53 @@ class PerturbsItsWeights(Failing):
         optimizer.step()
 
 
+class PerturbsByData(PerturbsItsWeights):
+    def training_step(self, batch, batch_idx):
+        weight, optimizer = self.first.weight, self.optimizers()
+        optimizer.zero_grad()
+        before, weight.data = weight.data, weight.data + 0.1
+        self.manual_backward(self.loss(self(batch[0]), batch[1]))
+        weight.data = before
+        optimizer.step()
+
+
+class TrainsAnOutsiderManually(TrainsAnOutsider):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+class BorrowsATeachersWeight(Failing):
+    def setup(self, stage):
+        self.register_buffer("teacher", self.first.weight.detach() + 1)
+
+    def training_step(self, batch, batch_idx):
+        own, self.first.weight.data = self.first.weight.data, self.teacher
+        with torch.no_grad():
+            target = self(batch[0])
+        self.first.weight.data = own
+        return (self(batch[0]) - target).square().mean()
+
+
+class Frozen(dict):
+    def clear(self):
+        raise TypeError("it is frozen")
+
+
+class NamesWhatCannotBeWritten(Failing):
+    def setup(self, stage):
+        self.config, self.sparse = Frozen(a=1), torch.ones(3).to_sparse()
+        self.expanded = torch.ones(1, 3).expand(2, 3)
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx < 0:
+            print(self.config, self.sparse, self.expanded)
+        return super().training_step(batch, batch_idx)
+
+
 def assert_exact_wherever_it_fails(make):
     data = loader(FAILING_BATCH + 2)
     count = fit(free := make(), data).fault.seen
@@ -168,6 +215,8 @@ def assert_exact_wherever_it_fails(make):
     [
         *(KeepsAWindow, CallsAuroc, CollectsFeatures, HooksALayerForOnePass),
         *(SetsAnAttributeForOnePass, StepsAProbe, TrainsAnOutsider, PerturbsItsWeights),
+        *(PerturbsByData, TrainsAnOutsiderManually, BorrowsATeachersWeight),
+        NamesWhatCannotBeWritten,
     ],
 )
 def test_the_run_is_exact(make):

@@ -174,3 +174,38 @@ def test_the_bytes_are_logged_and_a_resumed_run_offloads_without_failing():
     )
     assert distance(resumed, free) == 0
     assert not messages(again, "oom_recovered")
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead often does, it leaves out `Optimizer.__init__`, and so takes no hooks."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+        self.state, self.defaults = inner.state, inner.defaults
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+def test_a_wrapped_optimizer_is_unharmed_and_never_steps_twice():
+    class Wrapped(Gan):
+        fails = False
+
+        def update(self, optimizer, loss):
+            super().update(optimizer, loss)
+            if self.fails:
+                raise oom()
+
+        def configure_optimizers(self):
+            return [Wrapper(each) for each in super().configure_optimizers()]
+
+    data = as_loader([torch.ones(4, WIDTH).double()] * 2)
+    fit(free := Wrapped(), data)
+    fit(guarded := Wrapped(), data, OOMRecovery())
+    assert distance(guarded, free) == 0
+    guarded.fails = True
+    with pytest.raises(torch.OutOfMemoryError, match="optimizer had already stepped"):
+        fit(guarded, data, OOMRecovery())

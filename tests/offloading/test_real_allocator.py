@@ -1,13 +1,17 @@
 """Each kind of step gives the same bits at a quarter of its peak, under `RLIMIT_DATA`."""
 
+import os
 import shutil
+import warnings
 
 import lightning.fabric
 import pytest
 import torch
+from torch import nn
 
 from lightning_memguard import offload_on_oom
 from lightning_memguard.probes.data_cap import host_cap, prepare_host, return_freed_memory
+from lightning_memguard.units import MIB
 from tests.end_to_end.capped import needs_cap
 from tests.offloading import models, workloads
 from tests.offloading.meters import DataPeak
@@ -62,6 +66,52 @@ def test_a_run_whose_single_tensors_do_not_fit_is_exact(make, runs):
 def test_memory_is_freed_ahead_for_inductors_kernels():
     (found,) = run_isolated(at_a_quarter, run_step, [models.inductor_blocks]).values()
     assert found == (True, True)
+
+
+# Each resizes an empty result, which a failed allocation leaves with a shape and no memory.
+RESIZING = {
+    "abs": torch.abs,
+    "l1_loss": lambda x: nn.functional.l1_loss(x, x.flip(0)),
+    "isfinite": lambda x: x.isfinite().float(),
+    "arange": lambda x: torch.arange(x.numel()),
+    "add": lambda x: torch.add(x, 1, out=torch.empty(0)),
+    "mm": lambda x: torch.mm(x[:, :4], x[:4], out=torch.empty(0)),
+    "mse_loss": lambda x: nn.functional.mse_loss(x, x.flip(0)),
+}
+
+
+def resizing_operators():
+    prepare_host()
+    x, found = torch.randn(1024, 2048), {}
+    with quick_collections(), warnings.catch_warnings(record=True) as caught:
+        with offload_on_oom():
+            x.sum()
+        for name, operator in RESIZING.items():
+            expected = operator(x).sum()
+            with host_cap(6 * MIB), offload_on_oom() as offloading:
+                found[name] = bool(operator(x).sum() == expected and offloading.offloaded_bytes)
+    return found, [str(each.message) for each in caught]
+
+
+def test_operators_that_resize_their_result_are_exact_and_silent():
+    assert run_isolated(resizing_operators) == (dict.fromkeys(RESIZING, True), [])
+
+
+def offload_in_a_fork():
+    prepare_host()
+    with offload_on_oom():
+        torch.ones(1)
+    if not (child := os.fork()):
+        try:
+            with host_cap(6 * MIB), offload_on_oom():
+                os._exit(int(torch.ones(4 * MIB).sum()) != 4 * MIB)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_process_has_overflow_memory_of_its_own():
+    assert run_isolated(offload_in_a_fork) == 0
 
 
 def convolutions_with_mkldnn():

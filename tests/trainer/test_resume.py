@@ -262,14 +262,26 @@ class Scheduled(Stochastic):
 
     def on_train_epoch_start(self):
         self.net[2].p *= 0.5
+        self.hparams.scale, self.decay = 1 + self.current_epoch, np.exp(-self.current_epoch)
+        if self.current_epoch == 0:
+            self.net[3].requires_grad_(False)
         if self.current_epoch == 1:
             self.net[0].requires_grad_(False)
             self.net[1].eval()
             self.trainer.accumulate_grad_batches = 2
         super().on_train_epoch_start()
 
+    def on_validation_end(self):
+        self.net[3].requires_grad_(True)
+        super().on_validation_end()
 
-@pytest.mark.parametrize("failure", [("forward", 9), ("epoch start", 14), ("forward", 17)])
+    def training_step(self, batch, batch_idx):
+        return self.hparams.scale * self.decay * super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(
+    "failure", [("validation", 14), ("forward", 9), ("epoch start", 14), ("forward", 17)]
+)
 def test_what_the_hooks_at_an_epochs_start_have_set_is_set_again(failure):
     free, runs, notices = stop_and_resume(shuffled, ("forward", 8), failure, kind=Scheduled)
     assert_same_run(free, runs)
@@ -277,7 +289,7 @@ def test_what_the_hooks_at_an_epochs_start_have_set_is_set_again(failure):
 
 
 class ValidatesOtherWeights(Stochastic):
-    def on_validation_start(self):
+    def on_validation_epoch_start(self):
         self.kept = self.net[0].weight.data.clone()
         self.net[0].weight.data.mul_(0.5)
 
