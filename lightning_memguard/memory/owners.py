@@ -96,7 +96,7 @@ def running_layer(frames: Sequence[FrameType], module: nn.Module) -> str:
 def local_tensors(frames: Sequence[FrameType]) -> Iterator[Owned]:
     """What the graphs of the frames' tensors have saved, and then those tensors themselves."""
     variables = [
-        Owned(tensor, Kind.OTHER, source=f"{name} in {frame.f_code.co_name}")
+        Owned(tensor, Kind.OTHER, source=f"{name} in {frame.f_code.co_name}{_origin(tensor)}")
         for frame in frames
         for name, value in list(frame.f_locals.items())
         if name != "self"
@@ -104,6 +104,14 @@ def local_tensors(frames: Sequence[FrameType]) -> Iterator[Owned]:
     ]
     yield from _saved_for([each.tensor for each in variables])
     yield from variables
+
+
+def _origin(tensor: Tensor) -> str:
+    """Marks a product of batched matrices, such as attention's scores. ``matmul`` gives a view."""
+    node = node_of(tensor)
+    if node is not None and node.name().startswith("UnsafeView"):
+        node = node.next_functions[0][0]
+    return " (from bmm)" if node is not None and "bmm" in node.name().lower() else ""
 
 
 def _saved_for(tensors: Sequence[Tensor]) -> Iterator[Owned]:

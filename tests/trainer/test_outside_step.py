@@ -26,6 +26,7 @@ from tests.support import mock_cuda
 from tests.support.isolation import run_isolated, run_on_mock_cuda
 from tests.support.ranks import run_ranks
 from tests.support.steps import quick_collections
+from tests.support.torch_features import needs_fsdp2
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*have no `validation_step`")
@@ -238,7 +239,9 @@ def one_rank_capped(sharded):
 
 
 @needs_cap
-@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    "sharded", [False, pytest.param(True, marks=needs_fsdp2)], ids=["ddp", "fsdp2"]
+)
 def test_one_capped_rank_goes_on_alone(sharded):
     for free, capped, ranks in run_ranks(one_rank_capped, sharded):
         np.testing.assert_allclose(capped, free, rtol=0, atol=1e-6)  # A split rounds otherwise.

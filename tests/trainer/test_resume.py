@@ -21,6 +21,7 @@ from lightning_memguard.recovery import fallbacks
 from lightning_memguard.trainer.checkpoint import save_checkpoint, save_checkpoint_on_all_ranks
 from tests.support.ranks import run_ranks
 from tests.support.steps import quick_collections
+from tests.support.torch_features import needs_fsdp2
 from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
@@ -439,6 +440,7 @@ def resume_sharded():
     return all(torch.equal(one.to_local(), other.to_local()) for one, other in pairs)
 
 
+@needs_fsdp2
 def test_sharded_ranks_save_together_and_resume_exactly():
     assert run_ranks(resume_sharded) == [True, True]
 
