@@ -134,7 +134,7 @@ def train_with_fabric(cap):
     fabric = lightning.fabric.Fabric(accelerator="cpu")
     net, _ = models.batch_norm(2, "cpu")
     net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
-    batches, moved = [torch.randn(rows, models.WIDTH) for rows in (ROWS, 64, ROWS)], []
+    batches, moved = [torch.randn(rows, models.WIDTH) for rows in (3 * ROWS, 64, 3 * ROWS)], []
     with cap:
         for batch in batches:
             with offload_on_oom() as step:
