@@ -6,7 +6,6 @@ import random
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -19,11 +18,11 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
-from lightning_memguard._compat.dispatch import storages_in, unobserved
+from lightning_memguard._compat.dispatch import unobserved
 from lightning_memguard._compat.graphs import MODULE_TABLES
 from lightning_memguard._compat.modules import SET_BY_LIGHTNING, is_uninitialised
-from lightning_memguard._compat.tensors import storage_identity, version_of
 from lightning_memguard.snapshot.changes import Change, Reference, Undo, chain_to, change_at
+from lightning_memguard.snapshot.records import Lengths, TensorRecord, storage_key
 from lightning_memguard.snapshot.user_code import is_library_file, is_library_module
 from lightning_memguard.snapshot.values import (
     ABSENT,
@@ -54,50 +53,6 @@ _SERVICES = frozenset(
 )
 _UNINITIALISED = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
-
-
-class _TensorRecord:
-    """A tensor is edited in place, which needs a copy to undo, or gets other memory as ``data``."""
-
-    def __init__(self, reference: Reference, *, keeps_memory: bool) -> None:
-        tensor = reference.value
-        self.reference, self.is_edited, self.is_swapped = reference, False, False
-        self.version, self.storage = version_of(tensor), _storage(tensor)
-        self.alias = tensor.data if keeps_memory else None
-        self.restore_values: Undo | None = None
-
-    def was_edited(self) -> bool:
-        return self.is_edited or version_of(self.reference.value) != self.version
-
-    def was_replaced(self) -> bool:
-        return _storage(self.reference.value) != self.storage
-
-    def can_undo(self) -> bool:
-        return self.restore_values is not None or (self.alias is not None and not self.was_edited())
-
-    def undo(self) -> None:
-        tensor = self.reference.value
-        with unobserved():
-            if self.alias is not None and self.was_replaced():
-                tensor.data = self.alias
-            if self.restore_values is not None:
-                self.restore_values()
-            self.version, self.storage = version_of(tensor), _storage(tensor)
-            self.is_edited = self.is_swapped = False
-
-
-class _Lengths:
-    """Containers and their lengths, in lists that can be compared without a loop in Python."""
-
-    def __init__(self) -> None:
-        self.references: list[Reference] = []
-        self.values: list[Any] = []
-        self.before: list[int] = []
-
-    def add(self, reference: Reference) -> None:
-        self.before.append(len(reference.value))
-        self.references.append(reference)
-        self.values.append(reference.value)
 
 
 class Snapshot:
@@ -136,8 +91,8 @@ class Snapshot:
         self._attributes: list[tuple[Reference, dict[Any, Any]]] = []
         self._contents: list[tuple[Reference, Saved]] = []
         self._empty: list[Reference] = []
-        self._lengths = _Lengths()
-        self._tensors: dict[object, list[_TensorRecord]] = {}
+        self._lengths = Lengths()
+        self._tensors: dict[object, list[TensorRecord]] = {}
         self._unsaved: list[Reference] = []
         for name, root in roots.items():
             self.add(name, root)
@@ -178,7 +133,7 @@ class Snapshot:
         Returns:
             The snapshot's tensors that share the memory. ``copy`` is asked once for each.
         """
-        records = self._tensors.get(_storage(tensor), ())
+        records = self._tensors.get(storage_key(tensor), ())
         for record in records:
             target = record.reference.value
             is_unsaved = record.restore_values is None and not record.is_edited
@@ -367,7 +322,7 @@ class Snapshot:
     def _visit_tensor(self, reference: Reference) -> Iterable[Reference]:
         tensor = reference.value
         is_small = tensor.layout is torch.strided and tensor.numel() <= self._largest_kept
-        record = _TensorRecord(reference, keeps_memory=is_small and not tensor.is_nested)
+        record = TensorRecord(reference, keeps_memory=is_small and not tensor.is_nested)
         self._tensors.setdefault(record.storage, []).append(record)
         if self._save_tensor is not None:
             record.restore_values = self._save_tensor(tensor)
@@ -421,9 +376,3 @@ def _fields(value: Any) -> dict[str, Any]:
     names = ["cell_contents"] if isinstance(value, types.CellType) else slots
     found = {name: Location(value, (name,)).resolve() for name in names}
     return {name: field for name, field in found.items() if field is not ABSENT}
-
-
-def _storage(tensor: Tensor) -> object:
-    with suppress(RuntimeError):  # CUDA graphs overwrite their earlier outputs, which then raise.
-        return tuple(map(storage_identity, storages_in(tensor))) or id(tensor)
-    return id(tensor)
