@@ -1,4 +1,4 @@
-"""Keeps CPython's own frame stack from running out of memory in the middle of a step."""
+"""Keeps CPython's own frame stack from running out of memory in the middle of a run."""
 
 from collections.abc import Callable
 from typing import TypeVar

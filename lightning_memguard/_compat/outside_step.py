@@ -19,6 +19,11 @@ _OTHER_CALLBACKS = {"ProgressBar", "Checkpoint", "EarlyStopping", "Timer", "Mode
 _OTHER_CALLBACKS |= {"GuardCallback", "BatchSizeFinder", "LearningRateFinder"}
 
 
+def run_method(trainer: Trainer) -> tuple[object, str]:
+    """What runs all loops of a call, after the callbacks' ``setup``."""
+    return trainer, "_run_stage"
+
+
 def update_method(trainer: Trainer) -> tuple[object, str]:
     """What takes ``(batch_idx, closure)`` and calls the ``optimizer_step`` hook."""
     return trainer.fit_loop.epoch_loop.automatic_optimization, "_optimizer_step"

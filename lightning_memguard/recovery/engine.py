@@ -5,12 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_memguard._compat.interpreter import with_stack_reserve
 from lightning_memguard.offloading.offloader import Usage
 from lightning_memguard.recovery.attempts import GRADIENT_OVERFLOW, Attempts, StepContext
 from lightning_memguard.recovery.batch import cost_of
@@ -177,8 +175,7 @@ class Engine:
     ) -> Completed | None:
         """One attempt, or under float16 as many as it takes to find a scale for the loss."""
         while True:
-            run = partial(batch.attempts.run, plan, observes=observes, may_abandon=may_abandon)
-            outcome = with_stack_reserve(run)
+            outcome = batch.attempts.run(plan, observes=observes, may_abandon=may_abandon)
             if isinstance(outcome, Completed):
                 return outcome
             self._note_failure(batch, outcome)

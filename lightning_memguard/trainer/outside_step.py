@@ -20,6 +20,7 @@ from torch import Tensor, UntypedStorage
 from lightning_memguard._compat import outside_step as lightning
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.failure_phase import places_of
+from lightning_memguard._compat.interpreter import with_stack_reserve
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard.diagnosis.advice.tensors import for_overflow
 from lightning_memguard.diagnosis.classify import classify
@@ -106,6 +107,7 @@ class OutsideStep:
         self._emitted: set[str] = set()
         self._undo, self._update_watch = ExitStack(), ExitStack()
 
+        self._patch(*lightning.run_method(trainer), with_stack_reserve)
         self._patch(*lightning.update_method(trainer), self._update)
         if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
             self._patch(strategy.checkpoint_io, "save_checkpoint", self._save)
