@@ -113,7 +113,7 @@ def test_no_shared_file_holds_the_users_data(trouble, capsys):
     guard.report()
     files = dict(shared_bytes())
     assert {"events-rank0.jsonl", "report.html"} <= files.keys()
-    assert [name for name, content in files.items() if b"5521" in content] == []
+    assert [name for name, content in files.items() if b"customer" in content] == []
 
     shown = "".join([capsys.readouterr().err, *errors, *(each.message for each in guard.events)])
     assert guard.events or trouble is own_error

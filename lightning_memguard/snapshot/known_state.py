@@ -1,6 +1,7 @@
 """Saves before each step only the state that earlier steps have been seen to change."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_
@@ -106,7 +107,8 @@ class KnownState:
                 saved.append((key, partial(_restore_if_changed, save(value))))
         for key, location in self._swapped.items():
             if key in self._known and isinstance(tensor := location.resolve(), Tensor):
-                saved.append((key, partial(setattr, tensor, "data", tensor.data)))
+                with unobserved():
+                    saved.append((key, partial(_give_data, tensor, tensor.data)))
         for group in self._tensors.values():
             group.save()
 
@@ -183,6 +185,11 @@ class _TensorGroup:
         for tensor, copy in zip(self._tensors, copies, strict=True):
             overwrite(tensor, copy)
         return {(location.identity, False) for location in self.locations[: self._count]}
+
+
+def _give_data(tensor: Tensor, data: Tensor) -> None:
+    with unobserved(), suppress(RuntimeError):  # A CUDA graph may have overwritten it.
+        tensor.data = data
 
 
 def _can_overwrite(tensor: Tensor) -> bool:
