@@ -155,6 +155,8 @@ class Schema:
         self.arguments: tuple[str, ...] = tuple(one.name for one in declared.arguments)
         written = [one for one in declared.arguments if one.alias_info and one.alias_info.is_write]
         self.written: tuple[str, ...] = tuple(one.name for one in written)
+        # Batch norm edits its statistics, and most of its schemas do not say so.
+        self.may_edit = bool(written) or "running_mean" in self.arguments
         self.outputs: tuple[str, ...] = tuple(one.name for one in written if one.kwarg_only)
         # It is called for its effect, and not for a new result.
         self.is_in_place = self.name.endswith("_") or bool(self.outputs) or not declared.returns

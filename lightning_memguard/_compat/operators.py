@@ -14,7 +14,6 @@ from lightning_memguard._compat.dispatch import (
     tensors_in,
 )
 
-# Batch norm edits these, and most of its schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 # By identity, since an operator's hash is slow. Each entry keeps its operator alive.
 _schemas: dict[int, tuple[Any, Schema]] = {}
@@ -70,8 +69,6 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def edited_tensors(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments whose values a call edits."""
-    if not schema.written and "norm" not in schema.name:
-        return []
     values = dict(zip(schema.arguments, args, strict=False), **kwargs)
     is_training = values.get("training", values.get("use_input_stats", True))
     is_forward = "backward" not in schema.name and "no_" not in schema.name

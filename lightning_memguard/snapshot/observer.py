@@ -164,9 +164,9 @@ class Observer:
     def _run(
         self, schema: Schema, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        for tensor in edited_tensors(schema, args, kwargs):
+        for tensor in edited_tensors(schema, args, kwargs) if schema.may_edit else ():
             self._note_edits(self.snapshot.before_edit(tensor, self._copy))
-        return run(*args, **kwargs)
+        return schema.call(*args, **kwargs)
 
     def _note_edits(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

@@ -5,7 +5,7 @@ Values cannot show this: a mean over tokens equals a mean over rows until a row 
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -159,10 +159,12 @@ class Denominators:
         return tuple(replace(t, denominator=t.denominator * abs(by), is_mean=True) for t in terms)
 
 
-def flat(args: Sequence[Any]) -> Iterator[Any]:
-    """The arguments, with lists of tensors unpacked."""
+def flat(args: Sequence[Any]) -> list[Any]:
+    """The arguments, with lists of tensors unpacked. A generator would be slow under a tracer."""
+    found: list[Any] = []
     for arg in args:
-        yield from arg if isinstance(arg, list | tuple) else (arg,)
+        found += arg if isinstance(arg, (list, tuple)) else (arg,)
+    return found
 
 
 def _nonlinear(terms: Terms) -> Terms:
