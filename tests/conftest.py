@@ -1,3 +1,4 @@
+import gc
 import inspect
 import logging
 import os
@@ -38,6 +39,14 @@ def pytest_itemcollected(item):
 def _own_folder(tmp_path, monkeypatch):
     """A Trainer's root folder defaults to the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """The collector leaves out what was there before the test, such as torch's million objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

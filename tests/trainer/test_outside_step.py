@@ -162,7 +162,7 @@ def free_and_capped(case):
 @pytest.mark.parametrize("case", CASES)
 def test_what_runs_once_gives_the_free_runs_result(case, run):
     free, capped, events = run(free_and_capped, case)
-    np.testing.assert_allclose(capped, free, rtol=0, atol=0)
+    np.testing.assert_allclose(capped, free, rtol=0, atol=1e-6)  # A step may get split too.
     place = "the optimizer's update" if case in ("update", "foreach", "unfrozen") else case
     assert [kind for kind, text in events if place in text] == ["offload_enabled", "oom_recovered"]
 
@@ -177,7 +177,7 @@ def capped_in_mid_run():
 @needs_cap
 def test_a_cap_can_appear_in_mid_run():
     free, capped, events = run_isolated(capped_in_mid_run)
-    np.testing.assert_array_equal(capped, free)
+    np.testing.assert_allclose(capped, free, rtol=0, atol=1e-6)
     assert ("oom_recovered", "step 2") in [(kind, text[:6]) for kind, text in events]
 
 

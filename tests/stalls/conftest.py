@@ -1,1 +1,0 @@
-from tests.support.frozen_heap import frozen_heap  # noqa: F401
