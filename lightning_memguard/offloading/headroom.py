@@ -1,6 +1,7 @@
 """Frees memory ahead of the allocations that no operator makes, and so cannot be retried."""
 
 import gc
+import mmap
 import time
 from typing import Any
 
@@ -30,7 +31,7 @@ class Headroom:
 
     def __init__(self, placement: Placement) -> None:
         # To give up at a failure under a ulimit, since answering it takes memory too.
-        self.spare: UntypedStorage | None = None
+        self.spare: object = None
         self._placement = placement
         self._launched: set[tuple[int, torch.dtype]] = set()
         self._next_collection = 0.0
@@ -78,9 +79,17 @@ class Headroom:
     def _host_has_enough(self) -> bool:
         """Only trying tells, since ``malloc`` may have free blocks that count as used."""
         try:
-            UntypedStorage(HOST_BYTES, device=CPU)  # type: ignore[no-untyped-call]
+            _reserve(HOST_BYTES)
             if self.spare is None:
-                self.spare = UntypedStorage(_SPARE_BYTES, device=CPU)  # type: ignore[no-untyped-call]
+                self.spare = _reserve(_SPARE_BYTES)
         except RuntimeError:
             self.spare = None
         return self.spare is not None
+
+
+def _reserve(nbytes: int) -> object:
+    """Map it if possible. From ``malloc``, a block after each operator would fragment the heap."""
+    try:
+        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except (OSError, MemoryError):
+        return UntypedStorage(nbytes, device=CPU)  # type: ignore[no-untyped-call]

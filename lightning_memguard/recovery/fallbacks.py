@@ -261,7 +261,7 @@ def _why_no_recompute(batch: Situation) -> str | None:
     if has_cudnn_dropout(step.module):
         return "cuDNN's recurrent layers would draw other dropout masks"
     if not find_blocks(step.module):
-        return "the model has no repeated blocks in a Sequential or ModuleList that lack it"
+        return "it needs repeated blocks in a Sequential or ModuleList that do not use it already"
     return profile.why_no_recompute
 
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import warnings
 
 import lightning.fabric
@@ -95,6 +97,24 @@ def resizing_operators():
 
 def test_operators_that_resize_their_result_are_exact_and_silent():
     assert run_isolated(resizing_operators) == (dict.fromkeys(RESIZING, True), [])
+
+
+WATCHES_SMALL_OPERATORS = """
+import torch
+from lightning_memguard import offload_on_oom
+from lightning_memguard.probes.data_cap import data_bytes, host_cap
+with offload_on_oom():
+    torch.ones(1)
+with host_cap(2**30), offload_on_oom():
+    before, kept = data_bytes(), [torch.ones(4096) for _ in range(100)]
+    print(data_bytes() - before)
+"""
+
+
+def test_watching_under_a_ulimit_does_not_grow_the_heap_with_glibcs_own_settings(monkeypatch):
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")
+    grown = subprocess.check_output([sys.executable, "-c", WATCHES_SMALL_OPERATORS], timeout=120)
+    assert int(grown) < 8 * MIB
 
 
 def offload_in_a_fork():
