@@ -279,7 +279,7 @@ class Attention(Small):
     [(Convolutions, (1, 1, 256, 256), False), (Attention, (1, 1024, 8), True)],
 )
 def test_square_tensors_are_attention_only_beside_a_batched_product(model, shape, is_attention):
-    report = die_at(6, model, [DataLoader(torch.ones(shape))])
+    report = die_at(6 if is_attention else 10, model, [DataLoader(torch.ones(shape))])
     assert advice(report)
     assert ("attention scores" in "".join(advice(report))) == is_attention
 
