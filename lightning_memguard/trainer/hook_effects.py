@@ -30,7 +30,7 @@ def read_settings(trainer: Trainer) -> Settings:
         for name, value in table.items():
             value = value.item() if isinstance(value, np.generic) else value
             is_scalar = type(value) in _PLAIN or (type(value) is Tensor and not value.ndim)
-            if is_scalar and str(name)[0] != "_":
+            if is_scalar and not str(name).startswith("_"):
                 found[f"{path}:{name}"] = value.detach() if type(value) is Tensor else value
     for path, parameter in root.named_parameters(prefix="self"):
         found[f"{path}:requires_grad"] = parameter.requires_grad

@@ -261,8 +261,11 @@ class SelfContainedStep(LoopStep):
         self.draws_batches = loops.takes_iterator(self.module, STEP_HOOKS[stage])
         self._inventory, self._has_stepped = OptimizerInventory(trainer), False
         self._notify: Callable[[Any], None] | None = None
-        self._hooks: list[Any] = [Patch(trainer.strategy, "optimizer_step", self._step_optimizer)]
-        for optimizer in () if unrepeatable else trainer.optimizers:
+        self._hooks: list[Any] = []
+        if unrepeatable:
+            return
+        self._hooks.append(Patch(trainer.strategy, "optimizer_step", self._step_optimizer))
+        for optimizer in trainer.optimizers:
             # It may be stepped past Lightning. A wrapper such as Lookahead takes no hooks.
             with suppress(AttributeError):
                 self._hooks.append(optimizer.register_step_pre_hook(self._note_step))
@@ -276,7 +279,7 @@ class SelfContainedStep(LoopStep):
         self._has_stepped = True
 
     def _step_optimizer(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._has_stepped |= self.unrepeatable is None
+        self._note_step()
         return step(*args, **kwargs)
 
     @override

@@ -13,6 +13,7 @@ from lightning_memguard import MemGuard, OOMRecovery
 from tests.recovery.models import WIDTH, mlp
 from tests.support.memory_limit import LimitedSteps
 from tests.support.steps import as_loader, distance, fit, kinds, messages, oom
+from tests.support.trainers import quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dataloader_iter")
 
@@ -209,3 +210,21 @@ def test_a_wrapped_optimizer_is_unharmed_and_never_steps_twice():
     guarded.fails = True
     with pytest.raises(torch.OutOfMemoryError, match="optimizer had already stepped"):
         fit(guarded, data, OOMRecovery())
+
+
+def test_an_evaluation_that_draws_its_batches_leaves_the_strategy_as_it_was():
+    class Validating(Iterating):
+        def validation_step(self, dataloader_iter):
+            next(dataloader_iter)
+
+    trainer = quiet_trainer(OOMRecovery())
+    trainer.validate(Validating(), as_loader([torch.ones(4, WIDTH)]), verbose=False)
+    assert "optimizer_step" not in vars(trainer.strategy)
+
+
+def test_a_hyperparameter_without_a_name_does_no_harm():
+    data = as_loader([torch.ones(4, WIDTH).double()])
+    (guarded := Iterating()).hparams[""] = 1
+    fit(guarded, data, OOMRecovery())
+    fit(free := Iterating(), data)
+    assert distance(guarded, free) == 0

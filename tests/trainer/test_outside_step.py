@@ -177,7 +177,7 @@ def capped_in_mid_run():
 @needs_cap
 def test_a_cap_can_appear_in_mid_run():
     free, capped, events = run_isolated(capped_in_mid_run)
-    np.testing.assert_allclose(capped, free, rtol=0, atol=1e-6)
+    np.testing.assert_array_equal(capped, free)
     assert ("oom_recovered", "step 2") in [(kind, text[:6]) for kind, text in events]
 
 
