@@ -184,7 +184,7 @@ class PositionTracker:
         self._before_hooks = _Mark(*self._loop.counts(), self._data.read_generators())
         self.has_started = self._to_resume is None
         before = read_settings(self._trainer)
-        self._settings = self._current_settings()
+        self._settings |= {key: before[key] for key in self._settings.keys() & before.keys()}
         start_epoch()
         self._settings |= changed_settings(before, read_settings(self._trainer))
         if self._to_resume is not None:

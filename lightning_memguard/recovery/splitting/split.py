@@ -124,8 +124,10 @@ class SplitRun:
             if done.effects:
                 self._restart(random)
             self._confirm_rules(paths, verdict, check)
-            merged = done._replace(merge=self._merge(done.outcomes, verdict))
-            done = self._accumulate(verdict) if done.effects else merged
+            if done.effects:
+                done = self._accumulate(verdict)
+            else:
+                done = done._replace(merge=self._merge(done.outcomes, verdict))
         self._judge(done, verdict, check, random)
         verdicts.with_gradients |= done.code_paths
         if verdict.is_general and len(done.code_paths) == 1:
