@@ -61,7 +61,7 @@ class UnknownCode(Refusal):
 
     @classmethod
     def stop(cls, place: str) -> None:
-        """For ``Tracer.stop_outside``."""
+        """For ``Tracer.stopping_outside``."""
         raise cls(f"the code at {place} has not been seen to be free of side effects")
 
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -183,6 +184,7 @@ class Tracer:
         self._outermost: FrameType | None = None
         self._is_suspended = self._has_output = False
         self._written = 0
+        self._stop: BaseException | None = None
 
     @property
     def step_line(self) -> int | None:
@@ -209,11 +211,13 @@ class Tracer:
         sys.settrace(mine)
         try:
             yield
+            if self._stop is not None:  # It came in a finalizer, or a bare `except:` swallowed it.
+                raise self._stop
             self.is_complete &= sys.gettrace() == mine
         finally:
             if sys.gettrace() in (mine, None):  # An exception in a trace function unsets it.
                 sys.settrace(self._previous)
-            self._outermost, self._is_suspended = None, False
+            self._outermost, self._stop, self._is_suspended = None, None, False
             is_unexplained = _bytes_written() != self._written and not self._has_output
             if is_unexplained and self.is_complete:
                 self.outputs.append(Output("file", None, None))
@@ -278,7 +282,7 @@ class Tracer:
                     self._outermost = None
             elif (number := first + frame.f_lasti) not in self.path:
                 if self._known is not None and number not in self._known:
-                    self._on_unknown(place_of(frame))
+                    self._report(self._on_unknown, place_of(frame))
                 if kind := self._code.outputs.get(number):
                     self._note_output(kind, frame)
                 if self.on_new_name is not None and number in self._code.named:
@@ -320,9 +324,18 @@ class Tracer:
 
     def _note_output(self, kind: OutputKind, frame: FrameType) -> None:
         output, self._has_output = Output(kind, place_of(frame), self.step_line), True
-        self.on_output(output)
+        self._report(self.on_output, output)
         if output not in self.outputs:
             self.outputs.append(output)
+
+    def _report(self, listener: Callable[[Any], None], news: object) -> None:
+        """The listener may raise to stop the step. A finalizer has one chance, so it may finish."""
+        try:
+            listener(news)
+        except BaseException as stop:
+            self._stop = self._stop or stop
+            if not any(_is_finalizer(frame.f_code) for frame, _ in walk_stack(sys._getframe())):
+                raise
 
 
 def _ignore(_: object) -> None:
@@ -333,6 +346,10 @@ def _is_gradient_read(before: dis.Instruction, each: dis.Instruction) -> bool:
     if each.opname == "LOAD_ATTR" and each.argval == "grad":
         return before.argval not in ("autograd", "func")
     return each.opcode in dis.hasname and each.argval in ("grad_norm", "clip_grad_norm_")
+
+
+def _is_finalizer(code: CodeType) -> bool:
+    return code.co_name == "__del__" or code.co_filename == _STDLIB + "weakref.py"
 
 
 def _is_generated(frame: FrameType) -> bool:

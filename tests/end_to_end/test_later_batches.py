@@ -2,6 +2,7 @@
 
 import csv
 import sqlite3
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,16 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_memguard import OOMRecovery
 from tests.support.memory_limit import LimitedSteps
-from tests.support.steps import Net, as_loader, assert_exact_under_cap, loader, padded_data
+from tests.support.steps import (
+    Limit,
+    Net,
+    as_loader,
+    assert_exact_under_cap,
+    assert_refused,
+    kinds,
+    loader,
+    padded_data,
+)
 from tests.support.trainers import quiet_trainer
 
 ROWS, BATCHES = 34, 6
@@ -153,6 +163,30 @@ class Steers(Blocks):
 @pytest.mark.parametrize("model", [Perturbs, Steers])
 def test_blocks_that_would_differ_when_recomputed(model):
     assert_exact_under_cap(model, loader(4, ROWS), share=0.85)
+
+
+def test_a_bare_except_around_a_branch_that_a_recomputed_step_may_not_take():
+    class Forgiving(Blocks):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            try:
+                return 2 * loss if batch_idx == 5 else loss
+            except:  # noqa: E722
+                return loss
+
+    guard, *_ = assert_exact_under_cap(Forgiving, loader(BATCHES, ROWS), share=0.85)
+    assert kinds(guard)["recompute_enabled"]
+
+
+def test_a_bare_except_around_a_write_does_not_let_the_last_resort_drop_it():
+    class Saves(Net):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            with suppress(BaseException):
+                torch.save(loss, "loss.pt")
+            return loss
+
+    assert_refused(Saves, Limit(3))
 
 
 def test_a_heavy_branch_that_draws_and_updates_a_teacher():

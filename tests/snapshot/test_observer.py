@@ -11,12 +11,14 @@ import queue
 import random
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from lightning_memguard.recovery.result import UnknownCode
 from lightning_memguard.snapshot.known_state import KnownState
 from lightning_memguard.snapshot.observer import Observer
 from lightning_memguard.snapshot.user_code import UserCode
@@ -178,6 +180,29 @@ def test_the_two_sides_of_a_conditional_expression_are_different_paths():
 
 def choose(model):
     return model.items if model.number else model.table
+
+
+class Closing:
+    def __init__(self, closed):
+        self.closed = closed
+
+    def __del__(self):
+        self.closed.append(True)
+
+
+def finalized(closed):
+    weakref.finalize(owner := nn.ReLU(), lambda: closed.append(True))
+    return owner
+
+
+@pytest.mark.parametrize("make", [Closing, finalized])
+def test_a_finalizer_finishes_although_its_code_stops_the_pass(make):
+    closed = []
+    owners, tracer = [make(closed)], Observer(UserCode(Stateful()), {}, print, (), 0).tracer
+    stopping = tracer.stopping_outside(set(), UnknownCode.stop)
+    with pytest.raises(UnknownCode), stopping, tracer.running():
+        owners.clear()
+    assert closed == [True]
 
 
 def test_a_debugger_s_trace_function_goes_on_getting_its_lines():
