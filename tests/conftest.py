@@ -43,10 +43,9 @@ def _own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _frozen_heap():
-    """The collector leaves out what was there before the test, such as torch's million objects."""
+    """No earlier test's finalizer runs in this one, and collections skip torch's many objects."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

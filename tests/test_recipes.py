@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_memguard.recovery import fallbacks
 from tests.support.memory_limit import LimitedSteps, MemoryLimit
 from tests.support.ranks import run_ranks
-from tests.support.steps import as_loader, kinds, messages, quick_collections
+from tests.support.steps import as_loader, kinds, messages
 from tests.support.torch_features import needs_fsdp2
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
@@ -33,8 +33,6 @@ SPLIT, WHOLE = r"as \d+ micro-batches", "whole, with"
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(fallbacks, "WAIT_S", 0)
-    with quick_collections():
-        yield
 
 
 class Run(NamedTuple):

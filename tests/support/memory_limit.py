@@ -32,10 +32,11 @@ class MemoryLimit(TorchDispatchMode):
         super().__init__()
         self.most_failures = most_failures
         self.limit_bytes, self.peak_bytes, self.failures = limit_bytes, 0, 0
-        self._storages, self._total_bytes = {}, 0
+        self._storages, self._dead, self._total_bytes = {}, [], 0
 
     @property
     def live_bytes(self):
+        self._forget_dead()
         if not any(overflow.blocks.values()):
             return self._total_bytes
         known = ((ref(), size) for ref, size in list(self._storages.values()))
@@ -45,6 +46,7 @@ class MemoryLimit(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
+        self._forget_dead()
         new = {id(each): each for each in _storages(result) if id(each) not in self._storages}
         for given in _storages((args, kwargs)) if new else ():
             # One that was made in overflow memory counts if it comes back.
@@ -64,12 +66,14 @@ class MemoryLimit(TorchDispatchMode):
         return result
 
     def _count(self, storage):
-        key = id(storage)
-        self._storages[key] = weakref.ref(storage, lambda _: self._free(key)), storage.nbytes()
+        # A callback in Python would look like a branch of the step.
+        ref = weakref.KeyedRef(storage, self._dead.append, id(storage))
+        self._storages[ref.key] = ref, storage.nbytes()
         self._total_bytes += storage.nbytes()
 
-    def _free(self, key):
-        self._total_bytes -= self._storages.pop(key)[1]
+    def _forget_dead(self):
+        while self._dead:
+            self._total_bytes -= self._storages.pop(self._dead.pop().key)[1]
 
 
 def _storages(tree):

@@ -189,7 +189,7 @@ def assert_refused(make, limit, data=None, **options):
 
 @contextmanager
 def quick_collections():
-    """Each failure collects garbage, which is slow only because of all that has been imported."""
+    """For a capped process: what the free run has left is neither walked nor freed."""
     gc.freeze()
     try:
         yield

@@ -82,15 +82,6 @@ def table(report):
     return {name: round(parse_bytes(size) / MIB, 1) for size, name in rows}
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """Each rescue checkpoint starts with a full collection."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.fixture(autouse=True)
 def _without_other_tests_globals(monkeypatch):
     for name in list(sys.modules):

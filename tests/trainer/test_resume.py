@@ -20,7 +20,6 @@ from lightning_memguard import HostGuard, MemGuard, OOMRecovery
 from lightning_memguard.recovery import fallbacks
 from lightning_memguard.trainer.checkpoint import save_checkpoint, save_checkpoint_on_all_ranks
 from tests.support.ranks import run_ranks
-from tests.support.steps import quick_collections
 from tests.support.torch_features import needs_fsdp2
 from tests.support.trainers import quiet_trainer
 
@@ -30,7 +29,7 @@ ROWS, BATCH_SIZE, EPOCHS = 28, 4, 3
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick():
-    with quick_collections(), mock.patch.object(fallbacks, "WAIT_S", 0):
+    with mock.patch.object(fallbacks, "WAIT_S", 0):
         yield
 
 
