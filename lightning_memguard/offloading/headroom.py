@@ -32,9 +32,13 @@ class Headroom:
     def __init__(self, placement: Placement) -> None:
         # To give up at a failure under a ulimit, since answering it takes memory too.
         self.spare: object = None
+        self._is_exhausted = False
         self._placement = placement
         self._launched: set[tuple[int, torch.dtype]] = set()
         self._next_collection = 0.0
+
+    def end_step(self) -> None:
+        self.spare, self._is_exhausted = None, False
 
     def collect_garbage(self) -> bool:
         """Returns whether a collection was due."""
@@ -46,14 +50,24 @@ class Headroom:
 
     def keep_on_host(self, rule: RetryRule, result: Any) -> None:
         """After an operator under a ulimit."""
-        if self._host_has_enough() or not self._placement.can_serve(CPU):
-            return
-        if self.collect_garbage() and self._host_has_enough():
-            return
-        if rule.may_move_others:
+        has_enough = self._host_has_enough() or not self._placement.can_serve(CPU)
+        if has_enough or (self.collect_garbage() and self._host_has_enough()):
+            self._is_exhausted = False
+        elif rule.may_move_others:
             self._placement.free(CPU, HOST_BYTES)
+            self._is_exhausted = not self._host_has_enough()
         elif not rule.schema.may_alias:
             self._placement.move_out([one for one in worth_moving(result) if one.device == CPU])
+
+    def must_overflow(self, call: Call) -> bool:
+        """Whether moving has freed too little, so that results must stay out of the heap.
+
+        A small tensor leaves a hole that the next one, being aligned, cannot use. So each would
+        take some of Python's last memory for good.
+        """
+        if not (self._is_exhausted and call.rule.schema.allocates and call.device == CPU):
+            return False
+        return self._placement.can_serve(CPU)
 
     def keep_for_driver(self, call: Call) -> None:
         """Before an in-place operator on a card that has been full."""
@@ -79,9 +93,9 @@ class Headroom:
     def _host_has_enough(self) -> bool:
         """Only trying tells, since ``malloc`` may have free blocks that count as used."""
         try:
-            _reserve(HOST_BYTES)
             if self.spare is None:
                 self.spare = _reserve(_SPARE_BYTES)
+            _reserve(HOST_BYTES)
         except RuntimeError:
             self.spare = None
         return self.spare is not None

@@ -24,7 +24,7 @@ from lightning_memguard.offloading.operators import (
 from lightning_memguard.offloading.placement import FailedOperator, Placement, Usage, worth_moving
 from lightning_memguard.probes.free_memory import free_bytes, own_limits
 from lightning_memguard.probes.overflow import is_in_overflow
-from lightning_memguard.units import MIB
+from lightning_memguard.units import KIB, MIB
 
 __all__ = ["FailedOperator", "Offloader", "Usage"]
 
@@ -90,7 +90,7 @@ class Offloader:
             self._on_failure.pop(usage, None)
             placement.usages.remove(usage)
             if not placement.usages:
-                self._headroom.spare = None
+                self._headroom.end_step()
                 placement.end_step()
 
     @property
@@ -148,7 +148,12 @@ class Offloader:
         if self._has_gpu and self._placement.is_short and (rule.rereads or not rule.is_pure):
             self._prepare_on_gpu(call)
         try:
-            result = self._run_once(call) if call.needs_memory_ahead() else call()
+            if call.needs_memory_ahead():
+                result = self._run_once(call)
+            elif self._headroom.must_overflow(call):
+                result = KernelRun(self._placement, CPU, KIB)(call)
+            else:
+                result = call()
         except (RuntimeError, MemoryError) as error:
             if (shortage := self._count_failure(error)) is None:
                 raise

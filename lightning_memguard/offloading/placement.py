@@ -103,8 +103,8 @@ class Placement:
             recent.pop(id(storage), None)
             recent[id(storage)] = weakref.ref(storage)
         if len(recent) > self._prune_at:
-            self._recent, self._outside = _alive(recent), _alive(self._outside)
-            self._prune_at = 2 * len(self._recent) + 1024
+            _forget_dead(recent, self._outside)
+            self._prune_at = 2 * len(recent) + 1024
 
     def fix(self, tensors: Any) -> None:
         """Never move these."""
@@ -117,9 +117,11 @@ class Placement:
 
     def end_step(self) -> None:
         """What has survived a step is likely to be needed in each, and so moves later."""
-        if recent := _alive(self._recent):
-            self._earlier = _alive(self._earlier) | recent
-        self._recent, self._outside = {}, _alive(self._outside)
+        _forget_dead(self._recent, self._outside)
+        if self._recent:
+            _forget_dead(self._earlier)
+            self._earlier.update(self._recent)
+        self._recent.clear()
         self._knows_long_lived, self._has_graphs = False, None
 
     def can_serve(self, device: torch.device) -> bool:
@@ -217,7 +219,8 @@ class Placement:
                 known = worth_moving(list(self._long_lived()))
                 first = {id(storage): weakref.ref(storage) for storage in reversed(known)}
                 self._file.checkpoint_bytes = sum(map(len, known))
-                self._earlier = first | _alive(self._earlier)
+                _forget_dead(self._earlier)
+                self._earlier = first | self._earlier
         yield from _in_place(self._earlier)
 
     def _arena(self, device: torch.device) -> Arena:
@@ -237,8 +240,12 @@ def worth_moving(values: Any) -> list[UntypedStorage]:
     return [storage for storage in found if storage.nbytes() >= _SMALLEST_BYTES]
 
 
-def _alive(storages: _Storages) -> _Storages:
-    return {key: ref for key, ref in storages.copy().items() if ref() is not None}
+def _forget_dead(*tables: _Storages) -> None:
+    """In place, since under a ulimit there may be no memory for a copy."""
+    for table in tables:
+        for key in list(table):
+            if (ref := table.get(key)) is not None and ref() is None:
+                table.pop(key, None)
 
 
 def _in_place(storages: _Storages) -> Iterator[UntypedStorage]:

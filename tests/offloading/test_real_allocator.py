@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import lightning.fabric
 import pytest
@@ -22,52 +23,54 @@ from tests.support.steps import quick_collections
 from tests.support.torch_features import needs_compile_under_modes
 
 pytestmark = [needs_cap, pytest.mark.cpu_only]
-ROWS = 4096
+# A quarter of each peak is then more than Python and the math libraries need for themselves.
+ROWS = 12_288
 
 
-def at_a_quarter(run, cases):
+def at_a_quarter(run, make):
     prepare_host()
-    found = {}
-    run(cases[0], DataPeak())  # A first dispatch mode imports more of torch.
-    with quick_collections():
-        for make in cases:
-            expected = run(make)
-            run(make, free := DataPeak())
-            actual = run(make, host_cap(free.peak // 4), offloading := offload_on_oom())
-            found[make] = torch.equal(actual, expected), offloading.offloaded_bytes > free.peak / 2
-    return found
+    run(make, DataPeak())  # It compiles, imports and fills the libraries' caches.
+    run(make, free := DataPeak())
+    actual = run(make, host_cap(free.peak // 4), offloading := offload_on_oom())
+    return torch.equal(actual, run(make)), offloading.offloaded_bytes > free.peak / 2
 
 
 def run_step(make, *contexts):
     return models.run(make, *contexts, rows=ROWS)
 
 
-@pytest.fixture(scope="module")
-def steps():
-    return run_isolated(at_a_quarter, run_step, models.STEPS)
-
-
-@pytest.fixture(scope="module")
-def runs():
-    return run_isolated(at_a_quarter, workloads.train, workloads.WORKLOADS)
-
-
 @pytest.mark.parametrize("make", models.STEPS)
-def test_a_deep_step_is_exact(make, steps):
-    assert steps[make] == (True, True)
+def test_a_deep_step_is_exact(make):
+    assert run_isolated(at_a_quarter, run_step, make) == (True, True)
 
 
-@pytest.mark.parametrize("make", workloads.WORKLOADS)
-def test_a_run_whose_single_tensors_do_not_fit_is_exact(make, runs):
-    assert runs[make] == (True, True)
+@pytest.mark.parametrize("make", workloads.WORKLOADS[:-2])
+def test_a_run_whose_single_tensors_do_not_fit_is_exact(make):
+    assert run_isolated(at_a_quarter, workloads.train, make) == (True, True)
+
+
+def in_a_fresh_heap(make):
+    """The capped run is first, since the heap that small tensors have grown would serve it."""
+    prepare_host()
+    workloads.train(partial(workloads.many_small_tensors, count=1), offload_on_oom())
+    actual = workloads.train(make, host_cap(10 * MIB), offloading := offload_on_oom())
+    return torch.equal(actual, workloads.train(make)), offloading.offloaded_bytes > 10 * MIB
+
+
+@pytest.mark.parametrize(
+    "make",
+    [workloads.packed_sequences, partial(workloads.many_small_tensors, count=600)],
+    ids=["packed", "chain"],
+)
+def test_small_tensors_leave_python_some_memory(make):
+    assert run_isolated(in_a_fresh_heap, make) == (True, True)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
 @needs_compile_under_modes
 def test_memory_is_freed_ahead_for_inductors_kernels():
-    (found,) = run_isolated(at_a_quarter, run_step, [models.inductor_blocks]).values()
-    assert found == (True, True)
+    assert run_isolated(at_a_quarter, run_step, models.inductor_blocks) == (True, True)
 
 
 # Each resizes an empty result, which a failed allocation leaves with a shape and no memory.
@@ -154,7 +157,7 @@ def train_with_fabric(cap):
     fabric = lightning.fabric.Fabric(accelerator="cpu")
     net, _ = models.batch_norm(2, "cpu")
     net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
-    batches, moved = [torch.randn(rows, models.WIDTH) for rows in (3 * ROWS, 64, 3 * ROWS)], []
+    batches, moved = [torch.randn(rows, models.WIDTH) for rows in (ROWS, 64, ROWS)], []
     with cap:
         for batch in batches:
             with offload_on_oom() as step:

@@ -42,7 +42,7 @@ def large_images(device):
     net = nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 1, 3)
     )
-    images = torch.randn(2 if device == "cpu" else 8, 3, 256, 256, device=device)
+    images = torch.randn(4 if device == "cpu" else 8, 3, 256, 256, device=device)
     return net, lambda: net(images).square().mean()
 
 
@@ -65,13 +65,13 @@ def wide_layers(device):
     return net, lambda: net(rows).square().mean()
 
 
-def many_small_tensors(device):
+def many_small_tensors(device, count=300):
     net = nn.Linear(32, 32)
     rows = torch.randn(256, 32, device=device)
 
     def loss():
         hidden = net(rows)
-        for _ in range(300):
+        for _ in range(count):
             hidden = hidden.sin()
         return hidden.mean()
 
