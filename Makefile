@@ -54,6 +54,7 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-dev
 	$(PIP) --editable ".[dev,peers]"
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/observing.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/lasting_pressure.py

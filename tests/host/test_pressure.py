@@ -251,6 +251,25 @@ def test_pressure_in_validation_saves_at_once_and_resumes(tmp_path, monkeypatch)
     assert trainer.global_step == 8
 
 
+def test_the_checkpoint_waits_while_validation_has_other_weights(tmp_path, monkeypatch):
+    class Averaged(Validated):
+        def on_validation_start(self):
+            set_cgroup(monkeypatch, 950)
+            self.kept = self.layer.weight.data.clone()
+            self.layer.weight.data.fill_(7)
+
+        def on_validation_end(self):
+            self.layer.weight.data.copy_(self.kept)
+
+    set_cgroup(monkeypatch, 10)
+    loader = DataLoader(Rows(4))
+    (free := Model()).load_state_dict((model := Averaged()).state_dict())
+    quiet_trainer(HostGuard(), max_epochs=2).fit(model, loader, loader)
+    (path,) = tmp_path.glob("*.ckpt")
+    quiet_trainer(max_steps=5, max_epochs=2).fit(free, loader)
+    assert torch.equal(torch.load(path)["state_dict"]["layer.weight"], free.layer.weight)
+
+
 @pytest.mark.parametrize("call", ["validate", "test", "predict"])
 def test_other_stages_only_warn(call, tmp_path):
     guard, model = HostGuard(limit="1MiB", stop=True), Validated()
