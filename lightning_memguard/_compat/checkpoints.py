@@ -66,6 +66,7 @@ class FitLoop:
             "batch": (self._epoch, "advance"),
             "read_batch": (trainer.precision_plugin, "convert_input"),
             "validation": (self._epoch.val_loop, "run"),
+            "epoch_end": (self._fit, "on_advance_end"),
             "teardown": (trainer, "_teardown"),
         }
 

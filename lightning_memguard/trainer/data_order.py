@@ -64,6 +64,8 @@ class DataOrder:
         self.generators = global_generators(trainer.strategy.root_device)
         for name, module in trainer.lightning_module.named_modules(prefix="module"):
             self.generators.update(generators_in(module, name, depth=1))
+        for owner in (*vars(trainer)["callbacks"], vars(trainer).get("datamodule")):
+            self.generators.update(generators_in(owner, type(owner).__qualname__, depth=1))
         self.each_batch = {n: g for n, g in self.generators.items() if n not in SLOW_GENERATORS}
         for index, loader in enumerate(self.source.loaders):
             self.generators.update(generators_in(loader, f"loader{index}", _SEARCH_DEPTH))

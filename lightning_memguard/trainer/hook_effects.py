@@ -1,4 +1,4 @@
-"""What hooks have done that a checkpoint would get wrong: settings, and weights that are lent."""
+"""What hooks have done that a checkpoint would get wrong, and what a failed one has left undone."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -64,6 +64,35 @@ def apply_settings(trainer: Trainer, settings: Settings) -> None:
 def _hyperparameters(trainer: Trainer) -> dict[str, Any]:
     found = vars(trainer.lightning_module).get("_hparams")
     return found if isinstance(found, dict) else {}
+
+
+class EpochEnd:
+    """Make it before an epoch's last hooks. Lightning steps plateau schedulers only after them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._due = {
+            index: (config.scheduler, getattr(config.scheduler, "last_epoch", None))
+            for index, config in enumerate(trainer.lr_scheduler_configs)
+            if config.reduce_on_plateau and config.interval == "epoch"
+            if (trainer.current_epoch + 1) % config.frequency == 0
+            if trainer.lightning_module.automatic_optimization
+        }
+
+    def unstepped(self) -> list[int]:
+        """The positions of those that are still due."""
+        due = self._due.items()
+        return [index for index, (each, last) in due if getattr(each, "last_epoch", None) == last]
+
+
+def finish_epoch(trainer: Trainer, unstepped: list[int], values: dict[str, Tensor]) -> list[str]:
+    """Step those schedulers at a resume. Returns what the epoch's end still lacks."""
+    missed = ["early stopping"] if trainer.early_stopping_callbacks else []
+    for index, config in enumerate(trainer.lr_scheduler_configs):
+        if index in unstepped and config.monitor in values:
+            trainer.lightning_module.lr_scheduler_step(config.scheduler, values[config.monitor])
+        elif index in unstepped:
+            missed.append("a plateau scheduler")
+    return [f"{each} may have missed the end of the last epoch" for each in missed]
 
 
 class WeightsBeforeValidation:

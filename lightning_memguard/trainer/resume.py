@@ -24,10 +24,12 @@ from lightning_memguard.trainer.data_order import (
     batch_checksum,
 )
 from lightning_memguard.trainer.hook_effects import (
+    EpochEnd,
     Settings,
     WeightsBeforeValidation,
     apply_settings,
     changed_settings,
+    finish_epoch,
     read_settings,
 )
 
@@ -51,6 +53,7 @@ class ResumePoint:
     origins: dict[str, int] = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
     has_other_weights: bool = False
+    unstepped_schedulers: list[int] | None = None
     version: int = VERSION
 
 
@@ -95,6 +98,7 @@ class PositionTracker:
         # What the hooks at an epoch's start have set. Those of earlier epochs never run again.
         self._settings: Settings = {}
         self.weights: WeightsBeforeValidation | None = None
+        self._epoch_end: EpochEnd | None = None
         self._marks: deque[_Mark] = deque()
         self._before_hooks: _Mark | None = None
         # A short loader that is cycled beside a long one draws a new order in mid-epoch.
@@ -141,7 +145,8 @@ class PositionTracker:
         # Lightning fetches from a stream one batch ahead.
         previous = [each for each in self._marks if each.position < position][-1:]
         draws = {each.position: each.generators for each in (*self._restarts.values(), *previous)}
-        with_epoch, values = progress.is_last_batch and trainer.world_size == 1, {}
+        is_complete = progress.is_last_batch or self._epoch_end is not None
+        with_epoch, values = is_complete and trainer.world_size == 1, {}
         with suppress(Exception):  # A metric's compute() may be what has run out of memory.
             values = self._loop.monitored_values(with_epoch=with_epoch)
         return ResumePoint(
@@ -156,6 +161,7 @@ class PositionTracker:
             origins=self._origins,
             settings=self._settings if self._before_hooks else self._current_settings(),
             has_other_weights=self.weights is not None and self.weights.have_changed(),
+            unstepped_schedulers=self._epoch_end.unstepped() if self._epoch_end else None,
         )
 
     def _around_restore(self, restore_loops: Callable[[], None]) -> None:
@@ -236,6 +242,11 @@ class PositionTracker:
         self._before_hooks = self.weights = None
         return result
 
+    def _around_epoch_end(self, end_epoch: Callable[[], None]) -> None:
+        self._epoch_end = EpochEnd(self._trainer)
+        end_epoch()
+        self._epoch_end = None
+
     def _around_teardown(self, teardown: Callable[[], None]) -> None:
         self.close()
         teardown()
@@ -287,6 +298,8 @@ class PositionTracker:
             doubts.append("the last step's batches run again, and count twice in norm statistics")
         if point.has_other_weights:
             doubts.append("the validation that was running had changed the weights")
+        if point.unstepped_schedulers is not None:
+            doubts += finish_epoch(self._trainer, point.unstepped_schedulers, point.monitored)
         if doubts:
             self._emit("notice", f"this resume is not exact: {'; '.join(doubts)}.")
         self._loop.set_monitored_values(point.monitored)

@@ -32,7 +32,7 @@ def test_the_loops_pass_their_points_in_this_order(namespace):
             undo.callback(Patch(*point, noting(name)).remove)
         trainer.fit(boring_model(namespace))
     epoch = ["epoch", "batches", "batch", "read_batch", "update", "validation", "read_batch"]
-    assert calls == ["load", "new_loaders", *epoch, *epoch, "teardown"]
+    assert calls == ["load", "new_loaders", *[*epoch, "epoch_end"] * 2, "teardown"]
     assert all(callable(getattr(owner, name)) for owner, name, *_ in watched_methods(trainer))
 
 

@@ -400,6 +400,26 @@ def test_other_kinds_of_step_resume_exactly(kind, at):
     assert_same_end(free, fit({"kind": kind}, make_loader, OOMRecovery(), seed=1, ckpt_path=path))
 
 
+def test_a_plateau_scheduler_gets_the_step_that_a_failed_epoch_end_owes_it():
+    free, runs, notices = stop_and_resume(shuffled, ("epoch end", 14), kind=OnPlateau)
+    assert_same_run(free, runs)
+    assert notices == []
+
+
+def test_a_callbacks_own_generator_goes_on_where_it_was():
+    class Noise(pl.Callback):
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            batch += int(self.generator.integers(9))
+
+    free = fit({}, shuffled, Noise())
+    fit({"place": "forward", "at": 9}, shuffled, Noise(), quick_guard())
+    (path,) = Path().glob("*.ckpt")
+    assert_same_end(free, fit({}, shuffled, Noise(), quick_guard(), seed=1, ckpt_path=path))
+
+
 def resume_on_each_rank(seeds):
     model, guard = {"normalized": False}, OOMRecovery()
     options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2}
