@@ -49,6 +49,13 @@ def _frozen_heap():
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    from tests.support.isolation import seed_generators
+
+    seed_generators()
+
+
+@pytest.fixture(autouse=True)
 def _no_banners():
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(f"{namespace}.utilities.rank_zero").setLevel(logging.WARNING)

@@ -262,12 +262,11 @@ def test_the_checkpoint_waits_while_validation_has_other_weights(tmp_path, monke
             self.layer.weight.data.copy_(self.kept)
 
     set_cgroup(monkeypatch, 10)
-    loader = DataLoader(Rows(4))
-    (free := Model()).load_state_dict((model := Averaged()).state_dict())
+    loader, weights = DataLoader(Rows(4)), {}
+    model = Averaged(lambda model: weights.update({model.global_step: model.layer.weight.item()}))
     quiet_trainer(HostGuard(), max_epochs=2).fit(model, loader, loader)
-    (path,) = tmp_path.glob("*.ckpt")
-    quiet_trainer(max_steps=5, max_epochs=2).fit(free, loader)
-    assert torch.equal(torch.load(path)["state_dict"]["layer.weight"], free.layer.weight)
+    (saved,) = map(torch.load, tmp_path.glob("*.ckpt"))
+    assert (saved["global_step"], saved["state_dict"]["layer.weight"].item()) == (5, weights[5])
 
 
 @pytest.mark.parametrize("call", ["validate", "test", "predict"])

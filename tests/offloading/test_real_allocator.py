@@ -59,7 +59,10 @@ def in_a_fresh_heap(make):
 
 @pytest.mark.parametrize(
     "make",
-    [workloads.packed_sequences, partial(workloads.many_small_tensors, count=600)],
+    [
+        partial(workloads.packed_sequences, width=96),
+        partial(workloads.many_small_tensors, count=600),
+    ],
     ids=["packed", "chain"],
 )
 def test_small_tensors_leave_python_some_memory(make):

@@ -46,9 +46,9 @@ def large_images(device):
     return net, lambda: net(images).square().mean()
 
 
-def packed_sequences(device):
+def packed_sequences(device, width=16):
     """Shapes depend on the data, and torch keeps the address of the 130 batch sizes."""
-    net = nn.RNN(8, 16)
+    net = nn.RNN(8, width)
     rows = torch.randn(130, 64, 8, device=device)
 
     def loss():

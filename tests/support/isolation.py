@@ -3,12 +3,15 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import signal
 import traceback
 from multiprocessing import forkserver
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 from tests.support import idle_machine, mock_cuda
 
@@ -23,8 +26,15 @@ _SERVER_WITH_DEVICE = forkserver.ForkServer()
 _SERVER_WITH_DEVICE.set_forkserver_preload(_PRELOAD_WITH_DEVICE)
 
 
+def seed_generators():
+    """Then a test draws the same values in every run, whichever came before it."""
+    for seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+        seed(0)
+
+
 def _child(connection, function, args, kwargs):
     os.setsid()
+    seed_generators()
     idle_machine.install()
     multiprocessing.set_start_method(None, force=True)
     try:
