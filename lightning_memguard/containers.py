@@ -32,6 +32,7 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(vars(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         names = [field.name for field in dataclasses.fields(node)]
+        names += getattr(node, "__dict__", ())  # Such as those from `__post_init__`.
         return {name: getattr(node, name) for name in names if hasattr(node, name)}
     return None
 
@@ -52,8 +53,10 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     elif isinstance(node, Mapping):
         # A shallow copy of a mapping that wraps a dict would write through to the original.
         for name, value in getattr(built, "__dict__", {}).items():
-            if isinstance(value, dict) and value is not node and value.keys() == node.keys():
+            if _is_wrapped(value, node):
                 vars(built)[name] = copy.copy(value)
+            elif name in items and name in node and node[name] is value:
+                vars(built)[name] = items[name]
         for key, value in items.items():
             if key is _ENCODINGS:
                 built._encodings = value
@@ -63,6 +66,22 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
         for name, value in items.items():
             object.__setattr__(built, name, value)
     return built
+
+
+def _is_wrapped(value: Any, node: Any) -> bool:
+    is_table = isinstance(value, dict) and isinstance(node, Mapping)
+    return is_table and value is not node and value.keys() == node.keys()
+
+
+def lost_attribute(node: Any) -> str | None:
+    """A public attribute of a tensor or a container in the tree that ``children`` leaves out."""
+    items = children(node)
+    if items is not None or type(node) is Tensor:
+        for name, value in getattr(node, "__dict__", {}).items():
+            is_child = (items or {}).get(name) is value or _is_wrapped(value, node)
+            if not (is_child or value is None or str(name).startswith("_")):
+                return str(name)
+    return next(filter(None, map(lost_attribute, (items or {}).values())), None)
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:

@@ -210,7 +210,8 @@ class Attempts:
             if is_known and all(effect.kind == "metric" for effect in observer.effects()):
                 whole = self.whole
                 if isinstance(whole, MicroBatch) and len(whole.split(2)) > 1:
-                    raise _Abandoned(error)
+                    observer.tracer.stop = _Abandoned(error)
+                    observer.tracer.raise_stop()
 
         return abandon
 
@@ -252,6 +253,7 @@ class Attempts:
         with self._around_forward(plan):
             output = self._step.forward(self._batch)
         if self._observed is not None:
+            self._observed.raise_stop()
             self._forward_path = frozenset(self._observed.path)
         return output
 

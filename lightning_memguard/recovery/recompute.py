@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from lightning_memguard._compat.dispatch import is_dense, tensors_in
 from lightning_memguard._compat.modules import is_metric, wiring_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import at_end_of_backward, version_of
@@ -109,23 +110,36 @@ def _checkpoint(
     inputs = SavedBatch(before).arrays
     versions = list(map(version_of, inputs))
     # The first run gets the caller's own containers. It may rebind their entries, as HRNet does.
-    pending, wiring = [(args, kwargs)], wiring_of(block)
+    pending, wiring, first_sums = [(args, kwargs)], wiring_of(block), list[Tensor]()
 
     def call(*_: Any) -> Any:
-        if not pending:
-            if wiring_of(block) != wiring:
-                raise Refusal(f"{type(block).__name__} has other weights or hooks in backward")
-            before_second_run()
-        given, named = pending.pop() if pending else _copy_containers(before)
-        return forward(*given, **named)
+        if pending:
+            given, named = pending.pop()
+            first_sums.extend(_checksums(output := forward(*given, **named)))
+            return output
+        if wiring_of(block) != wiring:
+            raise Refusal(f"{type(block).__name__} has other weights or hooks in backward")
+        before_second_run()
+        given, named = _copy_containers(before)
+        if not all(map(torch.equal, first_sums, _checksums(output := forward(*given, **named)))):
+            raise Refusal(f"{type(block).__name__} gives another result when it runs again")
+        return output
 
     # The tensors are passed so that their device's generator and autocast state are kept.
     tensors = [array for array in inputs if isinstance(array, Tensor)]
-    output = checkpoint(call, *tensors, use_reentrant=False)
+    with set_checkpoint_early_stop(False):  # The second run's output is compared.
+        output = checkpoint(call, *tensors, use_reentrant=False)
     is_intact = list(map(id, SavedBatch(before).arrays)) == list(map(id, inputs))
     if not is_intact or versions != list(map(version_of, inputs)):
         raise Refusal(f"{type(block).__name__} edits its input in place")
     return output
+
+
+def _checksums(output: Any) -> list[Tensor]:
+    """State that was set for a moment, wherever it is kept, shows in these."""
+    found = [each.detach() for each in tensors_in(output) if each.requires_grad and is_dense(each)]
+    sums = [each.sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in found]
+    return [each.nan_to_num() for each in sums]
 
 
 def _copy_containers(node: Any) -> Any:

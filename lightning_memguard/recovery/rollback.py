@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from traceback import StackSummary
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_memguard._compat.modules import is_uninitialised
@@ -50,6 +51,7 @@ class Rollback:
         self.batch = SavedBatch(batch, profile.batch_copy_bytes)
         self.has_new_modes = profile.save_modes()
         self.random = RandomState(step.device, only_torch=True)
+        self._grad_mode = torch.is_grad_enabled()
         profile.known.save()
         if not step.runs_backward and step.keeps_gradients():
             self._gradients = GradientMarks(step.parameters())
@@ -79,6 +81,7 @@ class Rollback:
             effect.change.undo()  # type: ignore[union-attr, misc]
         restored = known.restore(by_hand=by_hand)
         profile.flags.restore()
+        torch.set_grad_enabled(self._grad_mode)
         step.logs.roll_back()
         self._reseeds_cudnn |= self.random.has_moved()
         layers = [e.change.old for e in effects if e.change and e.kind == "unsaved"]
@@ -113,6 +116,8 @@ class Rollback:
         caveats = []
         for effect in effects:
             change, line = effect.change, self._unobserved_line
+            if effect.kind == "unsaved" and change and isinstance(change.old, torch.Tensor):
+                continue  # Had the failed attempt freed its graph, this one would have raised.
             is_unsaved = line is not None and (effect.step_line or 0) <= line
             if is_unsaved and change is not None:
                 is_unsaved = change.name != BATCH and change.key not in self._restored

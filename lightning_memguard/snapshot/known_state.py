@@ -95,7 +95,7 @@ class KnownState:
         for key, location in self._attributes:
             holder = Location(location.anchor, location.keys[:-1]).resolve()
             if holder is not ABSENT:
-                saved.append((key, partial(bind, holder, location.keys[-1], location.resolve())))
+                saved.append((key, partial(_rebind, holder, location.keys[-1], location.resolve())))
         for key, (location, is_append) in self._objects.items():
             value = location.resolve()
             is_long = isinstance(value, CONTAINERS) and len(value) > _LONGEST_COPIED
@@ -197,8 +197,13 @@ def _can_overwrite(tensor: Tensor) -> bool:
     return is_dense(tensor) and all(tensor.stride())
 
 
+def _rebind(holder: Any, key: Any, value: Any) -> None:
+    """Only if it has changed. Writing to a frozen configuration, say, would raise."""
+    if Location(holder, (key,)).resolve() is not value:
+        bind(holder, key, value)
+
+
 def _restore_if_changed(saved: Saved) -> None:
-    """Writing to one that has not, such as a frozen configuration, might raise."""
     if saved.has_changed():
         saved.restore()
 

@@ -39,7 +39,7 @@ from lightning_memguard.snapshot.values import (
 )
 from lightning_memguard.units import MIB
 
-_MOST_OBJECTS = 100_000
+_MOST_OBJECTS, _SMALL = 100_000, 256
 _LARGEST_ARRAY_BYTES = MIB
 # The packages and classes that are not entered. These lead to the whole program.
 _FRAMEWORK = frozenset(
@@ -161,10 +161,14 @@ class Snapshot:
                         found.append(replace(change_at(record.reference, undo), is_swap=is_swap))
         return found
 
-    def resized(self) -> Iterator[Reference]:
-        """The containers that have another length now. It is quick enough to ask often."""
+    def edited_containers(self, *, or_entries: bool) -> Iterator[Reference]:
+        """Those with another length, which is quick to ask, or small ones with other entries."""
         lengths = self._lengths
-        return compress(lengths.references, map(ne, map(len, lengths.values), lengths.before))
+        yield from compress(lengths.references, map(ne, map(len, lengths.values), lengths.before))
+        for reference, saved in self._contents if or_entries else ():
+            is_small = isinstance(reference.value, CONTAINERS) and len(reference.value) <= _SMALL
+            if is_small and saved.has_changed():
+                yield reference
 
     def note_swaps(self) -> Iterator[Tensor]:
         """The tensors that have other ``data`` now. They count as changed from here on."""
@@ -311,13 +315,22 @@ class Snapshot:
         if not isinstance(value, tuple):
             self._contents.append((reference, save(value)))
             self._lengths.add(reference)
+        children = self._visit_attributes(reference)
         if isinstance(value, set):
-            return ()
+            return children
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
         if len(value) > self._longest_entered:
-            is_nested = isinstance(next(iter(items))[1], CONTAINERS)
-            return self._note_unsaved(reference) if is_nested else ()
-        return [Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN]
+            is_flat = type(first := next(iter(items))[1]) in PLAIN or isinstance(first, tuple)
+            return children if is_flat else self._note_unsaved(reference)
+        entries = (Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN)
+        return [*children, *entries]
+
+    def _visit_attributes(self, reference: Reference) -> list[Reference]:
+        """Those that a container or a tensor has beside its contents."""
+        table = getattr(type(reference.value), "__dictoffset__", 0) and vars(reference.value)
+        if not table or table is reference.value:
+            return []
+        return self._visit_table(Reference(table, reference, VARS, False))
 
     def _visit_tensor(self, reference: Reference) -> Iterable[Reference]:
         tensor = reference.value
@@ -326,7 +339,9 @@ class Snapshot:
         self._tensors.setdefault(record.storage, []).append(record)
         if self._save_tensor is not None:
             record.restore_values = self._save_tensor(tensor)
-        return ()
+        if reference.is_attribute and tensor.grad_fn is not None:
+            self._note_unsaved(reference)  # A backward pass frees its graph.
+        return self._visit_attributes(reference) if type(tensor) in (Tensor, nn.Parameter) else ()
 
     def _visit_array_or_generator(self, reference: Reference) -> Iterable[Reference]:
         value = reference.value

@@ -78,7 +78,7 @@ class Observer:
         self.assignments: dict[object, Change] = {}
         self._edit_lines: dict[int, int | None] = {}
         self._has_stepped = has_stepped
-        self._resized: dict[int, Reference] = {}
+        self._edited: dict[int, Reference] = {}
 
     def close(self) -> None:
         """Let go of the old values now. The tracer and the snapshot are in reference cycles."""
@@ -95,8 +95,9 @@ class Observer:
     def look_midway(self) -> None:
         """Also notice what the step puts back: a list of outputs, a hook, a weight's ``data``."""
 
-        def look() -> None:
-            self._resized.update((id(each.value), each) for each in self.snapshot.resized())
+        def look(has_stored: bool) -> None:
+            found = self.snapshot.edited_containers(or_entries=has_stored)
+            self._edited.update((id(each.value), each) for each in found)
             if "data" in self._code.assigned:
                 with unobserved():
                     self._note_edits(self.snapshot.note_swaps())
@@ -108,10 +109,14 @@ class Observer:
 
         Another batch may pick another layer, as for its hook.
         """
-        lasting = {id(change.old) for change in self.snapshot.changes()} if self._resized else ()
-        found = [reference for key, reference in self._resized.items() if key not in lasting]
+        lasting = {id(change.old) for change in self.snapshot.changes()} if self._edited else ()
+        found = [reference for key, reference in self._edited.items() if key not in lasting]
         names = {reference.key for reference in found if reference.is_attribute}
         return [*(change_at(each, None) for each in found), *self.snapshot.named(set(), names)]
+
+    def names(self) -> set[str]:
+        """The attributes, globals and closure variables that the user's code has used."""
+        return self._code.names(self.tracer.path)
 
     def effects(self) -> list[SideEffect]:
         """All that has happened since the snapshot, or since it was restored."""
@@ -131,11 +136,12 @@ class Observer:
                     SideEffect("state", f"changes {change.name}", change, line, is_in_layer)
                 )
         changed = {id(each.change.old) for each in found if each.change}
-        for change in self.snapshot.unsaved(self._code.names(self.tracer.path)):
+        for change in self.snapshot.unsaved(self.names()):
             if isinstance(change.old, io.IOBase):
                 found.append(SideEffect("file", f"uses the file {change.name}"))
             elif id(change.old) not in changed:
-                words = f"uses {change.name}, whose state cannot be saved"
+                what = "graph" if isinstance(change.old, Tensor) else "state"
+                words = f"uses {change.name}, whose {what} cannot be saved"
                 found.append(SideEffect("unsaved", words, change))
         if not self.snapshot.is_complete:
             found.append(SideEffect("unsaved", "can reach too many objects to follow"))

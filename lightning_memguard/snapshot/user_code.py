@@ -95,6 +95,7 @@ class UserCode:
     Attributes:
         named: The instructions that use an attribute, a global or a closure's variable.
         assigned: The names that those assign.
+        stores: Those that assign an attribute or an item.
         outputs: Those that start output.
     """
 
@@ -111,6 +112,7 @@ class UserCode:
         self._codes: list[CodeType] = []
         self.named: dict[int, dis.Instruction] = {}
         self.assigned: set[str] = set()
+        self.stores: set[int] = set()
         self._gradient_reads: set[int] = set()
         self.outputs: dict[int, OutputKind] = {}
 
@@ -127,6 +129,8 @@ class UserCode:
             reads = (b for a, b in pairwise(instructions) if _is_gradient_read(a, b))
             self._gradient_reads.update(first + each.offset for each in reads)
             for each in instructions:
+                if each.opname in ("STORE_ATTR", "STORE_SUBSCR"):
+                    self.stores.add(first + each.offset)
                 if each.opcode in dis.hasname or each.opcode in dis.hasfree:
                     self.named[first + each.offset] = each
                     if each.opname.startswith("STORE_"):
@@ -160,7 +164,9 @@ class Tracer:
     Attributes:
         path: The instructions that have run.
         on_output: Gets each output, if possible before it happens. It may raise.
-        on_new_name: Is called before the first run of each instruction that uses a name.
+        on_new_name: Is called before the first run of each instruction that uses a name, with
+            whether a new instruction has assigned an attribute or an item since the last call.
+        stop: What ends the pass. It is kept, since a bare ``except:`` may swallow it.
         is_complete: False if a debugger or the compiler has taken over, so that some were missed.
     """
 
@@ -176,15 +182,15 @@ class Tracer:
         self._known: set[int] | None = None
         self._on_unknown: Callable[[str], None] = _ignore
         self.on_output: Callable[[Output], None] = _ignore
-        self.on_new_name: Callable[[], None] | None = None
+        self.on_new_name: Callable[[bool], None] | None = None
         self.is_complete = True
         self._tracers: dict[int, TraceFunction] = {}
         self._roles: dict[str, Callable[[FrameType], TraceFunction | None] | None] = {}
         self._previous: Any = None
         self._outermost: FrameType | None = None
-        self._is_suspended = self._has_output = False
-        self._written = 0
-        self._stop: BaseException | None = None
+        self._is_suspended = self._has_output = self._has_stored = False
+        self._written = self._outer_error = 0
+        self.stop: BaseException | None = None
 
     @property
     def step_line(self) -> int | None:
@@ -193,7 +199,11 @@ class Tracer:
 
     @contextmanager
     def stopping_outside(self, known: set[int], stop: Callable[[str], None]) -> Iterator[None]:
-        """Before any other instruction runs, call ``stop`` with its place. It should raise."""
+        """At any other instruction, call ``stop`` with its place. It should raise.
+
+        Clean-up gets to finish first: a handler, a finalizer, or the end of a ``with`` block,
+        which uses no name.
+        """
         self._known, self._on_unknown = known, stop
         try:
             yield
@@ -207,20 +217,25 @@ class Tracer:
         # Python 3.12 sends no event for instructions unless some frame has asked beforehand.
         sys._getframe().f_trace_opcodes = True
         sys._getframe().f_trace_opcodes = False
+        self._outer_error = id(sys.exc_info()[1])
         mine = self._on_call if self._previous is None else self._on_call_for_both
         sys.settrace(mine)
         try:
             yield
-            if self._stop is not None:  # It came in a finalizer, or a bare `except:` swallowed it.
-                raise self._stop
+            self.raise_stop()
             self.is_complete &= sys.gettrace() == mine
         finally:
             if sys.gettrace() in (mine, None):  # An exception in a trace function unsets it.
                 sys.settrace(self._previous)
-            self._outermost, self._stop, self._is_suspended = None, None, False
+            self._outermost, self.stop, self._is_suspended = None, None, False
             is_unexplained = _bytes_written() != self._written and not self._has_output
             if is_unexplained and self.is_complete:
                 self.outputs.append(Output("file", None, None))
+
+    def raise_stop(self) -> None:
+        """If one was put off or swallowed."""
+        if self.stop is not None:
+            raise self.stop
 
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> TraceFunction | None:
@@ -281,12 +296,16 @@ class Tracer:
                 if event == "return" and frame is self._outermost:
                     self._outermost = None
             elif (number := first + frame.f_lasti) not in self.path:
+                is_named = number in self._code.named
                 if self._known is not None and number not in self._known:
-                    self._report(self._on_unknown, place_of(frame))
+                    is_handler = id(sys.exc_info()[1]) != self._outer_error
+                    self._report(self._on_unknown, place_of(frame), is_named and not is_handler)
                 if kind := self._code.outputs.get(number):
                     self._note_output(kind, frame)
-                if self.on_new_name is not None and number in self._code.named:
-                    self.on_new_name()
+                if self.on_new_name is not None and is_named:
+                    self.on_new_name(self._has_stored)
+                    self._has_stored = False
+                self._has_stored |= number in self._code.stores
                 self.path.add(number)
             return trace
 
@@ -324,17 +343,18 @@ class Tracer:
 
     def _note_output(self, kind: OutputKind, frame: FrameType) -> None:
         output, self._has_output = Output(kind, place_of(frame), self.step_line), True
-        self._report(self.on_output, output)
+        self._report(self.on_output, output, True)
         if output not in self.outputs:
             self.outputs.append(output)
 
-    def _report(self, listener: Callable[[Any], None], news: object) -> None:
+    def _report(self, listener: Callable[[Any], None], news: object, may_raise: bool) -> None:
         """The listener may raise to stop the step. A finalizer has one chance, so it may finish."""
         try:
             listener(news)
         except BaseException as stop:
-            self._stop = self._stop or stop
-            if not any(_is_finalizer(frame.f_code) for frame, _ in walk_stack(sys._getframe())):
+            self.stop = self.stop or stop
+            callers = (frame.f_code for frame, _ in walk_stack(sys._getframe()))
+            if may_raise and not any(map(_is_finalizer, callers)):
                 raise
 
 

@@ -43,6 +43,8 @@ class Location(NamedTuple):
             for key in self.keys:
                 if key is VARS:
                     value = vars(value)
+                elif isinstance(value, type):  # `getattr` would unwrap a static method.
+                    value = vars(value)[key]
                 elif isinstance(value, dict) and key not in value:  # A defaultdict would add it.
                     return ABSENT
                 elif isinstance(value, (dict, list, tuple, deque)):

@@ -1,6 +1,7 @@
 """What held for the batch that was compared need not hold for the next: the weights are exact."""
 
 import csv
+import dataclasses
 import sqlite3
 from contextlib import suppress
 from functools import partial
@@ -265,3 +266,86 @@ def test_flags_and_counts_keep_their_types():
 
     free, limited = predict_twice(Flags())
     torch.testing.assert_close(limited, free, rtol=0, atol=0)
+
+
+@dataclasses.dataclass
+class Prediction:
+    scores: torch.Tensor
+
+    def __post_init__(self):
+        self.labels = self.scores.argmax(-1)
+
+
+def labelled(scores):
+    scores.labels = scores.argmax(-1)
+    return scores
+
+
+@pytest.mark.parametrize("wrap", [Prediction, labelled])
+def test_an_attribute_of_an_output_has_all_rows(wrap):
+    class Wraps(Net):
+        def predict_step(self, batch, batch_idx):
+            return wrap(self(batch[0]))
+
+    free, limited = ([each.labels for each in run] for run in predict_twice(Wraps()))
+    torch.testing.assert_close(limited, free)
+
+
+def test_squeezed_predictions_keep_their_shape_when_micro_batches_shrink_to_one_row():
+    class Squeezes(Net):
+        def predict_step(self, batch, batch_idx):
+            return self(batch[0])[:, :1].squeeze()
+
+    class Shrinks(LimitedSteps):
+        def on_predict_batch_end(self, *args):
+            super().on_predict_batch_end(*args)
+            self.limit_bytes = meter.peak_bytes * (0.7 if self.batches < 4 else 0.2)
+
+    model, data, meter = Squeezes(), loader(6, 8), LimitedSteps()
+    free = quiet_trainer(meter).predict(model, data)
+    torch.testing.assert_close(quiet_trainer(Shrinks(), OOMRecovery()).predict(model, data), free)
+
+
+def test_two_views_whose_first_predictions_tie_keep_their_order():
+    class TwoViews(Net):
+        def predict_step(self, batch, batch_idx):
+            return self(torch.cat([batch[0], -batch[0]]) * batch[2][0, 0]).argmax(-1)
+
+    model, meter = TwoViews(), LimitedSteps()
+    data = as_loader(
+        [(x, y, torch.tensor([[9.0 * (i > 2)]])) for i, (x, y) in enumerate(loader(5))]
+    )
+    free = quiet_trainer(meter).predict(model, data)
+    limited = quiet_trainer(LimitedSteps(0.7 * meter.peak_bytes), OOMRecovery()).predict(
+        model, data
+    )
+    torch.testing.assert_close(limited, free)
+
+
+def test_pairs_from_a_view_whose_first_margins_are_zero():
+    class Prefers(Net):
+        def __init__(self, limit):
+            super().__init__(limit)
+            nn.init.zeros_(self.last.weight)
+
+        def training_step(self, batch, batch_idx):
+            chosen, rejected = self(batch[0]).mean((1, 2)).view(2, -1)
+            return -F.logsigmoid(chosen - rejected).mean()
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 2))
+            return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
+
+    assert_exact_under_cap(Prefers, loader(BATCHES, 32))
+
+
+def test_a_step_that_pads_texts_to_the_longest():
+    class Tokenizes(Net):
+        def training_step(self, batch, batch_idx):
+            longest = max(map(len, batch["text"]))
+            codes = [[[ord(c) / 99] * 3 for c in text.ljust(longest)] for text in batch["text"]]
+            return self(torch.tensor(codes).to(self.first.weight)).square().mean()
+
+    alike, unlike = ["short", "much longer"] * 8, ["short"] * 8 + ["much longer"] * 8
+    assert_exact_under_cap(Tokenizes, as_loader([{"text": alike}] * 4 + [{"text": unlike}] * 2))

@@ -19,11 +19,12 @@ from lightning_memguard.snapshot.values import ABSENT, bind
 
 
 class MetricCall(NamedTuple):
-    """A call of ``update`` or ``forward``, and how many values had been logged before it."""
+    """A call of ``update`` or ``forward``, how many values were logged before, and its autocast."""
 
     metric: nn.Module
     method: str
     logs_before: int
+    autocast: torch.dtype | None
 
 
 class MetricResult:
@@ -47,8 +48,10 @@ class HeldMetrics:
         arguments: The positional and the named arguments of each.
     """
 
-    def __init__(self, metrics: Sequence[nn.Module], trace: ForwardTrace, logs: Sized) -> None:
-        self._metrics, self._trace, self._logs = metrics, trace, logs
+    def __init__(
+        self, metrics: Sequence[nn.Module], trace: ForwardTrace, logs: Sized, device: torch.device
+    ) -> None:
+        self._metrics, self._trace, self._logs, self._device = metrics, trace, logs, device.type
         self.calls: list[MetricCall] = []
         self.arguments: list[dict[str, Any]] = []
         self._reads_state = False
@@ -81,7 +84,9 @@ class HeldMetrics:
         if method == "to":  # `self.log` moves it to where it is, which rebinds its states.
             return metric
         self._reads_state |= method in ("compute", "reset")
-        self.calls.append(MetricCall(metric, method, len(self._logs)))
+        has_autocast = torch.is_autocast_enabled(self._device)
+        autocast = torch.get_autocast_dtype(self._device) if has_autocast else None
+        self.calls.append(MetricCall(metric, method, len(self._logs), autocast))
         self._versions += [(each, version_of(each)) for each in tensors_in((args, kwargs))]
         self.arguments.append({"args": args, "kwargs": kwargs})
         if method in ("update", "reset"):

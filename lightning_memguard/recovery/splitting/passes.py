@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_memguard._compat.modules import is_metric, uses_batch_statistics
-from lightning_memguard.containers import detached, leaves, map_leaves
+from lightning_memguard.containers import detached, leaves, lost_attribute, map_leaves
 from lightning_memguard.recovery.batch import SavedBatch, fresh_copy
 from lightning_memguard.recovery.options import Options
 from lightning_memguard.recovery.result import Caveat, Level, Refusal
@@ -18,6 +18,7 @@ from lightning_memguard.recovery.splitting.micro_batch import MicroBatch
 from lightning_memguard.recovery.splitting.operators import OperatorTrace
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.observer import Observer, SideEffect
+from lightning_memguard.user_text import private
 
 NORM_REMEDY = "GroupNorm, or layers frozen with .eval(), can be split exactly."
 _FAST_PATH = Caveat(
@@ -101,7 +102,8 @@ class Passes:
         earlier, tracer.path = tracer.path, set()
         try:
             with step.logs.holding() as logs, step.sync.no_collectives(), around:
-                held = HeldMetrics(self._metrics if self.holds_metrics else (), trace, logs)
+                metrics = self._metrics if self.holds_metrics else ()
+                held = HeldMetrics(metrics, trace, logs, step.device)
                 with (
                     held.holding(),
                     operators.recording() if operators else nullcontext(),
@@ -116,7 +118,7 @@ class Passes:
         finally:
             instructions = frozenset(tracer.path)
             tracer.path |= earlier
-        self._judge(trace, held, saved, part)
+        self._judge(trace, held, saved, output)
         values = {
             "output": output,
             "logs": {
@@ -157,12 +159,16 @@ class Passes:
         )
 
     def _judge(
-        self, trace: ForwardTrace, held: HeldMetrics, saved: SavedBatch, part: MicroBatch
+        self, trace: ForwardTrace, held: HeldMetrics, saved: SavedBatch, output: Any
     ) -> None:
         if held.is_needed_now:
             raise MetricNeededNow("the step computes with the result or the state of a metric")
         if not self.observer.tracer.is_complete:
             self.doubt("a debugger has taken over")
+        if name := lost_attribute(output):
+            self.note(
+                Caveat(Level.DIFFERENT, f"the output's attribute {private(name)} cannot merge")
+            )
         if saved.was_edited():
             self.doubt("the step edits its batch")
         inputs = [each for each in saved.arrays if isinstance(each, Tensor)]

@@ -7,6 +7,7 @@ differs between them holds the rows.
 import math
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -53,6 +54,9 @@ class Mixing(NamedTuple):
 _UNKNOWN = Mixing(Certainty.MOVED, "the step runs other operators on fewer rows")
 _INDEXED = Mixing(Certainty.MOVED, "the step picks rows by index")
 _SELECTED = Mixing(Certainty.MOVED, "the size of one of the step's tensors depends on the data")
+_REGROUPED = Mixing(Certainty.MOVED, "the step cuts its rows into a fixed number of groups")
+_JOINED = Mixing(Certainty.MOVED, "the step puts several copies of its rows end to end")
+_FROM_PYTHON = Mixing(Certainty.MOVED, "the step makes a tensor of rows from Python values")
 _POSITIONED = Mixing(Certainty.MOVED, "the step computes with each row's position")
 _BY_SIZE = Mixing(Certainty.MOVED, "the step computes with the size of its batch")
 _PAIRS = Mixing(Certainty.SURE, "each row is compared with the others, as with in-batch negatives")
@@ -77,7 +81,10 @@ def find_mixing(
     flow = _Flow(size_ratio, large.results.get(("loss",), math.inf))
     for call, other in zip(large.calls, small.calls, strict=True):
         flow.add(call, other)
-    found = {path: flow.mixed.get(number) for path, number in large.results.items()}
+    found = {
+        path: flow.mixed.get(number) or (_JOINED if number in flow.joined else None)
+        for path, number in large.results.items()
+    }
     return {path: mixing for path, mixing in {**found, (): flow.read}.items() if mixing}
 
 
@@ -95,17 +102,25 @@ def _signature(call: OperatorCall) -> tuple[str, list[int]]:
     return call.name, [len(value.shape) for value in (*call.inputs, *call.outputs)]
 
 
+def _size_before_rows(value: Value, smaller: Value) -> int:
+    """The product of the dimensions ahead of the first that differs."""
+    sizes = zip(value.shape, smaller.shape, strict=True)
+    return math.prod(size for size, _ in takewhile(lambda pair: pair[0] == pair[1], sizes))
+
+
 class _Flow:
     """Labels each value of a trace, operator by operator.
 
     Attributes:
         mixed: The values in which rows have met.
+        joined: Those whose rows come in several runs, one after the other.
         read: Set once a total has been read into Python, where it cannot be followed.
     """
 
     def __init__(self, size_ratio: float, loss_number: float) -> None:
         self._ratio, self._loss_number, self._latest = size_ratio, loss_number, 0
         self.mixed: dict[int, Mixing] = {}
+        self.joined: set[int] = set()
         self.read: Mixing | None = None
         # Reductions over the rows, and what is computed from them alone.
         self._totals: set[int] = set()
@@ -117,6 +132,8 @@ class _Flow:
         self._positions: set[int] = set()
         # What is computed from a range that grows with the rows.
         self._ranges: set[int] = set()
+        # How many groups of all rows have been joined into one dimension, as time steps are.
+        self._groups: set[float] = set()
 
     def add(self, call: OperatorCall, other: OperatorCall) -> None:
         """Take in one operator, as it ran on more rows and on fewer."""
@@ -131,14 +148,18 @@ class _Flow:
         is_masked = call.name == "index" and any(v.dtype == torch.bool for v in call.inputs[1:])
         if has_rows and (is_masked or call.name.startswith(_SELECTIONS)):
             self.read = surest([self.read, _SELECTED])  # Python can read a size unseen.
+        if has_rows and call.name == "lift_fresh":
+            self.read = surest([self.read, _FROM_PYTHON])
         inherited = [self.mixed.get(value.number) for value in call.inputs]
         is_by_size = call.numbers != other.numbers and call.name in _ARITHMETIC
-        own = self._along_rows(call, other) if has_rows else None
+        own = self._regrouping(call, other) or self._along_rows(call, other) if has_rows else None
         for output, smaller in zip(call.outputs, other.outputs, strict=True):
             if output.shape != smaller.shape:
                 found = self._in_two_dims(output, smaller) or self._by_totals(call, totals)
                 found = found or (_BY_SIZE if is_by_size else None)
                 found = found or self._by_position(call, output)
+                if self._joins_rows(call, other):
+                    self.joined.add(output.number)
             else:
                 found = self._of_totals(call, output, totals, has_rows=has_rows)
                 if has_rows or totals or is_by_size:
@@ -202,6 +223,24 @@ class _Flow:
             return _PAIRS
         # The other may be a padded length that is trimmed to the longest row.
         return _PAIRS._replace(certainty=Certainty.MOVED) if len(differing) > 1 else None
+
+    def _joins_rows(self, call: OperatorCall, other: OperatorCall) -> bool:
+        if call.name == "cat" and len(call.inputs) > 1 and call.outputs[0].shape:
+            dim = call.dims[0] if call.dims else 0
+            return call.outputs[0].shape[dim] != other.outputs[0].shape[dim]
+        return any(value.number in self.joined for value in call.inputs)
+
+    def _regrouping(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
+        """``view(2, -1)`` pairs distant rows, unless two groups had been joined before."""
+        if call.name == "cat" and self._joins_rows(call, other):
+            self._groups.add(len(call.inputs))
+        if call.name not in ("view", "_unsafe_view", "reshape"):
+            return None
+        before = _size_before_rows(call.inputs[0], other.inputs[0])
+        after = _size_before_rows(call.outputs[0], other.outputs[0])
+        if before > after > 0:
+            self._groups.add(before / after)
+        return _REGROUPED if after > before > 0 and after / before not in self._groups else None
 
     def _along_rows(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
         """Any operator that works along the rows' dimension, and keeps it."""

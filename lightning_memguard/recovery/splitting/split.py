@@ -99,7 +99,10 @@ class SplitRun:
     def _run(self, random: RandomState) -> Completed:
         passes, step, verdicts = self.passes, self.passes.step, self.verdicts
         check = SplitCheck(passes, self.around_forward, verdicts.sizes, self.undo)
-        key = self.whole.rows, passes.is_last_resort, passes.holds_metrics
+        has_single_row = any(
+            part.rows == 1 for part in self.parts
+        )  # `squeeze` drops its dimension.
+        key = self.whole.rows, has_single_row, passes.is_last_resort, passes.holds_metrics
         known = verdicts.general.get(key)
         if known is not None and known.cost < self.whole.cost:
             known = None
@@ -237,7 +240,8 @@ class SplitRun:
                 if call.logs_before <= logs_before:
                     arguments, method = resolve(values["metrics"][index]), call.method
                     function = call.metric if method == "forward" else getattr(call.metric, method)
-                    with step.precision(), self.passes.observer.running():
+                    autocast = torch.autocast(step.device.type, call.autocast, bool(call.autocast))
+                    with step.precision(), autocast, self.passes.observer.running():
                         results.append(function(*arguments["args"], **arguments["kwargs"]))
 
         omitted = {path[1] for path in verdict.omitted}
