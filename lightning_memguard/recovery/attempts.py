@@ -38,7 +38,7 @@ from lightning_memguard.recovery.splitting.split import SplitRun
 from lightning_memguard.recovery.state import RecoveryState
 from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.observer import Observer, SideEffect, output_effect
-from lightning_memguard.snapshot.user_code import Tracer
+from lightning_memguard.snapshot.tracer import Tracer
 from lightning_memguard.units import MIB
 
 # A healthy step's copies take at most this, and at most this share of the free memory.

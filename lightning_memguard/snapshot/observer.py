@@ -17,7 +17,8 @@ from lightning_memguard._compat.modules import buffers_of
 from lightning_memguard._compat.operators import edited_tensors, handling_operators
 from lightning_memguard.snapshot.changes import Change, Reference, change_at
 from lightning_memguard.snapshot.objects import Snapshot
-from lightning_memguard.snapshot.user_code import Output, Tracer, UserCode, is_library_module
+from lightning_memguard.snapshot.tracer import Output, Tracer
+from lightning_memguard.snapshot.user_code import UserCode, is_library_module
 from lightning_memguard.snapshot.values import GENERATORS
 
 EffectKind = Literal["metric", "statistics", "draw", "state", "unsaved", "print", "file"]
