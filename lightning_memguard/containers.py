@@ -76,7 +76,7 @@ def _is_wrapped(value: Any, node: Any) -> bool:
 def lost_attribute(node: Any) -> str | None:
     """A public attribute of a tensor or a container in the tree that ``children`` leaves out."""
     items = children(node)
-    if items is not None or type(node) is Tensor:
+    if items is not None or isinstance(node, Tensor):
         for name, value in getattr(node, "__dict__", {}).items():
             is_child = (items or {}).get(name) is value or _is_wrapped(value, node)
             if not (is_child or value is None or str(name).startswith("_")):

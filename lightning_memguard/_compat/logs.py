@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_memguard._compat.patch import Patch
+
 # What logging a value changes. Lightning rebinds these, and never edits them in place.
 SUMS_STATE = (
     "value",
@@ -114,6 +116,15 @@ class LogInterceptor:
                 yield self._held
         finally:
             self._held = None
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """A context that drops the calls."""
+        patch = Patch(self._results, "log", lambda *_, **__: None)
+        try:
+            yield
+        finally:
+            patch.remove()
 
     def _intercept(self, key: str, value: Any, batch_size: int) -> None:
         if self._held is None:

@@ -15,6 +15,10 @@ BUILT_IN_ATTRIBUTES = frozenset(
     | {"prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
     | {"_defaults", "_persistent", "_reductions"}
 )
+GLOBAL_HOOKS = tuple(
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
 # What Lightning and its DDP strategy assign on a LightningModule around each step.
 SET_BY_LIGHTNING = frozenset(
     {"forward", "training_step", "validation_step", "test_step", "predict_step"}

@@ -150,7 +150,7 @@ class Attempts:
                     stack.enter_context(forced_eager())
                 if plan.recompute:
                     assert observer is not None
-                    stack.enter_context(recomputing(self._step.module, profile, observer))
+                    stack.enter_context(recomputing(self._step, profile, observer))
                 if observer is None:
                     completed = self._run_whole(plan)
                 else:

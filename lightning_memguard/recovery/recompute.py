@@ -7,7 +7,7 @@ the attention mask of a packed row changes.
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightning_memguard._compat.dispatch import is_dense, tensors_in
+from lightning_memguard._compat.dispatch import is_dense
 from lightning_memguard._compat.modules import is_metric, wiring_of
 from lightning_memguard._compat.patch import Patch
 from lightning_memguard._compat.tensors import at_end_of_backward, version_of
@@ -24,6 +24,7 @@ from lightning_memguard.containers import children, map_leaves
 from lightning_memguard.recovery.batch import Array, SavedBatch
 from lightning_memguard.recovery.profile import StepProfile
 from lightning_memguard.recovery.result import Refusal
+from lightning_memguard.recovery.step import Step
 from lightning_memguard.snapshot.known_state import KnownState
 from lightning_memguard.snapshot.observer import Observer, SideEffect, output_effect
 
@@ -59,30 +60,32 @@ def _size(module: nn.Module) -> int:
 
 
 @contextmanager
-def recomputing(root: nn.Module, profile: StepProfile, observer: Observer) -> Iterator[None]:
+def recomputing(step: Step, profile: StepProfile, observer: Observer) -> Iterator[None]:
     """Around forward and backward. Raises ``Refusal`` if a second run of a block could differ."""
     tracer, after_forward = observer.tracer, list[KnownState]()
 
-    def before_second_run() -> None:
-        """What the second runs change is put back when the backward pass ends."""
-        if after_forward:
-            return
-        effects = observer.effects()
-        profile.learn_state(observer, effects)
-        if reason := why_not_twice(effects, profile):
-            raise Refusal(reason)
-        after_forward.append(profile.known.saved_copy())
-        at_end_of_backward(lambda: after_forward.pop().restore())
+    @contextmanager
+    def second_run() -> Iterator[None]:
+        """It logs nothing, and what it changes is put back when the backward pass ends."""
+        if not after_forward:
+            effects = observer.effects()
+            profile.learn_state(observer, effects)
+            if reason := why_not_twice(effects, profile):
+                raise Refusal(reason)
+            after_forward.append(profile.known.saved_copy())
+            at_end_of_backward(lambda: after_forward.pop().restore())
+        with step.logs.muted():
+            yield
 
     def wrap(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         count = len(tracer.outputs)
-        output = _checkpoint(block, forward, before_second_run, args, kwargs)
+        output = _checkpoint(block, forward, second_run, args, kwargs)
         if len(tracer.outputs) > count:
             raise Refusal(f"{type(block).__name__} {output_effect(tracer.outputs[-1]).words}")
         return output
 
     with ExitStack() as stack:
-        for block in find_blocks(root):
+        for block in find_blocks(step.module):
             stack.callback(Patch(block, "forward", partial(wrap, block)).remove)
         yield
 
@@ -100,7 +103,7 @@ def why_not_twice(effects: Sequence[SideEffect], profile: StepProfile) -> str | 
 def _checkpoint(
     block: nn.Module,
     forward: Callable[..., Any],
-    before_second_run: Callable[[], None],
+    second_run: Callable[[], AbstractContextManager[None]],
     args: Any,
     kwargs: Any,
 ) -> Any:
@@ -119,9 +122,10 @@ def _checkpoint(
             return output
         if wiring_of(block) != wiring:
             raise Refusal(f"{type(block).__name__} has other weights or hooks in backward")
-        before_second_run()
         given, named = _copy_containers(before)
-        if not all(map(torch.equal, first_sums, _checksums(output := forward(*given, **named)))):
+        with second_run():
+            output = forward(*given, **named)
+        if not all(map(torch.equal, first_sums, _checksums(output))):
             raise Refusal(f"{type(block).__name__} gives another result when it runs again")
         return output
 
@@ -137,7 +141,8 @@ def _checkpoint(
 
 def _checksums(output: Any) -> list[Tensor]:
     """State that was set for a moment, wherever it is kept, shows in these."""
-    found = [each.detach() for each in tensors_in(output) if each.requires_grad and is_dense(each)]
+    tensors = [each for each in SavedBatch(output).arrays if isinstance(each, Tensor)]
+    found = [each.detach() for each in tensors if each.requires_grad and is_dense(each)]
     sums = [each.sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in found]
     return [each.nan_to_num() for each in sums]
 

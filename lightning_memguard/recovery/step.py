@@ -45,6 +45,9 @@ class Logs(Protocol):
     def holding(self) -> AbstractContextManager[LoggedValues]:
         """Collect the calls, and keep them from the loop."""
 
+    def muted(self) -> AbstractContextManager[object]:
+        """Drop the calls."""
+
     def send(self, calls: LoggedValues) -> None:
         """Give held calls to the loop, ready for ``roll_back``."""
 

@@ -43,13 +43,12 @@ _MOST_OBJECTS, _SMALL = 100_000, 256
 _LARGEST_ARRAY_BYTES = MIB
 # The packages and classes that are not entered. These lead to the whole program.
 _FRAMEWORK = frozenset(
-    {"lightning_memguard", "logging", "weakref", "IPython", "_pytest"}
-    | {"Trainer", "Fabric", "Strategy"}
+    {"lightning_memguard", "logging", "IPython", "_pytest", "Trainer", "Fabric", "Strategy"}
 )
-# Other threads change these, so their state is never wound back.
+# Other threads or the garbage collector change these, so they are never wound back.
 _SERVICES = frozenset(
     {"threading", "queue", "multiprocessing", "concurrent", "asyncio", "tqdm", "rich", "wandb"}
-    | {"tensorboard", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
+    | {"weakref", "tensorboard", "Logger", "ProgressBar", "DataLoader", "SummaryWriter"}
 )
 _UNINITIALISED = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set})
@@ -71,6 +70,7 @@ class Snapshot:
 
     Attributes:
         is_complete: False if there were too many objects.
+        with_graph: The tensors that autograd has computed, by identity.
         functions: The user's functions that were found, by the identity of their code.
     """
 
@@ -94,6 +94,8 @@ class Snapshot:
         self._lengths = Lengths()
         self._tensors: dict[object, list[TensorRecord]] = {}
         self._unsaved: list[Reference] = []
+        self._unsaved_ids: set[int] = set()
+        self.with_graph: dict[int, Reference] = {}
         for name, root in roots.items():
             self.add(name, root)
 
@@ -189,7 +191,8 @@ class Snapshot:
         found = []
         for reference in self._unsaved:
             attributes = [each.key for each in chain_to(reference) if each.is_attribute]
-            if isinstance(reference.value, nn.Module) or attributes[-1] in names:
+            is_named = attributes[-1] in names or (len(attributes) == 2 and "getattr" in names)
+            if is_named or isinstance(reference.value, nn.Module):
                 found.append(change_at(reference, None))
         return found
 
@@ -232,6 +235,8 @@ class Snapshot:
             for reference in queue:  # It grows meanwhile. Breadth first gives the shortest names.
                 value = reference.value
                 if id(value) in seen or id(value) in self._skipped:
+                    if id(value) in self._unsaved_ids:  # The step may know it by this name.
+                        self._note_unsaved(reference)
                     continue
                 if len(seen) > _MOST_OBJECTS:
                     self.is_complete = False
@@ -245,9 +250,7 @@ class Snapshot:
                     self._note_unsaved(reference)
 
     def _visitor(self, kind: type) -> Callable[[Reference], Iterable[Reference]]:
-        names = {base.__name__ for base in kind.__mro__}
-        names |= {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-        if names & (_FRAMEWORK | _SERVICES):
+        if (names := _library_names(kind)) & (_FRAMEWORK | _SERVICES):
             return _no_children if names & _FRAMEWORK else self._note_unsaved
         for kinds, visit in (
             ((types.ModuleType, random.SystemRandom, *_UNINITIALISED), None),
@@ -316,12 +319,12 @@ class Snapshot:
             self._contents.append((reference, save(value)))
             self._lengths.add(reference)
         children = self._visit_attributes(reference)
-        if isinstance(value, set):
-            return children
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
         if len(value) > self._longest_entered:
-            is_flat = type(first := next(iter(items))[1]) in PLAIN or isinstance(first, tuple)
-            return children if is_flat else self._note_unsaved(reference)
+            parts = (part for _, v in items for part in (v if isinstance(v, tuple) else (v,)))
+            return children if PLAIN.issuperset(map(type, parts)) else self._note_unsaved(reference)
+        if isinstance(value, set):  # No key leads to a member, so each is a root.
+            return [Reference(v, key=type(v).__name__) for v in value if type(v) not in PLAIN]
         entries = (Reference(v, reference, k, False) for k, v in items if type(v) not in PLAIN)
         return [*children, *entries]
 
@@ -339,8 +342,8 @@ class Snapshot:
         self._tensors.setdefault(record.storage, []).append(record)
         if self._save_tensor is not None:
             record.restore_values = self._save_tensor(tensor)
-        if reference.is_attribute and tensor.grad_fn is not None:
-            self._note_unsaved(reference)  # A backward pass frees its graph.
+        if tensor.grad_fn is not None:
+            self.with_graph[id(tensor)] = reference
         return self._visit_attributes(reference) if type(tensor) in (Tensor, nn.Parameter) else ()
 
     def _visit_array_or_generator(self, reference: Reference) -> Iterable[Reference]:
@@ -362,7 +365,19 @@ class Snapshot:
 
     def _note_unsaved(self, reference: Reference) -> Iterable[Reference]:
         self._unsaved.append(reference)
+        self._unsaved_ids.add(id(reference.value))
         return ()
+
+
+def is_service(value: object) -> bool:
+    """Whether it is a logger or the like, whose state a snapshot does not follow."""
+    return bool(_library_names(type(value)) & _SERVICES)
+
+
+def _library_names(kind: type) -> set[str]:
+    """Those of its bases that come from libraries, and of their packages."""
+    bases = [base for base in kind.__mro__ if is_library_module(str(base.__module__))]
+    return {name for base in bases for name in (base.__name__, str(base.__module__).split(".")[0])}
 
 
 def _no_children(reference: Reference) -> Iterable[Reference]:

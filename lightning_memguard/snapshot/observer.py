@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_memguard._compat.dispatch import Schema, unobserved
-from lightning_memguard._compat.modules import buffers_of
+from lightning_memguard._compat.dispatch import Schema, tensors_in, unobserved
+from lightning_memguard._compat.modules import GLOBAL_HOOKS, buffers_of
 from lightning_memguard._compat.operators import edited_tensors, handling_operators
 from lightning_memguard.snapshot.changes import Change, Reference, change_at
-from lightning_memguard.snapshot.objects import Snapshot
+from lightning_memguard.snapshot.objects import Snapshot, is_service
 from lightning_memguard.snapshot.tracer import Output, Tracer
 from lightning_memguard.snapshot.user_code import UserCode, is_library_module
 from lightning_memguard.snapshot.values import GENERATORS
@@ -73,12 +73,13 @@ class Observer:
         has_stepped: Callable[[], object] = bool,
     ) -> None:
         self._code, self._add_trainer, self._copy_bytes = code, add_trainer, copy_bytes
-        everything = {**roots, **_GLOBAL_GENERATORS}
+        everything = {**roots, **_GLOBAL_GENERATORS, "a global hook": GLOBAL_HOOKS}
         self.snapshot = Snapshot(everything, skipped=skipped, largest_kept=copy_bytes / 1024)
         self.tracer = Tracer(code, self._enter_function, self._note_assignment)
         self.assignments: dict[object, Change] = {}
         self._edit_lines: dict[int, int | None] = {}
         self._has_stepped = has_stepped
+        self._continued: dict[int, Reference] = {}
         self._edited: dict[int, Reference] = {}
 
     def close(self) -> None:
@@ -141,9 +142,11 @@ class Observer:
             if isinstance(change.old, io.IOBase):
                 found.append(SideEffect("file", f"uses the file {change.name}"))
             elif id(change.old) not in changed:
-                what = "graph" if isinstance(change.old, Tensor) else "state"
-                words = f"uses {change.name}, whose {what} cannot be saved"
+                words = f"uses {change.name}, whose state cannot be saved"
                 found.append(SideEffect("unsaved", words, change))
+        for change in (change_at(each, None) for each in self._continued.values()):
+            if id(change.old) not in changed:  # A backward pass frees that graph.
+                found.append(SideEffect("unsaved", f"continues the graph of {change.name}", change))
         if not self.snapshot.is_complete:
             found.append(SideEffect("unsaved", "can reach too many objects to follow"))
         return found
@@ -159,6 +162,8 @@ class Observer:
                 snapshot.add(name, cell)
             for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
                 snapshot.add(code.co_name, part)
+        if "self" in code.co_varnames[:1] and is_service(frame.f_locals["self"]):
+            self.tracer.note_output("file", frame)
         if _TRAINER_NAMES.intersection((*code.co_names, *code.co_freevars)):
             self._add_trainer(snapshot, code.co_names)
 
@@ -171,6 +176,9 @@ class Observer:
     def _run(
         self, schema: Schema, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if (older := self.snapshot.with_graph) and torch.is_grad_enabled():
+            keys = older.keys() & map(id, tensors_in(args))
+            self._continued.update((key, older[key]) for key in keys)
         for tensor in edited_tensors(schema, args, kwargs) if schema.may_edit else ():
             self._note_edits(self.snapshot.before_edit(tensor, self._copy))
         return schema.call(*args, **kwargs)

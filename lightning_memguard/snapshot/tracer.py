@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_memguard._compat.dispatch import never_compiled
+from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.snapshot.user_code import STDLIB, OutputKind, UserCode, is_library_file
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
@@ -41,7 +42,8 @@ class Output(NamedTuple):
 
 def place_of(frame: FrameType) -> str:
     """Such as ``model.py:42``."""
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    code = frame.f_code
+    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno or code.co_firstlineno}"
 
 
 class Tracer:
@@ -92,8 +94,8 @@ class Tracer:
     def stopping_outside(self, known: set[int], stop: Callable[[str], None]) -> Iterator[None]:
         """At any other instruction, call ``stop`` with its place. It should raise.
 
-        Clean-up gets to finish first: a handler, a finalizer, or the end of a ``with`` block,
-        which uses no name.
+        Clean-up gets to finish first: that after a lack of memory, a finalizer, or the end of a
+        ``with`` block, which uses no name.
         """
         self._known, self._on_unknown = known, stop
         try:
@@ -189,10 +191,10 @@ class Tracer:
             elif (number := first + frame.f_lasti) not in self.path:
                 is_named = number in self._code.named
                 if self._known is not None and number not in self._known:
-                    is_handler = id(sys.exc_info()[1]) != self._outer_error
-                    self._report(self._on_unknown, place_of(frame), is_named and not is_handler)
+                    may_raise = is_named and not self._is_unwinding()
+                    self._report(self._on_unknown, place_of(frame), may_raise)
                 if kind := self._code.outputs.get(number):
-                    self._note_output(kind, frame)
+                    self.note_output(kind, frame)
                 if self.on_new_name is not None and is_named:
                     self.on_new_name(self._has_stored)
                     self._has_stored = False
@@ -202,13 +204,20 @@ class Tracer:
 
         return trace
 
+    def _is_unwinding(self) -> bool:
+        """Whether the step handles a lack of memory, a stop or Ctrl-C."""
+        error = sys.exc_info()[1]
+        if error is None or id(error) == self._outer_error:
+            return False
+        return not isinstance(error, Exception) or classify(error) is not None
+
     def _enter_module(self, frame: FrameType) -> None:
         if frame.f_code is _SET_ATTRIBUTE:
             self._on_assignment(frame.f_locals["self"], frame.f_locals["name"])
 
     def _enter_transport(self, frame: FrameType) -> None:
         if self._outermost is not None:
-            self._note_output("file", self._outermost)
+            self.note_output("file", self._outermost)
 
     def _enter_compiler(self, frame: FrameType) -> None:
         """Tracing would slow it down, and it writes files."""
@@ -219,7 +228,7 @@ class Tracer:
         caller = frame.f_back
         is_logging = frame.f_code.co_filename.startswith(_LOGGING)
         if is_logging and caller is not None and id(caller.f_code) in self._tracers:
-            self._note_output("print", caller)
+            self.note_output("print", caller)
         if frame.f_code.co_name not in _ONCE_ONLY:
             return None
         self._is_suspended, frame.f_trace_lines, before = True, False, _bytes_written()
@@ -232,7 +241,8 @@ class Tracer:
 
         return resume
 
-    def _note_output(self, kind: OutputKind, frame: FrameType) -> None:
+    def note_output(self, kind: OutputKind, frame: FrameType) -> None:
+        """One that this frame is about to start."""
         output, self._has_output = Output(kind, place_of(frame), self.step_line), True
         self._report(self.on_output, output, True)
         if output not in self.outputs:

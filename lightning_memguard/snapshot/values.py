@@ -1,7 +1,7 @@
 """Saves and restores what one object holds, without looking inside its children."""
 
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from operator import eq, is_
@@ -117,11 +117,11 @@ def _differs(container: Any, before: list[Any]) -> bool:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
+    """With the built-in methods, since a subclass's may do more than store."""
+    base: Any = next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(container, kind))
+    base.clear(container)
     if isinstance(container, dict):
         for key, value in zip(items, items[len(items) // 2 :], strict=False):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(items)
+            base.__setitem__(container, key, value)
     else:
-        container.extend(items)
+        (base.update if base is set else base.extend)(container, items)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
@@ -56,6 +57,11 @@ LATE_OUTLIERS = {
     "a branch on a size": (with_enough_positives, 0.0, 1.0),
     "weighted mse_loss": (weighted(F.mse_loss), 1.0, 5.0),
     "weighted l1_loss": (weighted(F.l1_loss), 1.0, 5.0),
+    "a mask by position": (
+        lambda z, rates: (errors(z) * (1 + rates * (torch.arange(len(z)).to(z.device) < 3))).mean(),
+        0.0,
+        1.0,
+    ),
     "a scripted mean": (lambda z, kept: scripted_mean(errors(z), kept) + z.mean(), 1.0, 0.0),
 }
 
@@ -349,3 +355,41 @@ def test_a_step_that_pads_texts_to_the_longest():
 
     alike, unlike = ["short", "much longer"] * 8, ["short"] * 8 + ["much longer"] * 8
     assert_exact_under_cap(Tokenizes, as_loader([{"text": alike}] * 4 + [{"text": unlike}] * 2))
+
+
+def test_stored_weights_that_are_sliced_by_the_batchs_size():
+    class Weighs(Net):
+        def __init__(self, limit):
+            super().__init__(limit)
+            self.register_buffer("weights", torch.ones(ROWS, dtype=torch.float64))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.weights[-1] = 1 + 9 * (batch_idx > 3)
+
+        def training_step(self, batch, batch_idx):
+            return (errors(self(batch[0])) * self.weights[: len(batch[0])]).mean()
+
+    assert_exact_under_cap(Weighs, loader(BATCHES, ROWS))
+
+
+def test_a_scale_that_python_takes_from_the_first_row():
+    class Scales(Net):
+        def training_step(self, batch, batch_idx):
+            return errors(self(batch["x"])).mean() * {"web": 1.0, "book": 3.0}[batch["source"][0]]
+
+    sources = [["web"] * ROWS] * 5 + [["web"] * 9 + ["book"] * (ROWS - 9)]
+    pairs = zip(loader(BATCHES, ROWS), sources, strict=True)
+    assert_exact_under_cap(Scales, as_loader([{"x": x, "source": each} for (x, _), each in pairs]))
+
+
+def test_a_metrics_result_keeps_the_steps_conversions():
+    class Measures(Net):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+
+        def predict_step(self, batch, batch_idx):
+            return self.mean(self(batch[0])).unsqueeze(0)
+
+    free, limited = predict_twice(Measures())
+    torch.testing.assert_close(limited, free)

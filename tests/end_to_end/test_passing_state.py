@@ -1,12 +1,15 @@
 """What a step sets for a moment, or keeps in an unusual place, ends as with enough memory."""
 
 import dataclasses
+import itertools
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_memguard import OOMRecovery
@@ -19,6 +22,7 @@ from tests.support.steps import (
     assert_exact_under_cap,
     distance,
     fit,
+    kinds,
     loader,
     messages,
     token_mean,
@@ -127,14 +131,19 @@ class Meter(dict):
     pass
 
 
+class Strategy:
+    pass
+
+
 @pytest.mark.parametrize(
     "make_counters",
     [
         lambda: [Meter()],
         lambda: [torch.zeros(1)],
         lambda: [SimpleNamespace() for _ in range(3000)],
+        lambda: [Strategy()],
     ],
-    ids=["on a dict", "on a tensor", "in a long list"],
+    ids=["on a dict", "on a tensor", "in a long list", "on a namesake of Lightning's"],
 )
 def test_a_counter_in_an_unusual_place(make_counters):
     class Counts(Net):
@@ -175,10 +184,10 @@ def test_rollback_spares_what_only_shares_a_name_with_an_assignment():
 def test_a_graph_that_a_hook_has_begun():
     class HasPrototypes(Net):
         def on_train_batch_start(self, batch, batch_idx):
-            self.prototypes = self.last.weight.tanh()
+            self.tables = {"prototypes": self.last.weight.tanh()}
 
         def forward(self, x):
-            return self.first(x).tanh().sin() @ self.prototypes.T
+            return self.first(x).tanh().sin() @ self.tables["prototypes"].T
 
     assert_exact_under_cap(HasPrototypes, loader(BATCHES, ROWS))
 
@@ -209,3 +218,75 @@ def test_a_metric_is_called_under_the_autocast_that_the_step_had():
 
     _, limited, free = assert_exact(Measures, Limit(3), precision="bf16-mixed")
     assert limited.total.compute() == free.total.compute()
+
+
+def test_a_handler_for_the_steps_own_error_runs_once():
+    class Jitters(Net):
+        def __init__(self, limit):
+            super().__init__(limit)
+            self.jitters = itertools.count(2)
+
+        def training_step(self, batch, batch_idx):
+            try:
+                factor = torch.linalg.cholesky(torch.eye(1) * (batch_idx != 5)).item()
+            except RuntimeError:
+                factor = next(self.jitters)
+            return factor * super().training_step(batch, batch_idx)
+
+    assert_exact_under_cap(Jitters, loader(BATCHES, ROWS))
+
+
+class Table(CSVLogger):
+    def note(self, rows):
+        self.rows = [*getattr(self, "rows", ()), rows]
+
+
+def test_a_method_of_the_users_logger_is_called_once_a_batch():
+    class Notes(Net):
+        def training_step(self, batch, batch_idx):
+            self.logger.note(len(batch[0]))
+            return super().training_step(batch, batch_idx)
+
+    data, meter, logger = loader(BATCHES, ROWS), LimitedSteps(), Table("logs")
+    fit(Net(), data, meter)
+    fit(Notes(), data, LimitedSteps(0.7 * meter.peak_bytes), OOMRecovery(), logger=logger)
+    assert logger.rows == [ROWS] * BATCHES
+
+
+def test_a_global_hook_sees_each_batch_once():
+    rows = []
+
+    def note(layer, inputs, output):
+        rows.extend([len(output)] * isinstance(layer, nn.Tanh))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        assert_exact_under_cap(Net, loader(BATCHES, ROWS), start=0)
+    assert rows == [ROWS] * 2 * BATCHES
+
+
+def test_a_large_array_that_the_step_finds_by_getattr():
+    class Votes(Net):
+        def __init__(self, limit):
+            super().__init__(limit)
+            self.train_votes = np.zeros(200_000)
+
+        def training_step(self, batch, batch_idx):
+            getattr(self, f"{self.trainer.state.stage.value}_votes")[batch_idx] += 1
+            return super().training_step(batch, batch_idx)
+
+    _, limited, _ = assert_exact_under_cap(Votes, loader(BATCHES, ROWS), start=0)
+    assert limited.train_votes.sum() == BATCHES
+
+
+def test_what_a_recomputed_block_logs_counts_once():
+    class Logs(Blocks):
+        def __init__(self, limit):
+            super().__init__(limit)
+            self.middle[0][1].register_forward_hook(self.count)
+
+        def count(self, *_):
+            self.log("calls", 1.0, reduce_fx="sum", on_step=False, on_epoch=True, batch_size=1)
+
+    guard, limited, _ = assert_exact_under_cap(Logs, loader(BATCHES, ROWS), share=0.85)
+    assert kinds(guard)["recompute_enabled"]
+    assert limited.trainer.callback_metrics["calls"] == BATCHES

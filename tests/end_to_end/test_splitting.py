@@ -1,5 +1,6 @@
 """Batches split in their own containers, and the pieces join to the whole."""
 
+import dataclasses
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
 from itertools import pairwise
@@ -101,9 +102,9 @@ def test_each_piece_is_the_batch_of_its_rows(layout, rows, count, min_rows):
 @given(layouts, st.integers(5, 12), st.integers(2, 13))
 def test_the_pieces_join_to_the_batch(layout, rows, count):
     def outcome(piece):
-        return Outcome(
-            {"output": piece.data()}, {}, piece.rows, None, {}, (), 0, *[frozenset()] * 2, False, 0
-        )
+        unused = dict.fromkeys(field.name for field in dataclasses.fields(Outcome))
+        given = {"values": {"output": piece.data()}, "terms": {}, "size": piece.rows}
+        return Outcome(**unused | given)
 
     batch = whole(layout(range(rows)), rows)
     sample = batch.head(4)

@@ -31,6 +31,9 @@ class NoLogs:
     def holding(self):
         return nullcontext({})
 
+    def muted(self):
+        return nullcontext()
+
     def send(self, calls):
         pass
 

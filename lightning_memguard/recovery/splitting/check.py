@@ -45,6 +45,7 @@ Result = TypeVar("Result")
 
 LOSS_WEIGHT_REMEDY = "If the loss is a mean over something, pass its count as loss_weight."
 _GRADIENT_ROWS = 5
+_LOGGED_VALUES = frozenset({"callback_metrics", "logged_metrics", "progress_bar_metrics"})
 _SEEDING = frozenset({"manual_seed", "seed_everything", "set_rng_state", "fork_rng"})
 # Gradients carry more rounding than values, and a tiny one carries that of its larger terms.
 _SLACK, _SMALLEST_SHARE = 10, 1e-2
@@ -184,7 +185,9 @@ class SplitCheck:
         passes, effects = self._passes, self._effects
         if self._draws.other_draw:
             passes.note(Caveat(Level.OTHER_DRAWS, f"the step draws with {self._draws.other_draw}"))
-        if not _SEEDING.isdisjoint(passes.observer.names()):
+        if not _LOGGED_VALUES.isdisjoint(names := passes.observer.names()):
+            passes.doubt("the step reads logged values")
+        if not _SEEDING.isdisjoint(names):
             passes.note(Caveat(Level.OTHER_DRAWS, "the step seeds a random generator"))
         results = [LOSS] if self._step.stage == "train" else list(trace.results)
         for effect in effects:

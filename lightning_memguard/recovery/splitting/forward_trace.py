@@ -1,5 +1,6 @@
 """Watches the torch functions that one forward pass calls. It is cheap enough for every pass."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_memguard._compat.operators import is_higher_order, with_lost_arguments
 from lightning_memguard.recovery.result import Caveat, Level, Refusal
 from lightning_memguard.recovery.splitting.denominators import CONVERSIONS, Denominators, flat
+from lightning_memguard.snapshot.user_code import is_library_file
 
 HOOK_CAVEAT = Caveat(
     Level.UNVERIFIED,
@@ -20,6 +22,7 @@ _OWN_BACKWARD = Caveat(Level.DIFFERENT, "the step calls backward itself, and not
 _READS_GRADIENT = Caveat(Level.DIFFERENT, "the step reads a .grad")
 _BY_FREQUENCY = Caveat(Level.DIFFERENT, "an embedding has scale_grad_by_freq")
 _EXITS = frozenset({"tolist", "numpy", "__array__"})
+_COPIES = frozenset({"detach", "clone"})
 _HOOKS = frozenset({"register_hook", "retain_grad"})
 _ATTENTION = "multi_head_attention_forward"
 _NOTABLE = _EXITS | _HOOKS | {"batch_norm", "backward", "embedding", "embedding_bag", _ATTENTION}
@@ -34,6 +37,7 @@ class ForwardTrace(TorchFunctionMode):
 
     Attributes:
         path: The functions' names in order, with their flags.
+        floats: The Python floats that they were given.
         read: The identities of the tensors that were used, if only for their shape.
         stand_ins: Tensors that stand for a result that is not known yet, by identity, each with a
             token. Conversions of them are added.
@@ -48,6 +52,7 @@ class ForwardTrace(TorchFunctionMode):
         self._on_caveat = on_caveat
         self.denominators = Denominators()
         self.path: list[object] = []
+        self.floats: list[float] = []
         self.read: set[int] = set()
         self.stand_ins: dict[int, tuple[Tensor, object]] = {}
         self.misuses_stand_in = self.leaves_torch = self.evaluates_padding = False
@@ -77,6 +82,8 @@ class ForwardTrace(TorchFunctionMode):
                 path.append(argument)
             elif kind is float or kind is int:
                 path.append(argument == 0)  # As when a term's weight starts to rise.
+                if kind is float:
+                    self.floats.append(argument)
             else:
                 read.add(id(argument))
                 if id(argument) in self.stand_ins:
@@ -86,9 +93,11 @@ class ForwardTrace(TorchFunctionMode):
         return result
 
     def _follow_stand_in(self, name: str, argument: Tensor, result: Any) -> None:
-        if name in CONVERSIONS and isinstance(result, Tensor):
+        """``self.log`` converts it as it will the real value. The user's code may only copy it."""
+        is_library = is_library_file(sys._getframe(2).f_code.co_filename)
+        if name in (CONVERSIONS if is_library else _COPIES) and isinstance(result, Tensor):
             self.stand_ins[id(result)] = result, self.stand_ins[id(argument)][1]
-        elif name not in ("__get__", "numel", "dim", "is_floating_point"):
+        elif not (is_library and name in ("__get__", "numel", "dim", "is_floating_point")):
             self.misuses_stand_in = True
 
     def _note(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ class Outcome:
         size: The micro-batch's rows.
         given: The micro-batch's weight by the user's ``loss_weight``.
         code_path: A hash of the torch functions, the user's instructions and the parameters used.
+        floats: The Python floats that torch functions were given, as text so that NaN is equal.
         instructions: The user's instructions that ran.
         parameters: The identities of the parameters that were used.
         leaves_torch: Whether tensors went to NumPy or to lists.
@@ -50,6 +51,7 @@ class Outcome:
     logs: LoggedValues
     metric_calls: Sequence[MetricCall]
     code_path: int
+    floats: str
     instructions: frozenset[int]
     parameters: frozenset[int]
     leaves_torch: bool

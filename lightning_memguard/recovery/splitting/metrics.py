@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_memguard._compat.dispatch import tensors_in
 from lightning_memguard._compat.tensors import version_of
+from lightning_memguard.containers import map_leaves
 from lightning_memguard.recovery.splitting.forward_trace import ForwardTrace
 from lightning_memguard.snapshot.values import ABSENT, bind
 
@@ -55,14 +56,16 @@ class HeldMetrics:
         self.calls: list[MetricCall] = []
         self.arguments: list[dict[str, Any]] = []
         self._reads_state = False
+        self._modes: list[tuple[nn.Module, bool]] = []
         self._versions: list[tuple[torch.Tensor, int | None]] = []
 
     @property
     def is_needed_now(self) -> bool:
-        """Whether the step computes with a metric's result or state, or edits its input."""
+        """Whether the step computes with a metric's result or state, or edits its input or mode."""
         values = [getattr(call.metric, "metric_state", None) for call in self.calls]
         states = set(map(id, tensors_in(values)))
         is_edited = any(version_of(tensor) != version for tensor, version in self._versions)
+        is_edited |= any(metric.training != mode for metric, mode in self._modes)
         is_read = self._reads_state or bool(states & self._trace.read)
         return is_read or is_edited or self._trace.misuses_stand_in
 
@@ -88,7 +91,8 @@ class HeldMetrics:
         autocast = torch.get_autocast_dtype(self._device) if has_autocast else None
         self.calls.append(MetricCall(metric, method, len(self._logs), autocast))
         self._versions += [(each, version_of(each)) for each in tensors_in((args, kwargs))]
-        self.arguments.append({"args": args, "kwargs": kwargs})
+        self.arguments.append(map_leaves(lambda leaf: leaf, {"args": args, "kwargs": kwargs}))
+        self._modes.append((metric, metric.training))
         if method in ("update", "reset"):
             return None
         if isinstance(metric, nn.ModuleDict):

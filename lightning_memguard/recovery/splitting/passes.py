@@ -152,6 +152,7 @@ class Passes:
             {key: call.replaced(None, 0) for key, call in logs.items()},
             held.calls,
             code_path,
+            repr(trace.floats),
             instructions,
             parameters,
             trace.leaves_torch,

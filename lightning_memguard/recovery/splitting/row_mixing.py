@@ -7,7 +7,6 @@ differs between them holds the rows.
 import math
 from collections.abc import Iterable
 from enum import IntEnum
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -102,10 +101,22 @@ def _signature(call: OperatorCall) -> tuple[str, list[int]]:
     return call.name, [len(value.shape) for value in (*call.inputs, *call.outputs)]
 
 
-def _size_before_rows(value: Value, smaller: Value) -> int:
-    """The product of the dimensions ahead of the first that differs."""
-    sizes = zip(value.shape, smaller.shape, strict=True)
-    return math.prod(size for size, _ in takewhile(lambda pair: pair[0] == pair[1], sizes))
+def _runs_of_rows(call: OperatorCall, other: OperatorCall) -> float:
+    """How many runs of all rows an operator puts end to end. A fraction if it takes them apart."""
+    if call.name not in ("view", "_unsafe_view", "reshape", "cat", "repeat"):
+        return 1
+    before, after = call.inputs[0].shape, call.outputs[0].shape
+    source = _first_difference(before, other.inputs[0].shape)
+    target = _first_difference(after, other.outputs[0].shape)
+    if source is None or target is None or 0 in (*before, *after):
+        return 1
+    if call.name in ("cat", "repeat"):
+        return after[target] / before[source]
+    return math.prod(before[:source]) / math.prod(after[:target])
+
+
+def _first_difference(shape: tuple[int, ...], smaller: tuple[int, ...]) -> int | None:
+    return next((dim for dim, size in enumerate(shape) if size != smaller[dim]), None)
 
 
 class _Flow:
@@ -132,7 +143,7 @@ class _Flow:
         self._positions: set[int] = set()
         # What is computed from a range that grows with the rows.
         self._ranges: set[int] = set()
-        # How many groups of all rows have been joined into one dimension, as time steps are.
+        # How many runs of all rows have been joined into one dimension, as time steps are.
         self._groups: set[float] = set()
 
     def add(self, call: OperatorCall, other: OperatorCall) -> None:
@@ -157,8 +168,8 @@ class _Flow:
             if output.shape != smaller.shape:
                 found = self._in_two_dims(output, smaller) or self._by_totals(call, totals)
                 found = found or (_BY_SIZE if is_by_size else None)
-                found = found or self._by_position(call, output)
-                if self._joins_rows(call, other):
+                found = found or self._by_position(call, output, smaller, has_rows=has_rows)
+                if has_rows and self._is_joined(call, other):
                     self.joined.add(output.number)
             else:
                 found = self._of_totals(call, output, totals, has_rows=has_rows)
@@ -193,11 +204,17 @@ class _Flow:
         is_scaling = call.name in ("mul", "div") and all(not value.shape for value in totals)
         return None if not totals else _SCALED if is_scaling else _STATISTIC
 
-    def _by_position(self, call: OperatorCall, output: Value) -> Mixing | None:
-        """A range may index the rows, or mask them. As a factor it starts anew in each part."""
+    def _by_position(
+        self, call: OperatorCall, output: Value, smaller: Value, *, has_rows: bool
+    ) -> Mixing | None:
+        """A range may index the rows. As a factor, mask or slice it starts anew in each part."""
+        is_per_row = bool(self._row_dims(output, smaller)[0])
+        if is_per_row and call.name in _SLICES and not has_rows:
+            return _POSITIONED
         inputs = () if call.name in _INDEXING else call.inputs
         if call.name in ("arange", "linspace") or any(v.number in self._ranges for v in inputs):
-            if output.dtype.is_floating_point:
+            is_mask = is_per_row and output.dtype == torch.bool and len(call.inputs) == 1
+            if output.dtype.is_floating_point or is_mask:
                 return _POSITIONED
             if output.dtype != torch.bool:
                 self._ranges.add(output.number)
@@ -224,23 +241,15 @@ class _Flow:
         # The other may be a padded length that is trimmed to the longest row.
         return _PAIRS._replace(certainty=Certainty.MOVED) if len(differing) > 1 else None
 
-    def _joins_rows(self, call: OperatorCall, other: OperatorCall) -> bool:
-        if call.name == "cat" and len(call.inputs) > 1 and call.outputs[0].shape:
-            dim = call.dims[0] if call.dims else 0
-            return call.outputs[0].shape[dim] != other.outputs[0].shape[dim]
-        return any(value.number in self.joined for value in call.inputs)
+    def _is_joined(self, call: OperatorCall, other: OperatorCall) -> bool:
+        runs = _runs_of_rows(call, other)
+        return runs > 1 or (runs == 1 and any(each.number in self.joined for each in call.inputs))
 
     def _regrouping(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
-        """``view(2, -1)`` pairs distant rows, unless two groups had been joined before."""
-        if call.name == "cat" and self._joins_rows(call, other):
-            self._groups.add(len(call.inputs))
-        if call.name not in ("view", "_unsafe_view", "reshape"):
-            return None
-        before = _size_before_rows(call.inputs[0], other.inputs[0])
-        after = _size_before_rows(call.outputs[0], other.outputs[0])
-        if before > after > 0:
-            self._groups.add(before / after)
-        return _REGROUPED if after > before > 0 and after / before not in self._groups else None
+        """``view(2, -1)`` pairs distant rows, unless two runs of them had been joined before."""
+        if (runs := _runs_of_rows(call, other)) > 1:
+            self._groups.add(runs)
+        return _REGROUPED if runs < 1 and round(1 / runs) not in self._groups else None
 
     def _along_rows(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
         """Any operator that works along the rows' dimension, and keeps it."""

@@ -39,7 +39,7 @@ class Verdicts:
     """What the checks of one step have found.
 
     Attributes:
-        general: The verdicts that hold for other batches too, by the batch's rows.
+        general: The verdicts that hold for other batches too, by their rows and their parts'.
         with_gradients: The code paths whose gradients have been compared.
         rules: Those that values have followed where the whole batch could not be compared.
         sizes: What fits in a dry run.
@@ -99,10 +99,8 @@ class SplitRun:
     def _run(self, random: RandomState) -> Completed:
         passes, step, verdicts = self.passes, self.passes.step, self.verdicts
         check = SplitCheck(passes, self.around_forward, verdicts.sizes, self.undo)
-        has_single_row = any(
-            part.rows == 1 for part in self.parts
-        )  # `squeeze` drops its dimension.
-        key = self.whole.rows, has_single_row, passes.is_last_resort, passes.holds_metrics
+        sizes = frozenset(part.rows for part in self.parts)
+        key = self.whole.rows, sizes, passes.is_last_resort, passes.holds_metrics
         known = verdicts.general.get(key)
         if known is not None and known.cost < self.whole.cost:
             known = None
@@ -279,6 +277,9 @@ class _Accumulated(NamedTuple):
         """If micro-batches take different paths, nothing says which the whole batch would take."""
         paths = self.code_paths
         is_known = len(paths) == 1 and paths <= verdict.code_paths
+        # A number that Python has taken from a micro-batch, such as a scale for its first row.
+        sizes = {each.size for each in self.outcomes}
+        is_known &= len({(each.size, each.floats) for each in self.outcomes}) == len(sizes)
         return is_known and not self.effects and not self.merge.differing
 
 
