@@ -79,6 +79,17 @@ def at_end_of_backward(function: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)  # type: ignore[arg-type]
 
 
+def drain_autograd(device: torch.device) -> None:
+    """Wait until autograd has dropped the branches that a failed backward pass left in its queue.
+
+    On a CPU they stay until the next pass. An accelerator's thread drops them in its own time.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        last: Any = torch.empty(0, device=device, requires_grad=True).view(0)
+        last.grad_fn._set_sequence_nr(0)  # The queue takes the highest number first.
+        last.backward(last.detach())
+
+
 def is_custom_function(node: object) -> bool:
     """Whether a node of a graph is that of a ``torch.autograd.Function``."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -15,6 +15,7 @@ from types import TracebackType
 import torch
 from torch import Tensor
 
+from lightning_memguard._compat.tensors import drain_autograd
 from lightning_memguard.diagnosis.classify import classify
 from lightning_memguard.user_text import headline
 
@@ -76,7 +77,8 @@ def release_memory(device: torch.device, *, collect: Callable[[], bool] = lambda
 
     A full garbage collection takes tenths of a second, so ``collect`` is asked first.
     """
-    _drain_autograd()
+    for each in {torch.device("cpu"), device}:
+        drain_autograd(each)
     if collect():
         with _deferring_interrupts():
             gc.collect()
@@ -101,13 +103,6 @@ def _deferring_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         for arguments in received[:1]:
             handler(*arguments)
-
-
-def _drain_autograd() -> None:
-    """A failed backward pass leaves its other branches in autograd's queue, until the next pass."""
-    with torch.inference_mode(False), torch.enable_grad():
-        nothing = torch.empty(0, device="cpu", requires_grad=True)
-        nothing.view(0).backward(nothing.detach())  # type: ignore[no-untyped-call]
 
 
 def describe(error: BaseException) -> str:

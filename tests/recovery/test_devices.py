@@ -1,11 +1,14 @@
 """What differs on a CUDA device. CI runs these on the mock."""
 
+import contextlib
 import itertools
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
+from lightning_memguard.recovery.errors import release_memory
 from tests.recovery.models import WIDTH, Deep, assert_same_weights, batches, mlp
 from tests.support import mock_cuda
 from tests.support.plain_loop import compare_loops, run_loop
@@ -80,3 +83,25 @@ def test_a_zero_on_the_host_is_merged_with_losses_on_the_device():
         y[22:] = -100
     limited, free = compare_loops(lambda: Deep(early_zero), data)
     assert_same_weights(limited, free)
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise torch.OutOfMemoryError
+
+
+def test_the_branches_that_a_failed_backward_pass_left_queued_are_freed():
+    weight = torch.ones(1000, device="cuda", requires_grad=True)
+    for _ in range(200):  # An accelerator's thread is seldom late.
+        hidden = weight.sin()
+        saved = weakref.ref(hidden.untyped_storage())
+        with contextlib.suppress(torch.OutOfMemoryError):
+            (hidden.cos() + FailsInBackward.apply(weight)).sum().backward()
+        del hidden
+        release_memory(weight.device, collect=lambda: False)
+        assert saved() is None
