@@ -49,6 +49,17 @@ def _frozen_heap():
 
 
 @pytest.fixture(autouse=True)
+def _fresh_allocator(_frozen_heap):
+    """No earlier test's cached segments or settings decide what fits."""
+    import torch
+
+    from lightning_memguard._compat.allocator_settings import disable_expandable_segments
+
+    if torch.cuda.is_initialized():
+        disable_expandable_segments()
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     from tests.support.isolation import seed_generators
 

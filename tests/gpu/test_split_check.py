@@ -118,7 +118,7 @@ def test_a_parameter_that_flex_attention_captures_gets_its_gradient(is_compiled)
     attend = torch.compile(flex_attention) if is_compiled else flex_attention
     data = random_batches(*sized(real=(1024, 128), mock=(64, 32)), WIDTH)
     guard = OOMRecovery()
-    free, model = free_and_capped(lambda: Flex(attend), data, guard)
+    free, model = free_and_capped(lambda: Flex(attend), data, guard, share=0.7)
     assert_recovered(guard)
     moved = (free.slopes - 0.01).abs().max()
     assert (model.slopes - free.slopes).abs().max() < 0.01 * moved

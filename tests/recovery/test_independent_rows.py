@@ -85,7 +85,7 @@ class TrimsToLongest(Deep):
 def test_ways_to_train(make, start):
     limited, free = compare_loops(make, batches(4), start=start)
     assert_same_weights(limited, free)
-    assert was_split(limited) == [index >= start for index in range(4)]
+    assert was_split(limited) == [index >= start for index in range(4)], limited.messages
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
