@@ -28,6 +28,7 @@ from tests.support.steps import (
 )
 from tests.support.trainers import quiet_trainer
 
+pytestmark = pytest.mark.slow
 ROWS, BATCHES = 34, 6
 
 

@@ -28,6 +28,8 @@ from tests.support.steps import (
     token_mean,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class Distils(Net):
     """Its teacher takes most of the memory."""
