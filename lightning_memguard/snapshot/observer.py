@@ -162,7 +162,7 @@ class Observer:
                 snapshot.add(name, cell)
             for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
                 snapshot.add(code.co_name, part)
-        if "self" in code.co_varnames[:1] and is_service(frame.f_locals["self"]):
+        if "self" in code.co_varnames[:1] and is_service(frame.f_locals.get("self")):
             self.tracer.note_output("file", frame)
         if _TRAINER_NAMES.intersection((*code.co_names, *code.co_freevars)):
             self._add_trainer(snapshot, code.co_names)

@@ -1,6 +1,7 @@
 """Records what decides an epoch's batches, so that a resumed run gets the same ones."""
 
 import zlib
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -64,8 +65,10 @@ class DataOrder:
         self.generators = global_generators(trainer.strategy.root_device)
         for name, module in trainer.lightning_module.named_modules(prefix="module"):
             self.generators.update(generators_in(module, name, depth=1))
+        counts = Counter[str]()  # By class, since the resumed run may have other callbacks too.
         for owner in (*vars(trainer)["callbacks"], vars(trainer).get("datamodule")):
-            self.generators.update(generators_in(owner, type(owner).__qualname__, depth=1))
+            counts[kind := type(owner).__qualname__] += 1
+            self.generators.update(generators_in(owner, f"{kind}{counts[kind]}", depth=1))
         self.each_batch = {n: g for n, g in self.generators.items() if n not in SLOW_GENERATORS}
         for index, loader in enumerate(self.source.loaders):
             self.generators.update(generators_in(loader, f"loader{index}", _SEARCH_DEPTH))

@@ -167,6 +167,15 @@ def test_local_work_imports_and_warnings_are_no_effect():
     assert observe(Stateful(), pure).effects() == []
 
 
+def build():
+    self = Slotted()
+    return self
+
+
+def test_a_local_variable_that_is_named_self_is_no_effect():
+    assert observe(Stateful(), lambda model: build()).effects() == []
+
+
 def test_the_two_sides_of_a_conditional_expression_are_different_paths():
     model = Stateful()
     code, paths = UserCode(model), []

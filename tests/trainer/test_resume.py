@@ -414,10 +414,11 @@ def test_a_callbacks_own_generator_goes_on_where_it_was():
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             batch += int(self.generator.integers(9))
 
-    free = fit({}, shuffled, Noise())
-    fit({"place": "forward", "at": 9}, shuffled, Noise(), quick_guard())
+    free = fit({}, shuffled, Noise(), Noise())
+    fit({"place": "forward", "at": 9}, shuffled, Noise(), Noise(), quick_guard())
     (path,) = Path().glob("*.ckpt")
-    assert_same_end(free, fit({}, shuffled, Noise(), quick_guard(), seed=1, ckpt_path=path))
+    resumed = fit({}, shuffled, Noise(), Noise(), quick_guard(), seed=1, ckpt_path=path)
+    assert_same_end(free, resumed)
 
 
 def resume_on_each_rank(seeds):
