@@ -39,7 +39,9 @@ from lightning_memguard.snapshot.values import (
 )
 from lightning_memguard.units import MIB
 
-_MOST_OBJECTS, _SMALL = 100_000, 256
+_MOST_OBJECTS = 100_000
+# In mid-step, only containers up to this length are compared entry by entry.
+_LONGEST_COMPARED = 256
 _LARGEST_ARRAY_BYTES = MIB
 # The packages and classes that are not entered. These lead to the whole program.
 _FRAMEWORK = frozenset(
@@ -168,7 +170,8 @@ class Snapshot:
         lengths = self._lengths
         yield from compress(lengths.references, map(ne, map(len, lengths.values), lengths.before))
         for reference, saved in self._contents if or_entries else ():
-            is_small = isinstance(reference.value, CONTAINERS) and len(reference.value) <= _SMALL
+            value = reference.value
+            is_small = isinstance(value, CONTAINERS) and len(value) <= _LONGEST_COMPARED
             if is_small and saved.has_changed():
                 yield reference
 

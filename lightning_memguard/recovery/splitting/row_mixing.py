@@ -144,7 +144,7 @@ class _Flow:
         # What is computed from a range that grows with the rows.
         self._ranges: set[int] = set()
         # How many runs of all rows have been joined into one dimension, as time steps are.
-        self._groups: set[float] = set()
+        self._joined_runs: set[float] = set()
 
     def add(self, call: OperatorCall, other: OperatorCall) -> None:
         """Take in one operator, as it ran on more rows and on fewer."""
@@ -248,8 +248,8 @@ class _Flow:
     def _regrouping(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
         """``view(2, -1)`` pairs distant rows, unless two runs of them had been joined before."""
         if (runs := _runs_of_rows(call, other)) > 1:
-            self._groups.add(runs)
-        return _REGROUPED if runs < 1 and round(1 / runs) not in self._groups else None
+            self._joined_runs.add(runs)
+        return _REGROUPED if runs < 1 and round(1 / runs) not in self._joined_runs else None
 
     def _along_rows(self, call: OperatorCall, other: OperatorCall) -> Mixing | None:
         """Any operator that works along the rows' dimension, and keeps it."""
